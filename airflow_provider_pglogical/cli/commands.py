@@ -1,0 +1,85 @@
+"""One function per command."""
+
+import json
+from argparse import Namespace
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.cli import text
+from airflow_provider_pglogical.cli.terminal import command, working
+from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.steps import inspect as inspecting
+from airflow_provider_pglogical.steps import slot
+from airflow_provider_pglogical.steps import status as statuses
+from airflow_provider_pglogical.steps import sync as syncing
+from airflow_provider_pglogical.steps import verify as verifying
+from airflow_provider_pglogical.steps.ranges import parse_edge
+from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
+
+
+@command
+def sync(runtime: Runtime, args: Namespace) -> None:
+    with working(f"Syncing {runtime.pipeline.name}"):
+        syncing.sync(runtime)
+
+
+@command
+def resnapshot(runtime: Runtime, args: Namespace) -> None:
+    with working(f"Taking new bases for {runtime.pipeline.name}"):
+        syncing.resnapshot(runtime, args.table or ())
+
+
+@command
+def verify(runtime: Runtime, args: Namespace) -> None:
+    with working(f"Verifying {runtime.pipeline.name}"):
+        raise_failures(verifying.findings(verifying.verify(runtime, args.sink, args.table or ())))
+
+
+@command
+def check(runtime: Runtime, args: Namespace) -> None:
+    problems = slot.check(runtime)
+    for problem in problems:
+        print(f"- {problem}")
+    if problems:
+        raise PglogicalError(
+            f"Pipeline {runtime.pipeline.name} has the {len(problems)} problem(s) above."
+        )
+    print(f"Pipeline {runtime.pipeline.name} is ready.")
+
+
+@command
+def status(runtime: Runtime, args: Namespace) -> None:
+    found = statuses.status(runtime)
+    print(json.dumps(documents.plain(found), indent=2) if args.json else text.status(found))
+
+
+@command
+def inspect(runtime: Runtime, args: Namespace) -> None:
+    if (args.slot or args.plugin_json) and (args.start or args.end):
+        raise ConfigurationError(
+            "--start and --end choose from the log. Leave them out for the slot."
+        )
+    if args.plugin_json:
+        changes = inspecting.in_plugin_json(runtime)
+    elif args.slot:
+        changes = inspecting.in_slot(runtime)
+    else:
+        changes = inspecting.in_log(runtime, parse_edge(args.start), parse_edge(args.end))
+    tables = set(runtime.followed(args.table or ()))
+    for change in changes:
+        table = str(TableName(*change["relation"])) if "relation" in change else change.get("table")
+        if not tables or table in tables:
+            as_json = args.json or args.plugin_json
+            print(json.dumps(change, default=str) if as_json else text.change(change))
+
+
+@command
+def drop(runtime: Runtime, args: Namespace) -> None:
+    things = slot.droppable(runtime)
+    if not things:
+        print(f"Pipeline {runtime.pipeline.name} has created nothing.")
+    elif args.yes:
+        slot.drop(runtime)
+    else:
+        print("This would delete:", *(f"- {thing}" for thing in things), sep="\n")
+        raise PglogicalError("Nothing was deleted. Run it again with --yes. Sink tables stay.")

@@ -1,0 +1,57 @@
+"""The commands and their arguments. Every `airflow` command imports this, so it stays light."""
+
+from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand, lazy_load_command
+
+
+def _flag(name: str, text: str) -> Arg:
+    return Arg((name,), action="store_true", help=text)
+
+
+_FILE = Arg(
+    ("file",), metavar="FILE", help="A Python file with a Pipeline; FILE:variable picks one"
+)
+_VERBOSE = _flag("--verbose", "Show Spark's own output, and tracebacks")
+_TABLE = Arg(("--table",), action="append", metavar="NAME", help="Only this table; may be repeated")
+_EDGE = "An LSN, or a time in ISO 8601"
+
+_COMMANDS = {
+    "sync": ("Run all steps once, up to now", []),
+    "check": ("List every problem with its fix; changes nothing", []),
+    "status": (
+        "Show the slot, the log and each table's watermark",
+        [_flag("--json", "Print JSON")],
+    ),
+    "inspect": (
+        "Print changes from the log, or from the slot without consuming them",
+        [
+            Arg(("--start",), help=f"{_EDGE}; by default the oldest kept"),
+            Arg(("--end",), help=f"{_EDGE}; by default the log's head"),
+            _TABLE,
+            _flag("--slot", "Print what waits in the slot instead"),
+            _flag("--json", "Print JSON lines"),
+            _flag("--plugin-json", "Print what waits in the slot in pglogical's own JSON format"),
+        ],
+    ),
+    "verify": (
+        "Compare sinks with the source at one LSN",
+        [_TABLE, Arg(("--sink",), metavar="NAME", help="Only this sink")],
+    ),
+    "resnapshot": ("Take new bases and load them; after a gap, start a new epoch", [_TABLE]),
+    "drop": (
+        "Delete the slot, the publication and the log; sink tables stay",
+        [_flag("--yes", "Delete; without this, only list")],
+    ),
+}
+
+
+def commands() -> list[GroupCommand]:
+    actions = [
+        ActionCommand(
+            name,
+            text,
+            lazy_load_command(f"airflow_provider_pglogical.cli.commands.{name}"),
+            [_FILE, *arguments, _VERBOSE],
+        )
+        for name, (text, arguments) in _COMMANDS.items()
+    ]
+    return [GroupCommand("pglogical", "Run and look into replication pipelines", actions)]

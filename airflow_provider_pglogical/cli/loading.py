@@ -1,0 +1,66 @@
+"""Find the pipeline that a command names, and its connections."""
+
+import contextlib
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from airflow.models.connection import Connection
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.pipeline import Pipeline
+
+
+class CommandConnections(AirflowConnections):
+    """Outside a task, hooks see the environment but not the metadata database."""
+
+    def find(self, conn_id: str) -> Any:
+        found = super().find(conn_id)
+        with contextlib.suppress(AirflowNotFoundException):
+            found = found or Connection.get_connection_from_secrets(conn_id)
+        return found
+
+
+def load_pipeline(argument: str) -> Pipeline:
+    file, _, variable = argument.rpartition(":")
+    if not (file and variable.isidentifier()):
+        file, variable = argument, ""
+    names = _run(Path(file))
+    found = {name: value for name, value in names.items() if isinstance(value, Pipeline)}
+    if variable in found:
+        return found[variable]
+    tasks = [task for dag in names.values() if isinstance(dag, DAG) for task in dag.tasks]
+    pipelines: list[Any] = [*found.values()] or [getattr(task, "pipeline", None) for task in tasks]
+    distinct = list({id(each): each for each in pipelines if isinstance(each, Pipeline)}.values())
+    if len(distinct) == 1 and not variable:
+        return distinct[0]
+    if not found:
+        raise ConfigurationError(
+            f"{file} has no Pipeline in a variable. Add: pipeline = Pipeline(...)"
+        )
+    raise ConfigurationError(
+        f"{file} has the pipelines {', '.join(found)}. Pick one, as in {file}:{next(iter(found))}"
+    )
+
+
+def _run(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise ConfigurationError(
+            f"There is no file {file}. Name a Python file that has a Pipeline."
+        )
+    sys.path.append(str(file.resolve().parent))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return runpy.run_path(str(file))
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)
+        ]
+        place = f"{file}, line {lines[-1]}" if lines else str(file)
+        kind = "" if isinstance(error, ConfigurationError) else f"{type(error).__name__}: "
+        raise ConfigurationError(f"{place}: {kind}{error}") from error

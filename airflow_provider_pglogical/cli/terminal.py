@@ -1,0 +1,65 @@
+"""A command's frame: progress on standard error, and one message for an error."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipeline
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.hooks.runtime import runtime_for
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+_console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        _console.print(
+            ("warning: " if warning else "") + record.getMessage(),
+            style="yellow" if warning else None,
+        )
+
+
+def command(run: Callable[[Runtime, Namespace], None]) -> Callable[[Namespace], None]:
+    @functools.wraps(run)
+    def framed(args: Namespace) -> None:
+        ours = logging.getLogger("airflow_provider_pglogical")
+        ours.handlers, ours.propagate = [_Lines()], False
+        ours.setLevel(logging.INFO)
+        if not args.verbose:
+            logging.getLogger("airflow").setLevel(logging.ERROR)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            run(runtime_for(load_pipeline(args.file), CommandConnections()), args)
+        except PglogicalError as error:
+            if args.verbose:
+                raise
+            _console.print(f"error: {error}", style="red")
+            sys.exit(1)
+        except KeyboardInterrupt:
+            _console.print("Interrupted. The next run goes on from what is in the log.")
+            sys.exit(130)
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    return framed
+
+
+@contextlib.contextmanager
+def working(title: str) -> Iterator[None]:
+    """A spinner and a clock below the steps' lines, on a terminal."""
+    columns = SpinnerColumn(), TextColumn(title, markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns, console=_console, transient=True, disable=not _console.is_terminal
+    ) as progress:
+        progress.add_task(title, total=None)
+        yield

@@ -1,0 +1,50 @@
+"""Errors. Each says what was found, what is needed and what to do, and whether to retry."""
+
+from collections.abc import Iterable
+
+
+class PglogicalError(Exception):
+    """Trouble that a person has to mend: the task fails without a retry."""
+
+
+class TransientError(PglogicalError):
+    """Trouble that a retry can mend."""
+
+
+class ConfigurationError(PglogicalError, ValueError):
+    """An argument that cannot work."""
+
+
+class GapError(PglogicalError):
+    """The slot no longer continues the log."""
+
+    @property
+    def found(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return (
+            f"{self.found} The log needs an unbroken history, so capture has stopped. "
+            "Run `airflow pglogical resnapshot FILE` to start a new epoch from fresh snapshots."
+        )
+
+
+class ProtocolError(PglogicalError):
+    """A message that breaks the output plugin's protocol."""
+
+    def __init__(self, found: str, kind: bytes, offset: int, lsn: object = None) -> None:
+        super().__init__(found, kind, offset, lsn)
+        self.found, self.kind, self.offset, self.lsn = found, kind, offset, lsn
+
+    def __str__(self) -> str:
+        return (
+            f"Protocol error at LSN {self.lsn or 'unknown'}, message {repr(self.kind)[1:]}, "
+            f"offset {self.offset}: {self.found}. Check that the slot uses an unmodified pgoutput "
+            "or pglogical_output; `airflow pglogical inspect` shows the changes before it."
+        )
+
+
+def raise_all(problems: Iterable[str], *, transient: bool = False) -> None:
+    """Raise one error that lists every problem, if there is any."""
+    if text := "\n".join(problems):
+        raise TransientError(text) if transient else PglogicalError(text)

@@ -1,0 +1,88 @@
+"""What a job needs beside Spark: this package, and the sinks' JARs."""
+
+import contextlib
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.pipeline import IcebergSink, Sink
+
+PACKAGE = Path(__file__).parents[1]
+MAIN = PACKAGE / "jobs" / "main.py"
+SPARK, ICEBERG = "4.1", "1.12.0"
+
+
+@dataclass(frozen=True)
+class Needs:
+    packages: list[str] = field(default_factory=list)
+    conf: dict[str, str] = field(default_factory=dict)  # each is added to a comma-separated list
+
+
+def needs(sink: Sink | None, *, packages: bool) -> Needs:
+    if not isinstance(sink, IcebergSink):
+        return Needs()
+    coordinates = [f"org.apache.iceberg:iceberg-spark-runtime-{SPARK}_2.13:{ICEBERG}"]
+    extension = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
+    return Needs(coordinates if packages else [], {"spark.sql.extensions": extension})
+
+
+def zipped(folder: Path) -> Path:
+    archive = folder / f"{PACKAGE.name}.zip"
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as out:
+        for file in sorted(PACKAGE.rglob("*.py")):
+            out.write(file, file.relative_to(PACKAGE.parent))
+    return archive
+
+
+def find_program(name: str) -> str:
+    """On PATH, or else beside this Python, whose environment need not be activated."""
+    if found := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
+        return found
+    raise ConfigurationError(f"{name} is not on PATH. Install pyspark, or add Spark's bin to PATH.")
+
+
+def check_pyspark() -> None:
+    versions = {}
+    for name in ("pyspark", "pyspark-client"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    if len(set(versions.values())) > 1:
+        raise ConfigurationError(
+            f"Found {versions}. Both write the same folder, so they must be one version. Run: "
+            "pip install --force-reinstall --no-deps pyspark==4.1.3 pyspark-client==4.1.3"
+        )
+
+
+def check_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which("java", path=str(Path(home, "bin")) if home else None)
+    found = f"There is no Java {f'in JAVA_HOME ({home})' if home else 'on PATH'}"
+    if java:
+        text = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=60).stderr
+        version = re.search(r'version "(?:1\.)?(\d+)', text)
+        if version and int(version[1]) >= 17:
+            return
+        found = f"{java} is Java {version[1] if version else 'of no known version'}"
+    raise ConfigurationError(
+        f"{found}, and Spark needs Java 17 or 21. Install it (Debian: openjdk-17-jre-headless), "
+        "and put it on PATH or in JAVA_HOME."
+    )
+
+
+def check_spark_version() -> None:
+    """The default JARs are built for one minor version of Spark."""
+    home = os.environ.get("SPARK_HOME")
+    jars = [jar.stem for jar in Path(home or "").glob("jars/spark-core_*.jar")] if home else []
+    version = jars[0].split("-", 2)[2] if jars else importlib.metadata.version("pyspark")
+    if not version.startswith(f"{SPARK}."):
+        raise ConfigurationError(
+            f"Found Spark {version}, but the sinks' default JARs are for Spark {SPARK}. Install "
+            "that, or name your own: SparkOptions(packages=[...], default_packages=False)."
+        )

@@ -1,0 +1,45 @@
+"""A pipeline's runtime inside Airflow."""
+
+from functools import cached_property
+
+from airflow_provider_pglogical.hooks import packaging
+from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.hooks.submit import Submitter
+from airflow_provider_pglogical.jobs.description import Secrets
+from airflow_provider_pglogical.pipeline import Pipeline, Sink
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+
+class SparkLauncher:
+    """The Spark connection is not looked at until a job needs it."""
+
+    def __init__(self, pipeline: Pipeline, connections: AirflowConnections) -> None:
+        self._pipeline, self._connections = pipeline, connections
+        self._started = False
+
+    @cached_property
+    def _route(self) -> Submitter:
+        conn_id = self._pipeline.spark_conn_id
+        return Submitter(self._pipeline, self._connections.get(conn_id) if conn_id else None)
+
+    @property
+    def remote(self) -> bool:
+        return self._route.remote
+
+    def check(self) -> None:
+        packaging.check_pyspark()
+        self._route.check()
+
+    def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
+        self.check()
+        self._started = True
+        self._route.launch(job_uri, secrets, sink)
+
+    def kill(self) -> None:
+        if self._started:
+            self._route.kill()
+
+
+def runtime_for(pipeline: Pipeline, connections: AirflowConnections | None = None) -> Runtime:
+    connections = connections or AirflowConnections()
+    return Runtime(pipeline, connections, SparkLauncher(pipeline, connections))

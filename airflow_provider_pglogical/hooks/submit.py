@@ -1,0 +1,149 @@
+"""Start a job with `spark-submit`, through the Spark provider's hook."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
+from airflow.sdk import Connection
+from airflow.sdk.exceptions import AirflowException
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.hooks import packaging
+from airflow_provider_pglogical.jobs.description import SECRETS_CONF, Secrets
+from airflow_provider_pglogical.pipeline import SECRET_KEYS, Pipeline, Sink
+
+logger = logging.getLogger(__name__)
+
+_DEFAULTS = {
+    "spark.log.level": "WARN",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.redaction.regex": f"(?i){SECRET_KEYS}",
+}
+_LOCAL = {
+    "spark.driver.memory": "2g",
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": "false",
+    "spark.pyspark.python": sys.executable,
+}
+
+
+class SubmitHook(SparkSubmitHook):
+    """Takes its connection ready-made: the provider would fall back to YARN without one."""
+
+    def __init__(self, connection: Connection, **arguments: Any) -> None:
+        self._given = connection
+        self.tail: deque[str] = deque(maxlen=30)
+        super().__init__(conn_id=connection.conn_id, **arguments)
+
+    def get_connection(self, conn_id: str) -> Connection:  # type: ignore[override]
+        return self._given
+
+    def _get_spark_binary_path(self) -> list[str]:
+        (name,) = super()._get_spark_binary_path()
+        # A properties file would otherwise displace spark-defaults.conf.
+        return [packaging.find_program(name), "--load-spark-defaults"]
+
+    def _process_spark_submit_log(self, itr: Iterator[Any]) -> None:
+        def noted(lines: Iterator[str]) -> Iterator[str]:
+            for line in lines:
+                if line.startswith("pglogical: "):
+                    logger.info("%s", line.removeprefix("pglogical: ").rstrip())
+                    continue
+                if not line.lstrip().startswith("at "):
+                    self.tail.append(line.rstrip())
+                yield line
+
+        super()._process_spark_submit_log(noted(itr))
+
+
+class Submitter:
+    def __init__(self, pipeline: Pipeline, connection: Connection | None) -> None:
+        self._pipeline = pipeline
+        self._connection = connection or Connection(
+            conn_id="local", conn_type="spark", host="local[*]"
+        )
+        self._local = (self._connection.host or "").startswith(
+            "local"
+        ) and not self._connection.port
+        self._hook: SubmitHook | None = None
+
+    @property
+    def remote(self) -> bool:
+        return not self._local
+
+    def check(self) -> None:
+        packaging.check_java()
+        if self._pipeline.spark.default_packages:
+            packaging.check_spark_version()
+
+    def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
+        options = self._pipeline.spark
+        needs = packaging.needs(sink, packages=options.default_packages)
+        conf = _DEFAULTS | (_LOCAL if self._local else {}) | {**options.conf}
+        for key, value in needs.conf.items():
+            conf[key] = ",".join(
+                dict.fromkeys(filter(None, [*conf.get(key, "").split(","), value]))
+            )
+        conf[SECRETS_CONF] = documents.dumps(secrets).decode()
+        # Settings go in a file that only this user can read: arguments are visible to all.
+        with tempfile.TemporaryDirectory(prefix="pglogical-") as folder:
+            properties = Path(folder, "spark.properties")
+            properties.write_text(
+                "".join(f"{_escaped(k)}={_escaped(v)}\n" for k, v in conf.items())
+            )
+            self._hook = hook = SubmitHook(
+                self._connection,
+                name=f"pglogical-{self._pipeline.name}".replace("_", "-"),
+                properties_file=str(properties),
+                py_files=",".join(
+                    filter(
+                        None,
+                        [str(packaging.zipped(Path(folder))), conf.get("spark.submit.pyFiles")],
+                    )
+                ),
+                jars=",".join(options.jars),
+                packages=",".join(
+                    filter(
+                        None, [*needs.packages, *options.packages, conf.get("spark.jars.packages")]
+                    )
+                ),
+                application_args=[job_uri],
+            )
+            logger.info("Starting Spark")
+            try:
+                hook.submit(str(packaging.MAIN), env=self._environment())
+            except AirflowException:
+                raise TransientError(
+                    "spark-submit failed. Mend what the end of its output shows, and retry:\n"
+                    + "\n".join(hook.tail)
+                ) from None
+            except BaseException:
+                hook.on_kill()
+                raise
+
+    def kill(self) -> None:
+        if self._hook:
+            self._hook.on_kill()
+
+    def _environment(self) -> dict[str, str]:
+        """The job has no use for Airflow's connections and keys."""
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW_CONN", "AIRFLOW__"))
+        }
+        here = {"SPARK_LOCAL_IP": "127.0.0.1"} if self._local else {}
+        return {"PYSPARK_DRIVER_PYTHON": sys.executable} | here | inherited
+
+
+def _escaped(text: object) -> str:
+    """For a Java properties file."""
+    units = str(text).encode("utf-16-be").hex()
+    escapes = (int(units[i : i + 4], 16) for i in range(0, len(units), 4))
+    return "".join(chr(u) if u < 128 and chr(u).isalnum() else f"\\u{u:04x}" for u in escapes)

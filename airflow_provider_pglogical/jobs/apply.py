@@ -1,0 +1,183 @@
+"""Move each table from its own watermark to the job's end, a batch at a time."""
+
+import logging
+from collections import Counter
+
+from pyspark.sql import SparkSession
+
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.jobs import plan as planning
+from airflow_provider_pglogical.jobs import session
+from airflow_provider_pglogical.jobs.description import ApplyJob, ApplyReport, Failure, TableReport
+from airflow_provider_pglogical.jobs.failures import each_table, failure
+from airflow_provider_pglogical.jobs.plan import Action, Plan
+from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.history import History, histories
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Watermark
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.sinks.base import DivergedError, LostRaceError, SinkWriter, Write
+from airflow_provider_pglogical.spark.decode import Decoder
+from airflow_provider_pglogical.spark.fold import NO_EARLIER_ROW
+from airflow_provider_pglogical.spark.replay import Edit, Replay
+
+logger = logging.getLogger(__name__)
+
+_MAX_SETBACKS = 20
+
+
+class Apply:
+    def __init__(self, spark: SparkSession, log: Log, job: ApplyJob, sink: SinkWriter) -> None:
+        self._spark, self._log, self._job, self._sink = spark, log, job, sink
+        self._end = job.end
+        self._report = ApplyReport()
+        self._mended: set[str] = set()  # past their repair, which comes before any merge
+        self._diverged: set[str] = set()
+        self._setbacks: Counter[str] = Counter()
+
+    def run(self) -> ApplyReport:
+        while plans := self._plan():
+            self._commit(plans)
+        errors = {name: each.message for name, each in self._report.failures.items()}
+        receipts.record(self._log, self._job.sink, errors=errors)
+        return self._report
+
+    def _plan(self) -> list[Plan]:
+        """Receipts say which tables to look at, and the sink says where they stand."""
+        receipt = receipts.read(self._log, self._job.sink).watermarks
+        tables = self._tables()
+        if self._sink.atomic:  # all tables go as far as any has to
+            edges = [h.base.position for h, _ in tables.values() if h.base]
+            self._end = max(
+                [self._end, *edges, *(receipt[n].position for n in tables if n in receipt)]
+            )
+        due = [n for n in tables if self._step(*tables[n], receipt.get(n), None, self._end)]
+        found = each_table(due, lambda name: self._watermark(*tables[name]))
+        # Another job may have applied a newer log than the one just read.
+        latest = self._tables()
+        marks = {}
+        for name, mark in found.items():
+            if isinstance(mark, Exception):
+                self._report.failures[name] = failure(mark)
+            elif name in latest:
+                marks[name] = mark
+
+        def plans(end: Position) -> list[Plan]:
+            steps = (self._step(*latest[n], mark, receipt.get(n), end) for n, mark in marks.items())
+            return list(filter(None, steps))
+
+        whole = plans(self._end)
+        end = planning.batch_end(whole, self._end, self._job.max_batch_bytes)
+        if self._sink.atomic:
+            end = max([end, *(p.watermark.position for p in plans(end))])
+        idle = marks.keys() - {plan.history.name for plan in whole}
+        receipts.record(self._log, self._job.sink, {n: m for n in idle if (m := marks[n])})
+        return whole if end == self._end else plans(end)
+
+    def _tables(self) -> dict[str, tuple[History, Layout]]:
+        found = histories(self._log)
+        layouts, problems = planning.ready(self._job, found)
+        self._report.failures.update({name: Failure(text) for name, text in problems.items()})
+        return {n: (found[n], layouts[n]) for n in layouts if n not in self._report.failures}
+
+    def _step(
+        self,
+        history: History,
+        layout: Layout,
+        mark: Watermark | None,
+        receipt: Watermark | None,
+        end: Position,
+    ) -> Plan | None:
+        job, first = self._job, history.name not in self._mended
+        return planning.next_step(
+            history,
+            layout,
+            mark,
+            end,
+            repair=(job.start, job.end) if job.repair and first else None,
+            reload=(job.reload and first) or history.name in self._diverged,
+            receipt=receipt,
+        )
+
+    def _watermark(self, history: History, layout: Layout) -> Watermark | None:
+        mark = self._sink.watermark(layout.target)
+        if mark is None:
+            return None
+        ours = mark.log_id == self._log.identity.id or mark.owner == planning.owner(self._log)
+        if not ours or (mark.table != history.name and mark.table in history.head.tables):
+            raise PglogicalError(
+                f"{layout.target} in the sink mirrors {mark.table}"
+                f"{'' if ours else ' for another pipeline'}. Choose another name with "
+                "Table(sink_name=...), or drop that table."
+            )
+        return mark
+
+    def _commit(self, plans: list[Plan]) -> None:
+        by_name = {plan.history.name: plan for plan in plans}
+        session.size_shuffles(self._spark, max(map(_bytes, plans)))
+        outcomes = each_table(by_name, lambda name: self._write(by_name[name]))
+        outcomes.update(self._sink.commit())
+        done = {}
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, Edit):
+                self._count(by_name[name], outcome)
+                done[name] = by_name[name].watermark
+            elif not self._worth_another_round(by_name[name], outcome):
+                self._report.failures[name] = failure(outcome)
+        receipts.record(self._log, self._job.sink, done)
+
+    def _write(self, plan: Plan) -> Edit:
+        history, mark = plan.history, plan.watermark
+        logger.info("%s: %s up to %s", history.name, plan.action.value, mark.position.lsn)
+        replay = Replay(self._spark, Decoder(self._log.store, history.definition, mark.layout))
+        if plan.action is Action.LOAD:
+            edit = replay.table(plan.base, plan.span)
+        elif plan.action is Action.MERGE:
+            edit = replay.changes(plan.span)
+        else:
+            edit = replay.repair(
+                plan.span, plan.base, history.span(plan.base.position, mark.position)
+            )
+        options = planning.options(self._job.selection, history.name)
+        self._sink.write(Write(plan.previous, mark, edit, options))
+        return edit
+
+    def _worth_another_round(self, plan: Plan, error: Exception) -> bool:
+        name = plan.history.name
+        self._setbacks[name] += 1
+        if self._setbacks[name] > _MAX_SETBACKS:
+            return False
+        if isinstance(error, DivergedError) or NO_EARLIER_ROW in str(error):
+            logger.warning("%s is not as its watermark says. Loading it again from the log.", name)
+            self._diverged.add(name)
+            return plan.action is not Action.LOAD
+        now = histories(self._log).get(name)
+        pruned = not now or (now.base, now.floor) != (plan.base, plan.history.floor)
+        return pruned or isinstance(error, LostRaceError)
+
+    def _count(self, plan: Plan, edit: Edit) -> None:
+        name, found = plan.history.name, edit.survey
+        report = self._report.tables.setdefault(name, TableReport(plan.watermark.position))
+        report.watermark = plan.watermark.position
+        if plan.action is not Action.MERGE or (
+            plan.previous and plan.previous.layout == plan.watermark.layout
+        ):
+            self._mended.add(name)
+            self._diverged.discard(name)
+        if plan.action is Action.REPAIR:
+            report.repaired += found.changes
+            return
+        report.loaded |= plan.action is Action.LOAD
+        report.inserts += found.inserts
+        report.updates += found.updates
+        report.deletes += found.deletes
+        report.truncates += len(plan.span.truncations)
+        for field in plan.watermark.layout.fields:
+            if count := found.rescued[field.attnum]:
+                report.rescued[field.name] = report.rescued.get(field.name, 0) + count
+
+
+def _bytes(plan: Plan) -> int:
+    stored = plan.base.size if plan.action is Action.LOAD else 0
+    return stored + sum(part.chunk.extent.size for part in plan.span.parts)

@@ -1,0 +1,79 @@
+"""The one entry point of all Spark jobs: `spark-submit main.py JOB_URI`."""
+
+import contextlib
+import logging
+import os
+import sys
+from functools import partial
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.jobs import description as d
+from airflow_provider_pglogical.jobs import fold, session, verify
+from airflow_provider_pglogical.jobs.apply import Apply
+from airflow_provider_pglogical.jobs.failures import failure
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.pipeline import PostgresSink, Sink
+from airflow_provider_pglogical.sinks.base import SinkWriter
+from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
+from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+from airflow_provider_pglogical.spark import tasks
+
+
+def run(spark: SparkSession, job_uri: str, secrets: d.Secrets) -> bool:
+    """Run the job, write its result beside it, and say whether all went well."""
+    log_uri, folder, name = job_uri.rpartition("/jobs/")
+    log, path = Log(secrets.store(log_uri)), folder[1:] + name
+    description = log.read(d.Description, path) if log_uri else None
+    if description is None:
+        raise ConfigurationError(
+            f"There is no job at {job_uri}. Spark must reach the log by the same URI as Airflow."
+        )
+    try:
+        session.configure(spark)
+        result = d.Result(_dispatch(spark, log, description.job, secrets))
+    except Exception as error:
+        result = d.Result(failure=failure(error))
+    log.put(d.result_path(path), result)
+    return not (result.failure or getattr(result.value, "failures", None))
+
+
+def _dispatch(spark: SparkSession, log: Log, job: d.Job, secrets: d.Secrets) -> Any:
+    match job:
+        case d.SnapshotJob():
+            copy = partial(job.copying.copy, secrets.database(job.conn_id), log.store)
+            return tasks.each(spark, job.ranges, copy, tasks=job.connections)
+        case d.FoldJob():
+            return fold.run(spark, log, job)
+        case d.ApplyJob():
+            with _opened(spark, log, job.sink, secrets) as sink:
+                return Apply(spark, log, job, sink).run()
+        case d.VerifyJob():
+            with _opened(spark, log, job.apply.sink, secrets) as sink:
+                return verify.run(spark, log, job, sink)
+
+
+def _opened(
+    spark: SparkSession, log: Log, sink: Sink, secrets: d.Secrets
+) -> contextlib.closing[SinkWriter]:
+    if isinstance(sink, PostgresSink):
+        return contextlib.closing(PostgresWriter(spark, secrets.database(sink.conn_id), log.head()))
+    return contextlib.closing(IcebergWriter(spark, sink, secrets.catalog))
+
+
+def main(job_uri: str) -> int:
+    logging.basicConfig(stream=sys.stdout, format="pglogical: %(message)s")
+    logging.getLogger("airflow_provider_pglogical").setLevel(logging.INFO)
+    spark = SparkSession.builder.getOrCreate()
+    try:
+        text = spark.conf.get(d.SECRETS_CONF, None) or os.environ.get(d.SECRETS_VARIABLE, "{}")
+        return 0 if run(spark, job_uri, documents.loads(d.Secrets, text)) else 1
+    finally:
+        spark.stop()
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

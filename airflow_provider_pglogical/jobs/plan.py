@@ -1,0 +1,161 @@
+"""Decide a table's next step. Given a receipt, this also tells whether Spark is needed at all."""
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.jobs.description import ApplyJob
+from airflow_provider_pglogical.log.history import History, Span
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Base, Watermark
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import Selection, Sink, Table
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.layout import Layout, layout_for
+
+
+class Action(enum.Enum):
+    LOAD = "load"  # the whole table, from its base and the changes since
+    MERGE = "merge"
+    REPAIR = "repair"
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: Action
+    history: History
+    base: Base
+    previous: Watermark | None
+    watermark: Watermark
+    span: Span  # the changes to apply; for a repair, those that name the keys
+
+
+def owner(log: Log) -> str:
+    return documents.digest([log.identity.pipeline, log.store.uri])
+
+
+def options(selection: Selection, name: str) -> Table:
+    return selection.options(TableName.parse(name)) or Table(name)
+
+
+def layouts(
+    sink: Sink, selection: Selection, definitions: Iterable[Definition]
+) -> tuple[dict[str, Layout], dict[str, str]]:
+    """The layout of each table that can have one in this sink, and why the others cannot."""
+    found, problems = {}, {}
+    for definition in (each for each in definitions if not each.problem):
+        try:
+            found[definition.name] = layout_for(
+                sink, definition, options(selection, definition.name)
+            )
+        except PglogicalError as error:
+            problems[definition.name] = str(error)
+    counts = Counter(layout.target for layout in found.values())
+    for name, layout in found.items():
+        if counts[layout.target] > 1:
+            rivals = [other for other in found if found[other].target == layout.target]
+            problems[name] = (
+                f"{' and '.join(rivals)} would all land on {layout.target} in sink {sink.name}. "
+                "Give each its own name with Table(sink_name=...)."
+            )
+    return {name: found[name] for name in found if name not in problems}, problems
+
+
+def ready(
+    job: ApplyJob, histories: Mapping[str, History]
+) -> tuple[dict[str, Layout], dict[str, str]]:
+    """`layouts`, for the job's tables that have a base."""
+    found, problems = layouts(job.sink, job.selection, (h.definition for h in histories.values()))
+    chosen = {
+        name
+        for name in (histories if job.tables is None else job.tables)
+        if name in histories and job.selection.options(TableName.parse(name))
+    }
+    return (
+        {name: found[name] for name in found if name in chosen and histories[name].base},
+        {name: problems[name] for name in problems if name in chosen},
+    )
+
+
+def next_step(
+    history: History,
+    layout: Layout,
+    mark: Watermark | None,
+    end: Position,
+    *,
+    repair: tuple[Position, Position] | None = None,
+    reload: bool = False,
+    receipt: Watermark | None = None,
+) -> Plan | None:
+    """A table starts from its own watermark, whatever the range's start."""
+    log, base = history.log, history.base
+    assert base
+    known = [each for each in (mark, receipt) if each and each.log_id == log.identity.id]
+
+    def plan(action: Action, span: Span, position: Position) -> Plan:
+        commit = mark.commit + 1 if mark else 1
+        watermark = Watermark(
+            log.identity.id, owner(log), history.name, position, base.origin, commit, layout
+        )
+        return Plan(action, history, base, mark, watermark, span)
+
+    def load() -> Plan:
+        position = max(end, base.position, *(each.position for each in known))
+        return plan(Action.LOAD, history.span(base.position, position), position)
+
+    if reload or mark is None or mark not in known or not _continues(mark, history, layout):
+        return load()
+    if any(each.position > mark.position for each in known):  # the sink has gone back
+        return load()
+    if repair and mark.layout == layout:
+        start, stop = repair[0], min(repair[1], mark.position)
+        if start < stop and start.epoch < base.position.epoch:
+            return load()
+        if touched := history.span(start, stop):
+            if history.span(mark.position, base.position) or not _by_key(
+                touched, history.definition
+            ):
+                return load()
+            return plan(Action.REPAIR, touched, max(mark.position, base.position))
+    span = history.span(mark.position, max(mark.position, end))
+    return plan(Action.MERGE, span, span.end) if span or mark.layout != layout else None
+
+
+def _continues(mark: Watermark, history: History, layout: Layout) -> bool:
+    assert history.base
+    return (
+        (mark.table, mark.origin) == (history.name, history.base.origin)
+        and history.kept_since(mark.position)
+        and layout.follows(mark.layout, history.definition)
+    )
+
+
+def _by_key(touched: Span, definition: Definition) -> bool:
+    """Whether these changes name their rows by today's key."""
+
+    def key(each: Definition) -> list[object]:
+        return [each.oid, *((n, each.by_attnum[n].type_oid) for n in each.key)]
+
+    return (
+        bool(definition.key)
+        and not touched.truncations
+        and all(
+            part.chunk.attnums and key(part.definition) == key(definition) for part in touched.parts
+        )
+    )
+
+
+def batch_end(plans: Iterable[Plan], end: Position, max_bytes: int) -> Position:
+    """Where a batch of about `max_bytes` of changes ends."""
+    chunks = [
+        part.chunk for plan in plans for part in plan.span.parts if plan.action != Action.REPAIR
+    ]
+    size = 0
+    for chunk in sorted(chunks, key=lambda chunk: chunk.last_lsn):
+        if (size := size + chunk.extent.size) >= max_bytes:
+            return min(end, end.at(chunk.last_lsn + 1))
+    return end

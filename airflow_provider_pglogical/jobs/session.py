@@ -1,0 +1,29 @@
+"""The settings that jobs rely on. They are set at run time, so any launcher's session will do."""
+
+from pyspark.sql import SparkSession
+
+_REQUIRED = {
+    "spark.sql.caseSensitive": "true",
+    "spark.sql.variable.substitute": "false",  # or ${x} in a name would be replaced
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.timestampType": "TIMESTAMP_LTZ",
+    "spark.sql.parser.escapedStringLiterals": "false",
+    "spark.sql.dataFrameQueryContext.enabled": "false",
+    # Spark takes decoded files for as small as the list of their names, so it must measure first.
+    "spark.sql.autoBroadcastJoinThreshold": "-1",
+    "spark.sql.adaptive.autoBroadcastJoinThreshold": "16MB",
+}
+_PARTITIONS, _SIZED = "spark.sql.shuffle.partitions", "spark.pglogical.sizedShuffles"
+
+
+def configure(spark: SparkSession) -> None:
+    for key, value in _REQUIRED.items():
+        spark.conf.set(key, value)
+    if spark.conf.get(_PARTITIONS) == "200":  # Spark's default, so nobody has chosen
+        spark.conf.set(_SIZED, "true")
+    size_shuffles(spark, 0)
+
+
+def size_shuffles(spark: SparkSession, input_bytes: int) -> None:
+    if spark.conf.get(_SIZED, "false") == "true":
+        spark.conf.set(_PARTITIONS, str(8 + input_bytes // (128 << 20)))

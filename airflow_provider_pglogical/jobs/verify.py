@@ -1,0 +1,93 @@
+"""Compare a sink with fresh snapshots of the source, at one position per table."""
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.jobs import plan, session
+from airflow_provider_pglogical.jobs.apply import Apply
+from airflow_provider_pglogical.jobs.description import Comparison, Keys, VerifyJob, VerifyReport
+from airflow_provider_pglogical.jobs.failures import each_table, failure
+from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Base
+from airflow_provider_pglogical.schema.layout import Layout, layout_for
+from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.sinks.base import SinkWriter
+from airflow_provider_pglogical.spark import fold
+from airflow_provider_pglogical.spark.decode import Decoder
+from airflow_provider_pglogical.spark.replay import Replay
+from airflow_provider_pglogical.spark.sql import quoted
+
+_EXAMPLES = 20
+_KIND = """CASE WHEN sink_rows < source_rows THEN 'missing'
+                WHEN sink_rows > source_rows THEN 'extra'
+                WHEN sink_digest <> source_digest THEN 'differing' END"""
+
+
+def run(spark: SparkSession, log: Log, job: VerifyJob, sink: SinkWriter) -> VerifyReport:
+    report = VerifyReport(failures=Apply(spark, log, job.apply, sink).run().failures)
+    snapshots = {each.definition.name: each for each in job.snapshots}
+    session.size_shuffles(spark, max(each.size for each in job.snapshots))
+
+    def verify(name: str) -> Comparison:
+        return _verify(spark, log, job, sink, snapshots[name])
+
+    for name, outcome in each_table(snapshots.keys() - report.failures.keys(), verify).items():
+        if isinstance(outcome, Exception):
+            report.failures[name] = failure(outcome)
+        else:
+            report.tables[name] = outcome
+    return report
+
+
+def _verify(
+    spark: SparkSession, log: Log, job: VerifyJob, sink: SinkWriter, snapshot: Base
+) -> Comparison:
+    name = snapshot.definition.name
+    options = plan.options(job.apply.selection, name)
+    with sink.reading(layout_for(job.apply.sink, snapshot.definition, options).target) as (
+        mark,
+        rows,
+    ):
+        history = histories(log).get(name)
+        if (
+            not history
+            or not history.base
+            or history.base.origin > snapshot.origin
+            or mark.layout != layout_for(job.apply.sink, history.definition, options)
+            or receipts.equal_at(history, mark) < snapshot.position
+        ):
+            raise TransientError(
+                "It was altered during the comparison, or waits for a base. Retry."
+            )
+        # If another run has moved the sink past the snapshot, the snapshot follows it by the log.
+        position = max(mark.position, snapshot.position)
+        replay = Replay(spark, Decoder(log.store, history.definition, mark.layout))
+        edit = replay.table(snapshot, history.span(snapshot.position, position))
+        assert edit.add is not None
+        source = _digests(lake.present(edit.add, edit.shape), mark.layout, "source")
+        both = source.join(_digests(rows, mark.layout, "sink"), "key", "full")
+        kinds = both.fillna(0).withColumn("kind", F.expr(_KIND))
+        totals = kinds.groupBy("kind").agg(
+            F.count("*").alias("keys"), F.sum("source_rows").alias("rows")
+        )
+        counts = {row.kind: row for row in totals.collect()}
+
+        def keys(kind: str) -> Keys:
+            if kind not in counts:
+                return Keys()
+            found = kinds.where(F.col("kind") == kind).select("key").orderBy("key").limit(_EXAMPLES)
+            return Keys(counts[kind].keys, tuple(row.key for row in found.collect()))
+
+        total = sum(row.rows for row in counts.values())
+        return Comparison(position, total, keys("missing"), keys("extra"), keys("differing"))
+
+
+def _digests(rows: DataFrame, layout: Layout, side: str) -> DataFrame:
+    """Per key, how many rows have it and what they hold. Without a key, the row is its own."""
+    names = [f.name for f in layout.key_fields] or lake.column_names(layout)
+    key = F.expr(fold.exact_json({name: quoted(name) for name in names})).alias("key")
+    digest = F.max(F.expr(lake.whole_row(layout))).alias(f"{side}_digest")
+    return rows.groupBy(key).agg(F.count("*").alias(f"{side}_rows"), digest)

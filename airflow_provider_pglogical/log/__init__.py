@@ -1,0 +1,1 @@
+"""The log: segments, bases, cuts, receipts and retention."""

@@ -1,0 +1,63 @@
+"""Bases: whole tables in the log."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.log import files
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Base, BasePart
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.definition import Definition
+
+
+def folder(table: str) -> str:
+    return f"bases/{documents.digest(table)}"
+
+
+def path(table: str, origin: Position, position: Position) -> str:
+    """Names sort by age."""
+    return f"{folder(table)}/{origin.epoch:06}-{origin.lsn:016X}-{position.lsn:016X}.json"
+
+
+def add(log: Log, base: Base, attempt: files.Attempt) -> None:
+    if log.create(path(base.definition.name, base.origin, base.position), base):
+        attempt.keep(log)
+    else:
+        attempt.discard(log)
+
+
+def newest(log: Log) -> dict[str, Base]:
+    paths = {found.rpartition("/")[0]: found for found in sorted(log.store.list("bases"))}
+    with ThreadPoolExecutor(16) as pool:
+        bases = pool.map(lambda found: log.read(Base, found), paths.values())
+    return {base.definition.name: base for base in bases if base}
+
+
+def integer_key(definition: Definition) -> int | None:
+    """The attnum of the first key column, if it is one whose bounds are worth keeping."""
+    first = definition.by_attnum[definition.key[0]] if definition.key else None
+    if first and not first.is_array and first.base_oid in (oids.INT2, oids.INT4, oids.INT8):
+        return first.attnum
+    return None
+
+
+def write_parts(
+    store: Store, attempt: str, definition: Definition, batches: Iterable[pa.RecordBatch]
+) -> Iterator[BasePart]:
+    """Store batches that hold the text of the mirrored columns."""
+    key = integer_key(definition)
+    schema = pa.schema([(str(c.attnum), pa.large_binary()) for c in definition.mirrored])
+    for group in files.grouped(batches):
+        table = pa.Table.from_batches(group).rename_columns(schema.names).cast(schema)
+        (extent,) = files.write(store, attempt, [table])
+        if key is None:
+            yield BasePart(extent)
+        else:
+            numbers = table[str(key)].cast(pa.large_string()).cast(pa.int64())
+            yield BasePart(extent, pc.min(numbers).as_py(), pc.max(numbers).as_py())

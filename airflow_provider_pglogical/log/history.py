@@ -1,0 +1,125 @@
+"""One table's course through the log, as of one head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Base, Chunk, Manifest, TableEntry, Truncation
+from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.definition import Definition
+
+
+class Part(NamedTuple):
+    """A chunk, with what its segment knows about it."""
+
+    chunk: Chunk
+    dialect: Dialect
+    definition: Definition
+
+
+@dataclass(frozen=True)
+class Span:
+    """A table's changes from `start` to `end`. The outer chunks may reach beyond these."""
+
+    start: Position
+    end: Position
+    parts: tuple[Part, ...] = ()
+    truncations: tuple[Truncation, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.parts or self.truncations)
+
+    def starting_at(self, start: Position) -> "Span":
+        parts = tuple(part for part in self.parts if part.chunk.last_lsn >= start.lsn)
+        truncations = tuple(each for each in self.truncations if each.commit_lsn >= start.lsn)
+        return Span(start, self.end, parts, truncations)
+
+    @property
+    def first(self) -> Position:
+        """Nothing changes before this."""
+        lsns = [p.chunk.first_lsn for p in self.parts] + [t.commit_lsn for t in self.truncations]
+        return max(self.start, self.start.at(min(lsns))) if lsns else self.end
+
+
+@dataclass(frozen=True)
+class History:
+    log: Log
+    head: Manifest
+    floor: Manifest
+    name: str
+    newest_base: Base | None
+
+    @property
+    def entry(self) -> TableEntry:
+        return self.head.tables[self.name]
+
+    @property
+    def definition(self) -> Definition:
+        return self.entry.definition
+
+    @property
+    def needs_snapshot(self) -> bool:
+        """No base is known to be later than the last thing that could not be followed."""
+        base, last = self.newest_base, self.entry.last_break
+        if base is None or base.origin < last.after:
+            return True
+        if base.origin < last.before and base.origin_digest != last.definition_digest:
+            return True
+        return not self.kept_since(base.position)
+
+    @property
+    def base(self) -> Base | None:
+        """The base from which the log rebuilds the table, once capture has passed it."""
+        base = self.newest_base
+        if base is None or self.definition.problem or self.needs_snapshot:
+            return None
+        return base if base.position <= self.head.end else None
+
+    def kept_since(self, start: Position) -> bool:
+        """Whether every change from here on is still in the log."""
+        entry = self.floor.tables.get(self.name)
+        if entry is None or start >= self.floor.end:
+            return True
+        if entry.last_lsn is not None:
+            return self.floor.end.at(entry.last_lsn) < start
+        return entry.earlier is None or entry.earlier.end <= start
+
+    def span(self, start: Position, end: Position) -> Span:
+        """Both ends lie in one epoch."""
+        parts: list[Part] = []
+        truncations: list[Truncation] = []
+        for manifest in reversed(list(self.segments(start, end))):
+            entry = manifest.tables[self.name]
+            assert manifest.agreement
+            parts += [
+                Part(chunk, manifest.agreement.dialect, entry.definition)
+                for chunk in entry.chunks
+                if chunk.last_lsn >= start.lsn and chunk.first_lsn < end.lsn
+            ]
+            truncations += [t for t in entry.truncations if start.lsn <= t.commit_lsn < end.lsn]
+        return Span(start, end, tuple(parts), tuple(truncations))
+
+    def segments(self, start: Position, end: Position) -> Iterator[Manifest]:
+        """The kept segments in this range that change the table, newest first."""
+        manifest = self.head
+        if end < manifest.end:
+            manifest = self.log.search(manifest, lambda segment: segment.end >= end)
+        while start < end and manifest.number > self.floor.number:
+            if (entry := manifest.tables.get(self.name)) is None:
+                return
+            if entry.changes:
+                yield manifest
+            link = entry.earlier
+            if link is None or link.end <= start or link.number <= self.floor.number:
+                return
+            manifest = self.log.segment(link.number)
+
+
+def histories(log: Log) -> dict[str, History]:
+    # Retention adds bases before it raises the floor, so the floor is read first.
+    floor = log.segment(log.floor())
+    newest, head = bases.newest(log), log.head()
+    return {name: History(log, head, floor, name, newest.get(name)) for name in head.tables}

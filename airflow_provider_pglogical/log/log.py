@@ -1,0 +1,149 @@
+"""Where the log keeps its documents, and how they are found without listing the segments."""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.log.records import FORMAT, Identity, Manifest
+from airflow_provider_pglogical.log.store import Store
+
+T = TypeVar("T")
+IDENTITY = "log.json"
+
+
+@dataclass(frozen=True)
+class _Hint:
+    number: int
+
+
+def require_format(version: int, what: str) -> None:
+    if version > FORMAT:
+        raise PglogicalError(
+            f"{what} has format version {version}, and this release reads up to {FORMAT}. "
+            "Upgrade airflow-provider-pglogical."
+        )
+
+
+def damaged(store: Store, path: str, how: str) -> PglogicalError:
+    return PglogicalError(
+        f"The log's file {store.uri}/{path} is {how}. Restore it from a backup, or run "
+        "`airflow pglogical resnapshot FILE` to go on from fresh snapshots."
+    )
+
+
+class Log:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._manifests: dict[int, Manifest] = {}
+
+    def read(self, kind: type[T], path: str) -> T | None:
+        data = self.store.get(path)
+        if data is None:
+            return None
+        try:
+            envelope = json.loads(data)
+            require_format(envelope["format"], f"{self.store.uri}/{path}")
+            intact = _checksum(envelope["body"]) == envelope["crc32"]
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise damaged(self.store, path, "cut short or altered")
+        return documents.restore(kind, envelope["body"])
+
+    def put(self, path: str, document: object) -> None:
+        self.store.put(path, _envelope(document))
+
+    def create(self, path: str, document: object) -> bool:
+        return self.store.create(path, _envelope(document))
+
+    def settle(self, path: str, document: T) -> T:
+        """Record a document unless there is one, and return the one that stands."""
+        if self.create(path, document):
+            return document
+        return self.read(type(document), path) or document
+
+    def find_identity(self) -> Identity | None:
+        return self.read(Identity, IDENTITY)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return self.find_identity() or self._not_started()
+
+    def find_head(self) -> Manifest | None:
+        """The newest segment. The hint may lag, so look beyond it."""
+        hint = self.read(_Hint, "head.json")
+        head = self.segment(max(hint.number, self.floor())) if hint else self._find(self.floor())
+        while head and (following := self._find(head.number + 1)):
+            head = following
+        return head
+
+    def head(self) -> Manifest:
+        return self.find_head() or self._not_started()
+
+    def append(self, manifest: Manifest) -> bool:
+        """Make a segment part of the log, unless another capture was first."""
+        if not self.create(segment_path(manifest.number), manifest):
+            return False
+        self.put("head.json", _Hint(manifest.number))
+        return True
+
+    def segment(self, number: int) -> Manifest:
+        if found := self._find(number):
+            return found
+        if number < self.floor():
+            raise TransientError(f"Segment {number} was pruned while it was being read. Retry.")
+        raise damaged(self.store, segment_path(number), "missing")
+
+    def floor(self) -> int:
+        """The oldest manifest kept, beside the first. Only the segments after it have data."""
+        return max((int(path[-12:]) for path in self.store.list("floor")), default=0)
+
+    def raise_floor(self, number: int) -> None:
+        self.store.put(f"floor/{number:012}", b"")
+        self.store.delete(p for p in self.store.list("floor") if int(p[-12:]) < number)
+
+    def search(self, head: Manifest, reached: Callable[[Manifest], bool]) -> Manifest:
+        """The first segment of which `reached` holds, or else the head.
+
+        What is sought is mostly recent, so the search steps back from the head in growing strides.
+        """
+        low, high, stride = self.floor(), head.number, 1
+        while low < high:
+            probe = max(high - stride, (low + high) // 2)
+            if reached(self.segment(probe)):
+                high, stride = probe, stride * 2
+            else:
+                low = probe + 1
+        return self.segment(high)
+
+    def _find(self, number: int) -> Manifest | None:
+        if number not in self._manifests:
+            if not (manifest := self.read(Manifest, segment_path(number))):
+                return None
+            self._manifests[number] = manifest
+        return self._manifests[number]
+
+    def _not_started(self) -> Any:
+        raise PglogicalError(
+            f"There is no log at {self.store.uri} yet. Run CreateSlotOperator or "
+            "`airflow pglogical sync FILE` first, or correct log_uri."
+        )
+
+
+def segment_path(number: int) -> str:
+    return f"segments/{number:012}.json"
+
+
+def _checksum(body: object) -> int:
+    return zlib.crc32(json.dumps(body).encode())
+
+
+def _envelope(document: object) -> bytes:
+    body = documents.plain(document)
+    envelope = {"format": FORMAT, "crc32": _checksum(body), "body": body}
+    return json.dumps(envelope, separators=(",", ":")).encode()

@@ -1,0 +1,202 @@
+"""The documents that the log stores. A change here is a change of the stored format."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.protocol.parameters import Agreement
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.layout import Layout
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Whose log this is. It is written before the slot is made, so the slot is never unclaimed."""
+
+    id: str
+    pipeline: str
+    slot: str
+    plugin: str
+    created_at: datetime
+    owns_slot: bool = True  # false if it was adopted
+    owns_publication: bool = True  # or replication set
+    owns_node: bool = False
+
+
+@dataclass(frozen=True)
+class Extent:
+    """An Arrow IPC stream inside a data file."""
+
+    file: str
+    offset: int
+    length: int
+    crc32: int
+    rows: int
+    size: int  # uncompressed
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Changes that share one Relation message, which the stream's metadata holds."""
+
+    extent: Extent
+    first_lsn: LSN
+    last_lsn: LSN
+    inserts: int = 0
+    updates: int = 0
+    deletes: int = 0
+    attnums: tuple[int, ...] | None = None  # of the message's columns; None if in doubt
+
+
+@dataclass(frozen=True)
+class Truncation:
+    commit_lsn: LSN
+    commit_time: int
+    xid: int
+    position: int
+    ordinal: int
+    origin: str | None = None
+
+
+@dataclass(frozen=True)
+class Former:
+    """An earlier definition, which rows that committed before `until` may still have."""
+
+    definition: Definition
+    until: LSN
+
+
+@dataclass(frozen=True)
+class Break:
+    """The last thing that the stream could not be followed across.
+
+    It happened between `after` and `before`. A base taken in between is only known to be later
+    if it has the very definition that was seen afterwards.
+    """
+
+    reason: str
+    after: Position
+    before: Position
+    definition_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    """The last earlier segment with changes to a table, and where they end."""
+
+    number: int
+    end: Position
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    definition: Definition
+    last_break: Break
+    former: tuple[Former, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
+    truncations: tuple[Truncation, ...] = ()
+    earlier: Link | None = None
+
+    @property
+    def changes(self) -> int:
+        return sum(chunk.extent.rows for chunk in self.chunks) + len(self.truncations)
+
+    @property
+    def last_lsn(self) -> LSN | None:
+        lsns = [c.last_lsn for c in self.chunks] + [t.commit_lsn for t in self.truncations]
+        return max(lsns, default=None)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An undecided prepared transaction, which manifests carry forward."""
+
+    xid: int
+    extents: tuple[Extent, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    system_id: str
+    timeline: int
+    database: str
+    slot: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A segment. Its start is its predecessor's end, unless it opens an epoch."""
+
+    number: int
+    start: Position
+    end: Position
+    captured_at: datetime
+    reached: datetime  # never decreases; see `cuts`
+    source: Source
+    next_ordinal: int = 0
+    agreement: Agreement | None = None
+    tables: dict[str, TableEntry] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()  # followed once, and no longer at the source
+    refused: dict[str, str] = field(default_factory=dict)  # listed, but no table: why
+    messages: tuple[Chunk, ...] = ()  # Truncate and logical messages, and pglogical's queue
+    prepared: tuple[Prepared, ...] = ()
+    attempt: str | None = None  # the folder of its data files
+
+    @property
+    def changes(self) -> int:
+        return sum(entry.changes for entry in self.tables.values())
+
+
+@dataclass(frozen=True)
+class BasePart:
+    """Rows as text, in columns named by attnum."""
+
+    extent: Extent
+    low: int | None = None  # of the first key column, if that is an integer
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class Base:
+    """A table's rows at `position`: the snapshot taken at `origin`, and the changes since."""
+
+    definition: Definition
+    position: Position
+    origin: Position
+    origin_digest: str  # of the definition that the snapshot saw
+    attempt: str
+    parts: tuple[BasePart, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.extent.rows for part in self.parts)
+
+    @property
+    def size(self) -> int:
+        return sum(part.extent.size for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Watermark:
+    """Stored in a sink with a table's rows: the position at which they equal the source."""
+
+    log_id: str
+    owner: str  # tells a pipeline that was dropped and made again from another pipeline
+    table: str
+    position: Position
+    origin: Position  # of the base that the rows came from
+    commit: int  # counts our commits to this table
+    layout: Layout
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a sink had when a job last looked. The sink may be further on."""
+
+    destination: str
+    watermarks: dict[str, Watermark] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    maintained: dict[str, int] = field(default_factory=dict)  # the commit at the last compaction

@@ -1,0 +1,111 @@
+"""What the log may let go of, and the deleting of it. Every step can be cut short and repeated."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from airflow_provider_pglogical.log import bases, files, receipts
+from airflow_provider_pglogical.log.history import History
+from airflow_provider_pglogical.log.log import Log, segment_path
+from airflow_provider_pglogical.log.records import Base, Manifest
+from airflow_provider_pglogical.log.store import SCRATCH
+from airflow_provider_pglogical.pipeline import Sink
+from airflow_provider_pglogical.protocol.lsn import Position
+
+FOLDERS = ("attempts", "bases", "data", "jobs", "receipts", "runs", "segments", "floor", SCRATCH)
+_ABANDONED = timedelta(days=3)
+
+
+class Pin(NamedTuple):
+    """A sink has yet to apply a table from here on."""
+
+    position: Position
+    sink: str
+    table: str
+
+
+def oldest_pin(log: Log, histories: Mapping[str, History], sinks: Sequence[Sink]) -> Pin | None:
+    return min(_pins(log, histories, sinks), default=None)
+
+
+def _pins(log: Log, histories: Mapping[str, History], sinks: Sequence[Sink]) -> Iterator[Pin]:
+    for sink in sinks:
+        marks = receipts.read(log, sink).watermarks
+        for name, history in histories.items():
+            if base := history.base:
+                mark = marks.get(name)
+                loaded = mark and mark.origin == base.origin
+                position = receipts.equal_at(history, mark) if mark and loaded else base.position
+                if position < history.head.end:
+                    yield Pin(position, sink.name, name)
+
+
+def horizon(log: Log, head: Manifest, before: datetime, pin: Pin | None) -> Manifest:
+    """The last segment that was captured before this time and that every sink has applied."""
+
+    def needed(segment: Manifest) -> bool:
+        return segment.captured_at >= before or bool(pin and segment.end > pin.position)
+
+    floor = log.floor()
+    if floor == head.number or needed(log.segment(floor + 1)):
+        return log.segment(floor)
+    first = log.search(head, needed)
+    return log.segment(first.number - 1) if needed(first) else first
+
+
+def prune(log: Log, floor: Manifest) -> None:
+    """No table may still need changes up to `floor`."""
+    if floor.number > log.floor():
+        log.raise_floor(floor.number)
+    elif floor.number < 2 or log.store.get(segment_path(floor.number - 1)) is None:
+        return  # nothing is left of an earlier attempt either
+    undecided = {extent.file for each in floor.prepared for extent in each.extents}
+    older = [p for p in sorted(log.store.list("segments"))[1:] if p < segment_path(floor.number)]
+    for path in [segment_path(floor.number), *older]:
+        if segment := log.read(Manifest, path):
+            carried = {extent.file for each in segment.prepared for extent in each.extents}
+            folders = {file.rpartition("/")[0] for file in carried}
+            for folder in folders | ({files.folder(segment.attempt)} if segment.attempt else set()):
+                log.store.delete_folder(folder, keep=undecided)
+        if path in older:
+            log.store.delete([path])
+    _expire(log, "runs", floor.captured_at)
+
+
+def sweep(log: Log) -> None:
+    """Delete the files of dead attempts, and the bases that nothing can use any more."""
+    long_ago = datetime.now(UTC) - _ABANDONED
+    stored = sorted(log.store.list("bases"))
+    newest = {path.rpartition("/")[0]: path for path in stored}
+    for path, written in log.store.list("attempts").items():
+        if attempt := log.read(files.Attempt, path):
+            _settle(log, attempt, newest, abandoned=written < long_ago)
+    followed = {bases.folder(name) for name in log.head().tables}
+    for path in stored:
+        folder = path.rpartition("/")[0]
+        if (path != newest[folder] or folder not in followed) and (base := log.read(Base, path)):
+            log.store.delete_folder(files.folder(base.attempt))
+            log.store.delete([path])
+    _expire(log, "jobs", long_ago)
+    _expire(log, SCRATCH, datetime.now(UTC) - timedelta(hours=1))
+
+
+def _settle(log: Log, attempt: files.Attempt, newest: dict[str, str], *, abandoned: bool) -> None:
+    """An attempt is over once another has produced what it was meant to."""
+    winner: Manifest | Base | None = None
+    overtaken = False
+    if attempt.segment is not None:
+        overtaken = attempt.segment <= log.head().number
+        winner = log.read(Manifest, segment_path(attempt.segment))
+    elif attempt.table and attempt.origin and attempt.position:
+        path = bases.path(attempt.table, attempt.origin, attempt.position)
+        overtaken = newest.get(bases.folder(attempt.table), "") >= path
+        winner = log.read(Base, path)
+    if winner and winner.attempt == attempt.id:
+        attempt.keep(log)
+    elif overtaken or (abandoned and attempt.segment is None):
+        attempt.discard(log)
+
+
+def _expire(log: Log, folder: str, before: datetime) -> None:
+    log.store.delete(path for path, written in log.store.list(folder).items() if written < before)

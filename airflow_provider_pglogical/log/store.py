@@ -1,0 +1,147 @@
+"""Files under one URI. A write is durable when it returns."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore, from_url
+
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.pipeline import local_path
+
+SCRATCH = "tmp"
+
+
+@dataclass(frozen=True)
+class Store:
+    uri: str
+    options: dict[str, Any] = field(default_factory=dict, repr=False)  # obstore's; may be secret
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"uri": self.uri, "options": self.options}
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        return Path(path) if (path := local_path(self.uri)) else None
+
+    @cached_property
+    def _client(self) -> Any:
+        if self._folder:
+            return LocalStore(self._folder, automatic_cleanup=False)
+        options = dict(self.options)
+        insecure = str(options.get("endpoint", "")).startswith("http://")
+        patience: Any = {"max_retries": 5, "retry_timeout": timedelta(minutes=2)}
+        client: Any = {"allow_http": insecure, "timeout": timedelta(minutes=10)}
+        return from_url(self.uri, client_options=client, retry_config=patience, **options)
+
+    def get(self, path: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        with self._trying("read", path), contextlib.suppress(FileNotFoundError):
+            if self._folder:
+                with (self._folder / path).open("rb") as file:
+                    file.seek(offset)
+                    return file.read(length)
+            if length is None:
+                return bytes(obstore.get(self._client, path).bytes())
+            return bytes(obstore.get_range(self._client, path, start=offset, length=length))
+        return None
+
+    def put(self, path: str, data: bytes) -> None:
+        self._write(path, data, replace=True)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write unless the file exists. Of several racers, exactly one is told True."""
+        return self._write(path, data, replace=False)
+
+    def list(self, folder: str = "") -> dict[str, datetime]:
+        """Every file below a folder, with the time it was written."""
+        if self._folder and not self._folder.exists():
+            return {}
+        with self._trying("list", folder):
+            found = obstore.list(self._client, folder or None).collect()
+            return {entry["path"]: entry["last_modified"] for entry in found}
+
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with self._trying("delete", path), contextlib.suppress(FileNotFoundError):
+                obstore.delete(self._client, path)
+
+    def delete_folder(self, folder: str, keep: Container[str] = ()) -> None:
+        self.delete(path for path in self.list(folder) if path not in keep)
+        if self._folder:
+            for inner, _, _ in os.walk(self._folder / folder, topdown=False):
+                with contextlib.suppress(OSError):
+                    Path(inner).rmdir()
+
+    def require_create_if_absent(self) -> None:
+        """Some S3 look-alikes ignore the condition, and two captures would then both win."""
+        probe = f"{SCRATCH}/{uuid.uuid4().hex}"
+        self.put(probe, b"first")
+        try:
+            overwritten = self.create(probe, b"second")
+        finally:
+            self.delete([probe])
+        if overwritten:
+            raise PglogicalError(
+                f"The store at {self.uri} overwrote a file in spite of If-None-Match. The log "
+                "needs create-if-absent. Upgrade the store, or choose another log_uri."
+            )
+
+    def _write(self, path: str, data: bytes, *, replace: bool) -> bool:
+        with self._trying("write", path), contextlib.suppress(FileExistsError, AlreadyExistsError):
+            if self._folder:
+                _write_durably(self._folder, path, data, replace=replace)
+            else:
+                obstore.put(self._client, path, data, mode="overwrite" if replace else "create")
+            return True
+        # A request that is sent again after a lost answer collides with itself.
+        return not self._folder and self.get(path) == data
+
+    @contextlib.contextmanager
+    def _trying(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, BaseError) as error:
+            cause = str(error).split("\n\nDebug source")[0]
+            raise TransientError(
+                f"Could not {verb} {self.uri}/{path}: {cause}. Check that the log's storage is "
+                "reachable, writable and not full, then retry."
+            ) from None
+
+
+def _write_durably(root: Path, path: str, data: bytes, *, replace: bool) -> None:
+    """obstore does not fsync local files, and the slot must not outrun the disk."""
+    target, draft = root / path, root / SCRATCH / uuid.uuid4().hex
+    _make_folder(target.parent)
+    _make_folder(draft.parent)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        (os.replace if replace else os.link)(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

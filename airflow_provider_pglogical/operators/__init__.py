@@ -1,0 +1,1 @@
+"""One operator per step, and the task group that wires them."""

@@ -1,0 +1,57 @@
+"""What all operators share."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk import BaseOperator, Context
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.hooks import metrics
+from airflow_provider_pglogical.hooks.failing import failing_for_good
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.ui.link import STATUS_KEY, StatusLink
+
+if TYPE_CHECKING:
+    from airflow_provider_pglogical.steps.runtime import Runtime
+
+
+class PipelineOperator(BaseOperator):
+    """Runs one step. Steps are imported at run time, so that parsing a DAG loads no Arrow."""
+
+    ui_color = "#d6e4f0"
+    operator_extra_links = (StatusLink(),)
+    step: ClassVar[str]
+
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.pipeline = pipeline
+        self._runtime: Runtime | None = None
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> Any:
+        from airflow_provider_pglogical.hooks.runtime import runtime_for
+
+        self._runtime = runtime_for(self.pipeline)
+        try:
+            with failing_for_good(), metrics.timed(self.pipeline, self.step):
+                return documents.plain(self.run_step(self._runtime, context))
+        finally:
+            self._runtime = None
+
+    def conclude(self, runtime: "Runtime", context: Context, report: Any) -> None:
+        """Publish the status page's data, then fail for the tables that did."""
+        from airflow_provider_pglogical.steps.runtime import raise_failures
+        from airflow_provider_pglogical.steps.status import status
+
+        now = status(runtime)
+        context["ti"].xcom_push(STATUS_KEY, documents.plain(now))
+        metrics.gauge(self.pipeline, "slot.retained_bytes", now.slot.retained_bytes)
+        if failures := getattr(report, "failures", None):
+            context["ti"].xcom_push("return_value", documents.plain(report))
+            raise_failures(failures)
+
+    def on_kill(self) -> None:
+        """Queries need nothing: the server ends them when their connection goes with the task."""
+        if self._runtime:
+            self._runtime.launcher.kill()

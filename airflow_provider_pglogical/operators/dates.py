@@ -1,0 +1,32 @@
+"""The times that a run covers."""
+
+from datetime import datetime
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.serialization.encoders import coerce_to_core_timetable
+
+
+def interval(context: Context) -> tuple[datetime | None, datetime | None]:
+    """Where the data interval has no width, the run covers the time since the previous tick."""
+    start = context.get("data_interval_start")
+    end = (
+        context.get("data_interval_end")
+        or context.get("logical_date")
+        or context["dag_run"].partition_date
+    )
+    if end is None or (start is not None and start < end):
+        return start, end
+    return previous_tick(coerce_to_core_timetable(context["dag"].timetable), end), end
+
+
+def previous_tick(timetable: Any, time: datetime) -> datetime | None:
+    """Airflow's timetables have no public way to look back."""
+    if hasattr(timetable, "_get_prev"):
+        ticks = [timetable._get_prev(time)]
+    elif hasattr(timetable, "event_dates"):
+        ticks = [date for date in timetable.event_dates if date < time]
+    else:
+        inner = getattr(timetable, "_timetables", None) or [getattr(timetable, "timetable", None)]
+        ticks = [previous_tick(each, time) for each in inner if each is not None]
+    return max(filter(None, ticks), default=None)

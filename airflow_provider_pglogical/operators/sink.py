@@ -1,0 +1,141 @@
+"""The operators that work from the log."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.hooks import metrics
+from airflow_provider_pglogical.operators import parameters
+from airflow_provider_pglogical.operators.assets import sink_alias, table_asset
+from airflow_provider_pglogical.operators.base import PipelineOperator
+
+if TYPE_CHECKING:
+    from airflow_provider_pglogical.steps.apply import Applied
+    from airflow_provider_pglogical.steps.ranges import Request
+    from airflow_provider_pglogical.steps.runtime import Runtime
+
+_COUNTS = ("inserts", "updates", "deletes", "truncates", "repaired")
+_UNANNOUNCED = "pglogical_unannounced"
+
+
+class ApplyOperator(PipelineOperator):
+    """Bring one sink up to the end of the run's range. In a backfill, repair that range too.
+
+    :param sink: The sink's name, if the pipeline has several.
+    :param range_start: An LSN or a time, instead of the run's own. It only bounds a repair.
+    :param range_end: An LSN or a time, instead of the run's own.
+    :param tables: Only these.
+    :param repair: Repair in any run.
+    """
+
+    step = "apply"
+    template_fields: Sequence[str] = ("range_start", "range_end")
+
+    def __init__(
+        self,
+        *,
+        sink: str | None = None,
+        range_start: str | datetime | None = None,
+        range_end: str | datetime | None = None,
+        tables: Sequence[str] = (),
+        repair: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.sink = self.pipeline.sink(sink).name
+        self.range_start, self.range_end = range_start, range_end
+        self.tables, self.repair = tables, repair
+        self.outlets = [*self.outlets, sink_alias(self.pipeline, self.sink)]
+        parameters.offer(self, "range_start", "range_end", "tables", "repair")
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.apply import apply
+
+        report = apply(runtime, self.pipeline.sink(self.sink), self._request(context))
+        for count in _COUNTS:
+            total = sum(getattr(table, count) for table in report.tables.values())
+            metrics.count(self.pipeline, f"apply.{self.sink}.{count}", total)
+        self._announce(report, context)
+        self.conclude(runtime, context, report)
+        return report
+
+    def _request(self, context: Context) -> "Request":
+        from airflow_provider_pglogical.operators.dates import interval
+        from airflow_provider_pglogical.steps.ranges import Request, parse_edge
+
+        def chosen(name: str) -> Any:
+            return getattr(self, name) or parameters.given(context, name)
+
+        run = context["dag_run"]
+        start, end = parse_edge(chosen("range_start")), parse_edge(chosen("range_end"))
+        backfill = run.run_type == "backfill"
+        # The trigger form fills in a date by itself, which must not narrow what was asked for.
+        if start is None and end is None and (backfill or not chosen("repair")):
+            start, end = interval(context)
+        return Request(
+            start,
+            end,
+            parameters.names(chosen("tables")),
+            repair=bool(chosen("repair")) or (backfill and start is not None),
+            run=f"{run.dag_id} {run.run_id} {run.run_after.isoformat()}",
+            run_start=run.start_date,
+        )
+
+    def _announce(self, report: "Applied", context: Context) -> None:
+        """Airflow drops the events of a try that fails, so those wait for the next."""
+        span = {"start": str(report.start), "end": str(report.end)}
+        store = context["task_state_store"]
+        earlier: Any = store.get(_UNANNOUNCED) or {}
+        events = earlier | {
+            name: span | documents.plain(table)
+            for name, table in report.tables.items()
+            if table.changed
+        }
+        if report.failures:
+            store.set(_UNANNOUNCED, events)
+            return
+        alias = context["outlet_events"][sink_alias(self.pipeline, self.sink)]
+        for name, extra in events.items():
+            alias.add(table_asset(self.pipeline, name, self.sink), extra=extra)
+        if earlier:
+            store.delete(_UNANNOUNCED)
+
+
+class MaintainOperator(PipelineOperator):
+    """Prune the log, and sweep up after dead attempts."""
+
+    step = "maintain"
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.maintain import maintain
+
+        report = maintain(runtime)
+        self.conclude(runtime, context, report)
+        return report
+
+
+class VerifyOperator(PipelineOperator):
+    """Compare sinks with the source at one LSN, and fail if they differ.
+
+    :param sink: Only this sink.
+    :param tables: Only these.
+    """
+
+    step = "verify"
+
+    def __init__(
+        self, *, sink: str | None = None, tables: Sequence[str] = (), **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.sink, self.tables = sink and self.pipeline.sink(sink).name, tables
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.runtime import raise_failures
+        from airflow_provider_pglogical.steps.verify import findings, verify
+
+        reports = verify(runtime, self.sink, parameters.names(self.tables))
+        raise_failures(findings(reports))
+        return reports

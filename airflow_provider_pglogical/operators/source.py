@@ -1,0 +1,116 @@
+"""The operators that work on the source."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.hooks import metrics
+from airflow_provider_pglogical.operators import parameters
+from airflow_provider_pglogical.operators.base import PipelineOperator
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.ui.link import CAPTURE_KEY
+
+if TYPE_CHECKING:
+    from airflow_provider_pglogical.steps.runtime import Runtime
+
+
+class CreateSlotOperator(PipelineOperator):
+    """Check the server, then create the publication and the slot. Safe to repeat."""
+
+    step = "slot"
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps import slot, snapshot
+
+        if snapshot.ALL in parameters.names(parameters.given(context, "resnapshot")):
+            slot.recover(runtime)
+        return {"slot": self.pipeline.slot, "head": slot.create(runtime).end}
+
+
+class NegotiateOperator(PipelineOperator):
+    """Settle the plugin's parameters against the server, and record them in the log."""
+
+    step = "negotiate"
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.negotiate import negotiate
+
+        return negotiate(runtime)
+
+
+class CaptureOperator(PipelineOperator):
+    """Store the slot's changes in the log, and advance the slot.
+
+    :param end_lsn: Stop here instead of at the present.
+    :param max_changes: End a window at the first commit after about this many changes.
+    :param max_bytes: Bytes of WAL per window.
+    """
+
+    step = "capture"
+    template_fields: Sequence[str] = ("end_lsn",)
+
+    def __init__(
+        self,
+        *,
+        end_lsn: str | None = None,
+        max_changes: int | None = None,
+        max_bytes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        for name, bound in {"max_changes": max_changes, "max_bytes": max_bytes}.items():
+            if bound is not None and bound < 1:
+                raise ConfigurationError(f"{name} is {bound}, but must be 1 or more.")
+        self.end_lsn, self.max_changes, self.max_bytes = end_lsn, max_changes, max_bytes
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.source.capture import Bounds
+        from airflow_provider_pglogical.steps.capture import capture
+
+        end_lsn, began = LSN.parse(self.end_lsn) if self.end_lsn else None, datetime.now(UTC)
+        report = capture(runtime, Bounds(end_lsn, self.max_changes, self.max_bytes))
+        metrics.gauge(self.pipeline, "slot.lag_bytes", report.lag_bytes)
+        metrics.count(self.pipeline, "capture.changes", sum(report.changes.values()))
+        point = {"pipeline": self.pipeline.name, "at": began, "report": report}
+        context["ti"].xcom_push(CAPTURE_KEY, documents.plain(point))
+        self.conclude(runtime, context, report)
+        return report
+
+
+class SnapshotOperator(PipelineOperator):
+    """Give a base to each table that lacks one.
+
+    :param resnapshot: Tables that are to have a new base in any case; ``"*"`` for all.
+    """
+
+    step = "snapshot"
+    template_fields: Sequence[str] = ("resnapshot",)
+
+    def __init__(self, *, resnapshot: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.resnapshot = resnapshot
+        parameters.offer(self, "resnapshot")
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.snapshot import take_missing
+
+        again = parameters.names(self.resnapshot or parameters.given(context, "resnapshot"))
+        report = take_missing(runtime, again)
+        metrics.count(self.pipeline, "snapshot.rows", sum(report.rows.values()))
+        self.conclude(runtime, context, report)
+        return report
+
+
+class DropSlotOperator(PipelineOperator):
+    """Delete the slot, the publication and the log, where the pipeline created them."""
+
+    step = "drop"
+
+    def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.steps.slot import drop
+
+        return drop(runtime)

@@ -1,0 +1,1 @@
+"""LSNs, messages and startup parameters: pure functions of bytes."""

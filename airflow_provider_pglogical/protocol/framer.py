@@ -1,0 +1,183 @@
+"""Framing: give each change its transaction and its relation, without looking at its values."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_provider_pglogical.errors import ProtocolError
+from airflow_provider_pglogical.protocol import arrays
+from airflow_provider_pglogical.protocol import messages as m
+from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.pglogical import PgLogicalDialect
+from airflow_provider_pglogical.protocol.window import Window
+
+CHANGES = pa.schema(
+    [
+        ("commit_lsn", pa.int64()),
+        ("commit_time", pa.int64()),
+        ("xid", pa.int64()),
+        ("position", pa.int64()),  # within the transaction
+        ("ordinal", pa.int64()),  # within the log
+        ("origin", pa.string()),
+        ("message", pa.large_binary()),
+    ]
+)
+
+
+class Described(NamedTuple):
+    """A Relation message, as sent and as decoded."""
+
+    data: bytes
+    relation: m.Relation
+
+
+class Piece(NamedTuple):
+    """Rows of one relation in commit order; without one, Truncate and logical messages."""
+
+    described: Described | None
+    changes: pa.RecordBatch
+
+
+class Framer:
+    """Reads plain transactions, in batches that may end anywhere."""
+
+    def __init__(
+        self, dialect: Dialect, window: Window, ordinal: int = 0, local_only: bool = False
+    ) -> None:
+        self.ordinal = self._first_ordinal = ordinal
+        self.startup: m.Startup | None = None
+        self.latest_time = 0
+        self.commits: list[m.Commit] | None = None  # set a list to have them collected
+        self._dialect, self._window, self._local_only = dialect, window, local_only
+        self._pglogical = isinstance(dialect, PgLogicalDialect)
+        self._relations: dict[int, Described] = {}
+        self._origins: dict[str | None, int] = {None: 0}
+        self._begin: m.Begin | None = None
+        self._origin = self._position = self._previous_kind = 0
+        self._runs: list[tuple[int, ...]] = []
+
+    @property
+    def inside(self) -> bool:
+        return self._begin is not None
+
+    @property
+    def lsn(self) -> LSN:
+        """The place to name in an error."""
+        window = self._window
+        return LSN(self._begin.commit_lsn if self._begin else max(window.start, window.reached))
+
+    def feed(self, messages: pa.LargeBinaryArray) -> Iterator[Piece]:
+        data, bounds = arrays.buffers(messages)
+        kinds = arrays.first_bytes(messages)
+        marks = np.flatnonzero(~arrays.among(kinds, b"IUD"))
+        view, start = data.data, 0
+        places = marks.tolist(), bounds[marks].tolist(), bounds[marks + 1].tolist()
+        for index, low, high in zip(*places, strict=True):
+            if index > start:
+                self._run(start, index, kinds)
+            start = index + 1
+            raw = bytes(view[low:high])
+            message = self._dialect.parse(raw)
+            if isinstance(message, m.Relation):
+                known = self._relations.get(message.id)
+                if known is None or known.data != raw:
+                    yield from self._pieces(messages, kinds)
+                self._relations[message.id] = Described(raw, message)
+            else:
+                self._control(message, index, kinds)
+            self._previous_kind = raw[0]
+            if self._window.closed:
+                start = len(messages)
+                break
+        if start < len(messages):
+            self._run(start, len(messages), kinds)
+        yield from self._pieces(messages, kinds)
+
+    def _control(self, message: m.Message, index: int, kinds: arrays.Ints) -> None:
+        def misplaced(found: str) -> ProtocolError:
+            return ProtocolError(found, bytes([kinds[index]]), 0)
+
+        match message:
+            case m.Begin():
+                if self._begin:
+                    raise misplaced("a transaction begins inside another")
+                if self._pglogical and not self.startup:
+                    raise misplaced("the startup message must come first")
+                if self._window.admits(message.commit_lsn):
+                    self._begin, self._origin, self._position = message, 0, 0
+            case m.Commit():
+                if not self._begin or self._begin.commit_lsn != message.commit_lsn:
+                    raise misplaced("a commit does not match its begin")
+                self._commit(message)
+            case m.Origin():
+                if not self._begin or (self._pglogical and self._previous_kind != ord("B")):
+                    raise misplaced("an origin must follow a begin")
+                self._origin = self._origins.setdefault(message.name, len(self._origins))
+            case m.LogicalMessage(transactional=False) if not self._begin:
+                # Its LSN is its record's end. It stands in the log as a transaction of its own.
+                if self._window.admits(message.lsn - 1):
+                    self._begin = m.Begin(message.lsn - 1, self.latest_time, 0)
+                    self._origin = self._position = 0
+                    self._run(index, index + 1, kinds)
+                    self._begin = None
+                    self._window.reach(message.lsn)
+            case m.Truncate() | m.LogicalMessage():
+                self._run(index, index + 1, kinds)
+            case m.Startup():
+                if self.startup:
+                    raise misplaced("a second startup message")
+                self.startup = message
+            case m.Type():
+                pass  # types come from the catalog, which knows more about them
+            case _:
+                raise misplaced("a streaming or two-phase message inside a transaction")
+
+    def _commit(self, commit: m.Commit) -> None:
+        self._begin, self.latest_time = None, max(self.latest_time, commit.time)
+        if self.commits is not None:
+            self.commits.append(commit)
+        window = self._window
+        window.reach(commit.end_lsn)
+        if window.max_changes and self.ordinal - self._first_ordinal >= window.max_changes:
+            window.close_early()
+
+    def _run(self, start: int, stop: int, kinds: arrays.Ints) -> None:
+        """Note that these messages are the open transaction's next changes."""
+        self._previous_kind = 0
+        if not self._begin:
+            raise ProtocolError("a change outside a transaction", bytes([kinds[start]]), 0)
+        if not (self._local_only and self._origin):
+            self._runs.append(
+                (stop - start, start, *self._begin, self._position, self.ordinal, self._origin)
+            )
+            self._position += stop - start
+            self.ordinal += stop - start
+
+    def _pieces(self, messages: pa.LargeBinaryArray, kinds: arrays.Ints) -> Iterator[Piece]:
+        """Hand over the noted changes, by the relations as they are described now."""
+        if not self._runs:
+            return
+        runs, self._runs = np.array(self._runs, np.uint64).astype(np.int64).T, []
+        sizes = runs[0]
+        step = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+        index, lsn, time, xid, position, ordinal, origin = np.repeat(runs[1:], sizes, axis=1)
+        index += step
+        columns = [lsn, time, xid, position + step, ordinal + step]
+        data, bounds = arrays.buffers(messages)
+        ids = arrays.gather(data, bounds[index] + self._dialect.relation_offset, 4)
+        ids[bounds[index + 1] - bounds[index] < self._dialect.relation_offset + 4] = -2
+        ids[~arrays.among(kinds[index], b"IUD")] = -1
+        origins = pa.array(list(self._origins), pa.string())
+        order = np.argsort(ids, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
+            first = rows[0]
+            described = self._relations.get(int(ids[first]))
+            if described is None and ids[first] != -1:
+                found = "a row is cut short, or comes before its relation's metadata"
+                raise ProtocolError(found, bytes([kinds[index[first]]]), 1, LSN(lsn[first]))
+            values = [column[rows] for column in columns]
+            values += [origins.take(origin[rows]), messages.take(index[rows])]
+            yield Piece(described, pa.record_batch(values, schema=CHANGES))

@@ -1,0 +1,6 @@
+"""OIDs of the built-in types that get special treatment. They never change."""
+
+BOOL, BYTEA, NAME, INT8, INT2, INT4, TEXT, OID, JSON = 16, 17, 19, 20, 21, 23, 25, 26, 114
+FLOAT4, FLOAT8, BPCHAR, VARCHAR = 700, 701, 1042, 1043
+DATE, TIME, TIMESTAMP, TIMESTAMPTZ = 1082, 1083, 1114, 1184
+NUMERIC, UUID, JSONB = 1700, 2950, 3802

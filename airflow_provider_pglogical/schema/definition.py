@@ -1,0 +1,65 @@
+"""A table as the catalog described it at one moment. Manifests and bases store these."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Column:
+    attnum: int
+    name: str
+    type_oid: int
+    type_sql: str
+    # The type, or an array's element type, seen through domains. An enum counts as text.
+    base_oid: int
+    typmod: int
+    is_array: bool = False
+    version: str = ""  # xmin of the pg_attribute row
+    type_versions: tuple[str, ...] = ()  # enum labels and composite fields, which shape the text
+    missing: str | None = None  # its value in rows that are older than the column
+    mirrored: bool = True  # false if the server sends it, but it is generated or excluded
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """Where rows are stored: a partition, or the plain table itself."""
+
+    oid: int
+    name: str
+    filenode: int
+    order: tuple[int, ...]  # the root's attnums, in the order that this leaf has them
+    attachment: str = ""  # xmins of the pg_inherits rows up to the root
+    born_attached: bool = False  # it never held a row outside the table
+    publishing: str = ""  # xmins of the rows that publish it
+    row_filter: str | None = None
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    oid: int
+    columns: tuple[Column, ...]  # those that the server sends
+    last_attnum: int
+    key: tuple[int, ...]  # empty for a table whose rows are told apart by all their values
+    leaves: tuple[Leaf, ...]
+    key_version: str = ""
+    via_root: bool = False
+    problem: str | None = None  # why it cannot be mirrored, and what to do
+
+    @cached_property
+    def by_attnum(self) -> dict[int, Column]:
+        return {column.attnum: column for column in self.columns}
+
+    @property
+    def mirrored(self) -> list[Column]:
+        return [column for column in self.columns if column.mirrored]
+
+    @property
+    def places(self) -> dict[int | str, int]:
+        """The OIDs and names under which its changes may arrive, each with that relation's OID."""
+        members = [(self.oid, self.name), *((leaf.oid, leaf.name) for leaf in self.leaves)]
+        return {place: oid for oid, name in members for place in (oid, name)}
+
+    @property
+    def filtered(self) -> bool:
+        return any(leaf.row_filter for leaf in self.leaves)

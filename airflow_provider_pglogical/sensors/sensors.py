@@ -1,0 +1,148 @@
+"""Sensors, each in poke, reschedule and deferrable mode."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal
+
+from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import ConfigurationError, TransientError
+from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.hooks.failing import failing_for_good
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.triggers import conditions
+from airflow_provider_pglogical.triggers.conditions import Condition, WatchedSlot
+from airflow_provider_pglogical.triggers.polling import ConditionTrigger
+
+
+class _Sensor(BaseSensorOperator):
+    """Returns what it found, for XCom."""
+
+    def __init__(
+        self, *, pipeline: Pipeline, deferrable: bool | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        default = conf.getboolean("operators", "default_deferrable", fallback=False)
+        self.pipeline, self.deferrable = pipeline, default if deferrable is None else deferrable
+
+    def condition(self, context: Context) -> Condition:
+        raise NotImplementedError
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        found = None
+        try:
+            with failing_for_good():
+                found = self.condition(context).check(AirflowConnections())
+        except TransientError as error:
+            self.log.warning("%s", error)
+        if found is not None:
+            self.log.info("Found %s", found)
+        return PokeReturnValue(found is not None, found)
+
+    def execute(self, context: Context) -> Any:
+        if not self.deferrable:
+            return super().execute(context)
+        if result := self.poke(context):
+            return result.xcom_value
+        return self.defer(
+            trigger=ConditionTrigger(documents.plain(self.condition(context)), self.poke_interval),
+            method_name="execute_complete",
+            timeout=timedelta(seconds=self.timeout),
+        )
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        if "error" in event:
+            raise AirflowFailException(event["error"])
+        self.log.info("Found %s", event["found"])
+        return event["found"]
+
+
+class SlotLagSensor(_Sensor):
+    """Wait until the slot's lag is above a threshold, or below it.
+
+    :param lag_bytes: WAL between the slot's position and the server's.
+    :param age: Of the oldest change that waits. With none waiting, it is zero.
+    :param until: With both thresholds, "above" needs either exceeded, and "below" neither.
+    """
+
+    def __init__(
+        self,
+        *,
+        lag_bytes: int | None = None,
+        age: timedelta | None = None,
+        until: Literal["above", "below"] = "above",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if lag_bytes is None and age is None:
+            raise ConfigurationError("SlotLagSensor has no threshold. Give it lag_bytes or age.")
+        if until not in ("above", "below"):
+            raise ConfigurationError(f"until is {until!r}, but must be 'above' or 'below'.")
+        self.lag_bytes, self.age, self.until = lag_bytes, age, until
+
+    def condition(self, context: Context) -> Condition:
+        seconds = None if self.age is None else self.age.total_seconds()
+        return conditions.Lag(
+            WatchedSlot.of(self.pipeline), self.until == "above", self.lag_bytes, seconds
+        )
+
+
+class SlotHealthSensor(_Sensor):
+    """Wait until the slot is in trouble: missing, lost, unreachable, or past a threshold.
+
+    :param max_retained_bytes: WAL that the slot may keep on the server.
+    :param min_headroom_bytes: What must be left under ``max_slot_wal_keep_size``.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_retained_bytes: int | None = None,
+        min_headroom_bytes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.max_retained_bytes, self.min_headroom_bytes = max_retained_bytes, min_headroom_bytes
+
+    def condition(self, context: Context) -> Condition:
+        slot = WatchedSlot.of(self.pipeline)
+        return conditions.Unhealthy(slot, self.max_retained_bytes, self.min_headroom_bytes)
+
+
+class FreshnessSensor(_Sensor):
+    """Wait until a sink's table holds every commit before an LSN or a time.
+
+    :param table: The source table.
+    :param sink: The sink's name, if the pipeline has several.
+    :param target: An LSN or a time. By default, the end of this run's data interval.
+    """
+
+    template_fields: Sequence[str] = ("target",)
+
+    def __init__(
+        self,
+        *,
+        table: str,
+        sink: str | None = None,
+        target: str | datetime | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        name = TableName.parse(table)
+        if not self.pipeline.selection.options(name):
+            raise ConfigurationError(
+                f"Pipeline {self.pipeline.name} does not follow {name}. Name one of its tables."
+            )
+        self.table, self.sink, self.target = str(name), self.pipeline.sink(sink).name, target
+
+    def condition(self, context: Context) -> Condition:
+        pipeline = self.pipeline
+        target = self.target or context.get("data_interval_end") or context["dag_run"].run_after
+        sink = pipeline.sink(self.sink)
+        return conditions.Fresh(
+            pipeline.log_uri, pipeline.storage_conn_id, sink, self.table, str(target)
+        )

@@ -1,0 +1,1 @@
+"""Destinations, each behind the interface in `base`."""

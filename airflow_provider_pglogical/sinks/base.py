@@ -1,0 +1,78 @@
+"""What every sink does for the jobs."""
+
+import abc
+import json
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.log.log import require_format
+from airflow_provider_pglogical.log.records import Watermark
+from airflow_provider_pglogical.pipeline import Table
+from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.spark.replay import Edit
+
+
+class LostRaceError(TransientError):
+    """The table has had another commit since its watermark was read. Nothing was changed."""
+
+
+class DivergedError(PglogicalError):
+    """The table is not as its watermark says, so only the whole table from the log will do."""
+
+
+@dataclass(frozen=True)
+class Write:
+    previous: Watermark | None
+    watermark: Watermark
+    edit: Edit
+    options: Table
+
+    @property
+    def layout(self) -> Layout:
+        return self.watermark.layout
+
+
+class SinkWriter(abc.ABC):
+    """A table's rows and its watermark change in one commit, and only from `Write.previous`.
+
+    Different tables may be used from different threads at once.
+    """
+
+    atomic: ClassVar[bool] = False  # the tables of a batch commit together
+
+    @abc.abstractmethod
+    def watermark(self, target: str) -> Watermark | None:
+        """None if the table holds nothing of ours."""
+
+    @abc.abstractmethod
+    def write(self, write: Write) -> None:
+        """Commit, or in an atomic sink, prepare to."""
+
+    def commit(self) -> dict[str, Exception]:
+        """End a batch. Return the error of each source table that was left out of it."""
+        return {}
+
+    @abc.abstractmethod
+    def reading(self, target: str) -> AbstractContextManager[tuple[Watermark, DataFrame]]:
+        """A table's watermark, and its rows at that watermark, with the columns of `present`."""
+
+    def maintain(self, target: str) -> None:  # noqa: B027
+        """Keep a table that is written often fast to read and to write."""
+
+    def close(self) -> None:  # noqa: B027
+        """Remove what was only needed while writing."""
+
+
+def never_written(target: str) -> PglogicalError:
+    return PglogicalError(f"The sink has no table {target} of this pipeline. Run apply first.")
+
+
+def read_watermark(data: bytes | str, table: str) -> Watermark:
+    document = json.loads(data)
+    require_format(document["format"], f"The watermark of {table}")
+    return documents.restore(Watermark, document)

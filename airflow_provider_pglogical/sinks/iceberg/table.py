@@ -1,0 +1,129 @@
+"""One Iceberg table, through Spark SQL alone, so that Spark Connect can run it too.
+
+The watermark is committed in a snapshot's summary. A copy in the table's properties outlives
+snapshot expiry, and the branch on which that snapshot was made stays until the copy is written.
+"""
+
+import re
+import uuid
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.log.records import Watermark
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.sinks.base import LostRaceError, read_watermark
+from airflow_provider_pglogical.spark.sql import literal, quoted
+
+POSITION, STATE, SNAPSHOT = "pglogical.watermark", "pglogical.state", "pglogical.snapshot-id"
+_BRANCH = re.compile(r"pglogical_(\d+)_\w+")
+
+
+@dataclass(frozen=True)
+class State:
+    snapshot: int | None
+    watermark: Watermark | None
+    properties: dict[str, str]
+
+    @property
+    def settled(self) -> bool:
+        """The properties speak of the current snapshot."""
+        return self.properties.get(SNAPSHOT) == str(self.snapshot)
+
+
+def stamp(watermark: Watermark) -> dict[str, str]:
+    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
+    state = zlib.compress(documents.dumps(watermark)).hex()
+    return {POSITION: str(watermark.position), STATE: state}
+
+
+def _watermark(state: str, table: str) -> Watermark:
+    return read_watermark(zlib.decompress(bytes.fromhex(state)), table)
+
+
+class IcebergTable:
+    def __init__(self, spark: SparkSession, catalog: str, target: str) -> None:
+        self.spark, self.catalog, self.target = spark, catalog, TableName.parse(target)
+        self.name = quoted(catalog, *self.target)
+
+    def read(self) -> DataFrame:
+        return self.spark.table(self.name)
+
+    def alter(self, clause: str) -> None:
+        self.spark.sql(f"ALTER TABLE {self.name} {clause}")
+
+    def call(self, procedure: str, *arguments: str) -> list[Any]:
+        listed = ", ".join([f"table => {literal(self.name)}", *arguments])
+        return self.spark.sql(f"CALL {quoted(self.catalog)}.system.{procedure}({listed})").collect()
+
+    def set_properties(self, properties: dict[str, str]) -> None:
+        pairs = ", ".join(f"{literal(key)} = {literal(text)}" for key, text in properties.items())
+        self.alter(f"SET TBLPROPERTIES ({pairs})")
+
+    def state(self) -> State | None:
+        """None if there is no such table."""
+        try:
+            rows = self.spark.sql(f"SHOW TBLPROPERTIES {self.name}").collect()
+        except AnalysisException as error:
+            if error.getCondition() == "TABLE_OR_VIEW_NOT_FOUND":
+                return None
+            raise
+        properties = {row.key: row.value for row in rows}
+        current = properties["current-snapshot-id"]
+        copy = _watermark(properties[STATE], self.name) if STATE in properties else None
+        state = State(int(current) if current.isdigit() else None, copy, properties)
+        return state if state.settled else replace(state, watermark=self._from_history(state))
+
+    def _from_history(self, state: State) -> Watermark | None:
+        stamped = F.try_element_at("summary", F.lit(STATE)).alias("state")
+        history = self.spark.table(f"{self.name}.snapshots").select(
+            "snapshot_id", "parent_id", stamped
+        )
+        snapshots = {row.snapshot_id: row for row in history.collect()}
+        snapshot = snapshots.get(state.snapshot)
+        while snapshot:
+            if snapshot.state:
+                return _watermark(snapshot.state, self.name)
+            snapshot = snapshots.get(snapshot.parent_id)
+        copy = state.watermark
+        if copy and any(commit > copy.commit for commit in self._branches().values()):
+            # That branch may have been published. An origin that no base has forces a reload.
+            return replace(copy, origin=Position(0, LSN(0)))
+        return copy
+
+    def branch(self, state: State, watermark: Watermark) -> str:
+        name = f"pglogical_{watermark.commit}_{uuid.uuid4().hex[:12]}"
+        self.alter(f"CREATE BRANCH {name} AS OF VERSION {state.snapshot}")
+        return name
+
+    def require_unchanged(self, state: State | None) -> None:
+        now = self.state()
+        if (now and now.snapshot) != (state and state.snapshot):
+            raise LostRaceError(f"{self.name} has had another commit. Retry.")
+
+    def publish(self, branch: str, state: State) -> int:
+        """The fence: main only moves to a descendant of itself, in one atomic swap."""
+        # A write to a branch that a winner has dropped makes it again, from the winner's snapshot.
+        self.require_unchanged(state)
+        (moved,) = self.call("fast_forward", "branch => 'main'", f"to => '{branch}'")
+        return int(moved.updated_ref)
+
+    def settle(self, watermark: Watermark, snapshot: int | None, more: dict[str, str]) -> None:
+        """Copy the watermark, and drop the branches that are done or can no longer win."""
+        self.set_properties(more | stamp(watermark) | {SNAPSHOT: str(snapshot)})
+        for name, commit in self._branches().items():
+            if commit <= watermark.commit:
+                self.drop_branch(name)
+
+    def drop_branch(self, name: str) -> None:
+        self.alter(f"DROP BRANCH IF EXISTS {name}")
+
+    def _branches(self) -> dict[str, int]:
+        names = [row.name for row in self.spark.table(f"{self.name}.refs").collect()]
+        return {name: int(found[1]) for name in names if (found := _BRANCH.fullmatch(name))}

@@ -1,0 +1,108 @@
+"""Between records and the columns of a lake table."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+
+from airflow_provider_pglogical.schema.layout import RESCUED, Layout
+from airflow_provider_pglogical.spark import fold, records
+from airflow_provider_pglogical.spark.records import COPIES, Shape
+from airflow_provider_pglogical.spark.replay import Edit
+from airflow_provider_pglogical.spark.sql import literal, quoted
+
+_MAP = "map<string,string>"
+_ROW, _COPIES = "_cdc_row", "_cdc_copies"
+
+
+def column_names(layout: Layout) -> list[str]:
+    return list(column_types(layout)) if layout.typed else [field.name for field in layout.fields]
+
+
+def column_types(layout: Layout) -> dict[str, str]:
+    return {field.name: field.type for field in layout.fields} | {RESCUED: _MAP}
+
+
+def present(rows: DataFrame, shape: Shape, *kept: str) -> DataFrame:
+    """Records under the sink's names."""
+    fields = shape.layout.fields
+    columns = [F.col(records.value(field.attnum)).alias(field.name) for field in fields]
+    if not shape.layout.typed:
+        return rows.select(*columns, *kept)
+    texts = {f.name: F.col(records.rescued(f.attnum)) for f in fields if f.attnum in shape.rescued}
+    rescued = F.lit(None).cast(_MAP)
+    if texts:
+        pairs = F.create_map(
+            *(part for name, text in texts.items() for part in (F.lit(name), text))
+        )
+        some = reduce(or_, (text.isNotNull() for text in texts.values()))
+        rescued = F.when(some, F.map_filter(pairs, lambda _, text: text.isNotNull()))
+    return rows.select(*columns, rescued.alias(RESCUED), *kept)
+
+
+def whole_row(layout: Layout, *table: str) -> str:
+    """The fingerprint of a row that has the sink's names."""
+    return fold.fingerprint(quoted(*table, name) for name in column_names(layout))
+
+
+def rows_to_add(edit: Edit, table: Callable[[], DataFrame]) -> DataFrame | None:
+    """What to append once `removal` is done. `table` reads the rows as they were before that."""
+    shape, layout = edit.shape, edit.shape.layout
+    if edit.add is None:
+        return None
+    if shape.unsent:
+        return present(fold.fill(edit.add, shape, _as_records(table(), edit)), shape)
+    rows = present(edit.add, shape)
+    if layout.key or edit.remove is None:
+        return rows
+    # A lake can only delete all equal rows, so those that stay are written again.
+    equal = table().withColumn(_ROW, F.expr(whole_row(layout))).join(_removed_rows(edit), _ROW)
+    number = F.row_number().over(Window.partitionBy(_ROW).orderBy(_ROW))
+    staying = equal.withColumn(_COPIES, number - F.col(_COPIES)).where(F.col(_COPIES) > 0)
+    return rows.unionByName(staying.select(*map(quoted, rows.columns)))
+
+
+def removal(edit: Edit) -> tuple[DataFrame, str]:
+    """The source and the condition of a MERGE that deletes from a table aliased `t`."""
+    assert edit.remove is not None
+    layout = edit.shape.layout
+    if layout.key:
+        source = edit.remove.distinct().toDF(*(f"_cdc_{name}" for name in edit.shape.keys))
+        keys = [quoted("t", field.name) for field in layout.key_fields]
+        conditions = [f"{key} = {name}" for key, name in zip(keys, source.columns, strict=True)]
+        if bounds := edit.key_bounds:  # lets the scan skip files
+            conditions.append(f"{keys[0]} >= {bounds[0]} AND {keys[0]} <= {bounds[1]}")
+    else:
+        source, conditions = _removed_rows(edit), [f"{whole_row(layout, 't')} = {_ROW}"]
+    return F.broadcast(source) if edit.few else source, " AND ".join(conditions)
+
+
+def renamed_rescued(old: Layout, new: Layout) -> str | None:
+    """SQL for the map of rescued values after columns were renamed or dropped, if any were."""
+    names = {field.attnum: field.name for field in new.fields}
+    kept = {field.name: names[field.attnum] for field in old.fields if field.attnum in names}
+    if all(kept.get(field.name) == field.name for field in old.fields):
+        return None
+    renames = f"map({', '.join(literal(name) for pair in kept.items() for name in pair)})"
+    left = f"map_filter({RESCUED}, (k, v) -> map_contains_key({renames}, k))"
+    return f"CASE WHEN size({left}) > 0 THEN transform_keys({left}, (k, v) -> {renames}[k]) END"
+
+
+def _removed_rows(edit: Edit) -> DataFrame:
+    assert edit.remove is not None
+    rows = present(edit.remove.withColumnRenamed(COPIES, _COPIES), edit.shape, _COPIES)
+    return rows.select(F.expr(whole_row(edit.shape.layout)).alias(_ROW), _COPIES)
+
+
+def _as_records(table: DataFrame, edit: Edit) -> DataFrame:
+    fields = edit.shape.layout.fields
+    values = (F.col(quoted(f.name)).alias(records.value(f.attnum)) for f in fields)
+    texts = (
+        F.try_element_at(RESCUED, F.lit(f.name)).alias(records.rescued(f.attnum)) for f in fields
+    )
+    rows = table.select(*values, *texts)
+    if edit.key_bounds:
+        return rows.where(F.col(edit.shape.keys[0]).between(*edit.key_bounds))
+    return rows

@@ -1,0 +1,95 @@
+"""Apply a staged edit to its table, inside the batch's transaction.
+
+Changed rows are deleted and inserted again, so that unique constraints hold at every step, even
+when rows swap their values.
+"""
+
+from typing import Any
+
+from airflow_provider_pglogical.names import quote
+from airflow_provider_pglogical.schema.layout import Field
+from airflow_provider_pglogical.sinks.base import DivergedError
+from airflow_provider_pglogical.sinks.postgres.target import Target
+from airflow_provider_pglogical.source.connection import scalar
+from airflow_provider_pglogical.spark import records
+from airflow_provider_pglogical.spark.records import COPIES, GONE
+from airflow_provider_pglogical.spark.replay import Edit
+
+
+class Statements:
+    def __init__(self, target: Target, staging: str, edit: Edit) -> None:
+        self._target, self._staging, self._edit = target, staging, edit
+        self._layout = target.layout
+        self._columns: dict[str, Any] = target.columns()
+
+    def run(self) -> None:
+        connection = self._target.connection
+        # An extension's type has its operators in its own schema.
+        schemas = sorted({column.type_schema for column in self._columns.values()} - {"pg_catalog"})
+        connection.execute(f"SET LOCAL search_path = {', '.join(['pg_catalog', *schemas])}")
+        if self._edit.shape.unsent:
+            self._require_origins()
+            # One statement, so that the insert still sees the rows that were deleted.
+            connection.execute(
+                f"WITH deleted AS ({self._delete()} RETURNING 1) {self._insert()} "
+                "AND (SELECT count(*) FROM deleted) >= 0"
+            )
+        else:
+            if not self._edit.replace and (self._layout.key or self._edit.remove is not None):
+                connection.execute(self._delete())
+            connection.execute(self._insert())
+        connection.execute("SET LOCAL search_path = pg_catalog")
+
+    def _cast(self, field: Field, column: str | None = None) -> str:
+        """Without the type's modifier, since a cast cuts silently where an assignment objects."""
+        return f"s.{column or records.value(field.attnum)}::{self._columns[field.name].bare_type}"
+
+    def _same_key(self, *, origin: bool = False) -> str:
+        name = records.origin if origin else records.value
+        return " AND ".join(
+            f"t.{quote(field.name)} = {self._cast(field, name(field.attnum))}"
+            for field in self._layout.key_fields
+        )
+
+    def _delete(self) -> str:
+        rows, fields = self._target.rows, self._layout.fields
+        if self._layout.key:
+            return f"DELETE FROM {rows} t USING {self._staging} s WHERE {self._same_key()}"
+        # Text compares where a type has no equality, and tells 1.0 from 1.00.
+        stored = ", ".join(f"t.{quote(field.name)}" for field in fields)
+        staged = ", ".join(map(self._cast, fields))
+        return f"""
+            DELETE FROM {rows} WHERE (tableoid, ctid) IN (
+                SELECT relation, place FROM (
+                    SELECT t.tableoid, t.ctid, s.{COPIES} - row_number() OVER (PARTITION BY s.ctid)
+                    FROM {rows} t JOIN {self._staging} s
+                      ON s.{GONE} AND ROW({stored})::text = ROW({staged})::text
+                ) AS equal (relation, place, to_go) WHERE to_go >= 0)
+        """
+
+    def _insert(self) -> str:
+        unsent, fields = self._edit.shape.unsent, self._layout.fields
+        values = [self._cast(field) for field in fields]
+        for index, field in enumerate(fields):
+            if field.attnum in unsent:
+                kept = f"WHEN s.{records.unsent(field.attnum)} THEN t.{quote(field.name)}"
+                values[index] = f"CASE {kept} ELSE {values[index]} END"
+        return (
+            f"INSERT INTO {self._target.name.sql} ({', '.join(quote(f.name) for f in fields)}) "
+            f"OVERRIDING SYSTEM VALUE SELECT {', '.join(values)} FROM {self._with_origins()} "
+            f"WHERE NOT s.{GONE}"
+        )
+
+    def _with_origins(self) -> str:
+        if not self._edit.shape.unsent:
+            return f"{self._staging} s"
+        added = f"(SELECT * FROM {self._staging} WHERE NOT {GONE} OFFSET 0)"
+        return f"{added} s LEFT JOIN {self._target.rows} t ON {self._same_key(origin=True)}"
+
+    def _require_origins(self) -> None:
+        wanting = " OR ".join(f"s.{records.unsent(attnum)}" for attnum in self._edit.shape.unsent)
+        query = (
+            f"SELECT true FROM {self._with_origins()} WHERE t.ctid IS NULL AND ({wanting}) LIMIT 1"
+        )
+        if scalar(self._target.connection, query):
+            raise DivergedError(f"{self._target.name} lacks a row whose large value is needed.")

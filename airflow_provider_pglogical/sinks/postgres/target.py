@@ -1,0 +1,121 @@
+"""A table in the target database: create it, or bring its columns in line with the source's."""
+
+from operator import attrgetter
+from typing import Any
+
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.schema.layout import Field, Layout
+from airflow_provider_pglogical.sinks.base import DivergedError
+from airflow_provider_pglogical.source.connection import Connection, scalar
+
+_COLUMNS = """
+    SELECT attname AS name, atttypid AS oid, atttypmod AS typmod,
+           format_type(atttypid, atttypmod) AS type, format_type(atttypid, -1) AS bare_type,
+           typnamespace::regnamespace::text AS type_schema
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped
+"""
+_HAS_TRIGGERS = """
+    SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND (tgrelid = %(t)s::regclass
+                   OR tgrelid IN (SELECT relid FROM pg_partition_tree(%(t)s))))
+"""
+_KEY = """
+    SELECT conname,
+           ARRAY(SELECT attname::text FROM pg_attribute
+                 WHERE attrelid = conrelid AND attnum = ANY(conkey))
+    FROM pg_constraint WHERE conrelid = %s::regclass AND contype = 'p'
+"""
+_WIDER_INTEGERS = {(oids.INT2, oids.INT4), (oids.INT2, oids.INT8), (oids.INT4, oids.INT8)}
+
+
+class Target:
+    def __init__(self, connection: Connection, layout: Layout) -> None:
+        self.connection, self.layout = connection, layout
+        self.name = TableName.parse(layout.target)
+        kind = "SELECT relkind FROM pg_class WHERE oid = to_regclass(%s)"
+        self._kind = scalar(connection, kind, self.name.sql)
+        self.exists = self._kind is not None
+
+    @property
+    def rows(self) -> str:
+        """For a FROM clause: its own rows, and not those of tables that inherit from it."""
+        return self.name.sql if self._kind == "p" else f"ONLY {self.name.sql}"
+
+    def columns(self) -> dict[str, Any]:
+        return {row.name: row for row in self.connection.execute(_COLUMNS, [self.name.sql])}
+
+    def has_triggers(self) -> bool:
+        """Foreign keys are triggers too."""
+        return bool(self.connection.execute(_HAS_TRIGGERS, {"t": self.name.sql}).fetchall()[0][0])
+
+    def create(self) -> None:
+        schema = quote(self.name.schema)
+        if not scalar(self.connection, "SELECT to_regnamespace(%s)", schema):
+            self.connection.execute(f"CREATE SCHEMA {schema}")
+        columns = ", ".join(f"{quote(f.name)} {self._type(f)}" for f in self.layout.fields)
+        self.connection.execute(f"CREATE TABLE {self.name.sql} ({columns})")
+
+    def add_key(self) -> None:
+        if self.layout.key:
+            self._alter(
+                f"ADD PRIMARY KEY ({', '.join(quote(f.name) for f in self.layout.key_fields)})"
+            )
+
+    def drop_key(self) -> None:
+        for name, columns in self.connection.execute(_KEY, [self.name.sql]).fetchall():
+            self._alter(f"DROP CONSTRAINT {quote(name)}")
+            for column in columns:
+                self._alter(f"ALTER {quote(column)} DROP NOT NULL")
+
+    def evolve(self, old: Layout | None, *, emptied: bool) -> None:
+        """Across a new base, attnums mean nothing, so an emptied table goes by names."""
+        actual = self.columns()
+        identity = attrgetter("name" if emptied else "attnum")
+        before = {identity(field): field for field in (old.fields if old else ())}
+        for field in self.layout.fields:
+            was, name = before.pop(identity(field), None), quote(field.name)
+            if was and was.name != field.name and was.name in actual:
+                self._alter(f"RENAME {quote(was.name)} TO {name}")
+                actual[field.name] = actual.pop(was.name)
+            if field.name not in actual:
+                if was and not emptied:
+                    raise DivergedError(f"{self.name} lacks column {name}.")
+                self._alter(f"ADD {name} {self._type(field)}")
+            elif self._holds(actual[field.name], field) and not (
+                was and self._was_ours(was, field, actual)
+            ):
+                continue
+            elif was and was.type != field.type:
+                using = f"{name}::text::{self._type(field)}"
+                self._alter(f"ALTER {name} TYPE {self._type(field)} USING {using}")
+            else:
+                raise PglogicalError(
+                    f"Column {name} of {self.name} is {actual[field.name].type}, which cannot hold "
+                    f"every {field.type} exactly. Run: ALTER TABLE {self.name.sql} ALTER {name} "
+                    f"TYPE {self._type(field)};"
+                )
+        for dropped in before.values():
+            self._alter(f"DROP IF EXISTS {quote(dropped.name)}")
+
+    def _was_ours(self, was: Field, field: Field, actual: dict[str, Any]) -> bool:
+        """A column that had the source's type follows it to the next."""
+        return was.type != field.type and actual[field.name].type == was.type
+
+    def _holds(self, column: Any, field: Field) -> bool:
+        wanted = self._oid(field)
+        unlimited = column.typmod == -1 and column.oid in (wanted, oids.TEXT, oids.VARCHAR)
+        return bool(
+            column.type == field.type or unlimited or (wanted, column.oid) in _WIDER_INTEGERS
+        )
+
+    def _oid(self, field: Field) -> int | None:
+        oid: int | None = scalar(self.connection, "SELECT to_regtype(%s)::oid", field.type)
+        return oid
+
+    def _type(self, field: Field) -> str:
+        return field.type if self._oid(field) else "text"
+
+    def _alter(self, action: str) -> None:
+        self.connection.execute(f"ALTER TABLE {self.name.sql} {action}")

@@ -1,0 +1,228 @@
+"""One transaction per batch applies every staged table, with its watermark."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psycopg
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.log.records import Manifest, Watermark
+from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.sinks import base
+from airflow_provider_pglogical.sinks.base import LostRaceError, SinkWriter, Write
+from airflow_provider_pglogical.sinks.postgres.staging import Staging, stage
+from airflow_provider_pglogical.sinks.postgres.statements import Statements
+from airflow_provider_pglogical.sinks.postgres.target import Target
+from airflow_provider_pglogical.source import copy, snapshot, tables
+from airflow_provider_pglogical.source.connection import (
+    Connection,
+    Database,
+    explained,
+    raw_encoding,
+    scalar,
+    try_lock,
+)
+from airflow_provider_pglogical.spark import convert, tasks
+
+_SET_UP = """
+    CREATE TABLE _cdc.watermarks (
+        target text PRIMARY KEY,
+        relation regclass NOT NULL,  -- a table that was dropped and made again has no watermark
+        created boolean NOT NULL,  -- by the pipeline, which then keeps its key in step too
+        position text NOT NULL,
+        state jsonb NOT NULL
+    )
+"""
+_READ = """
+    SELECT state::text, created FROM _cdc.watermarks
+    WHERE target = %(target)s AND relation = to_regclass(%(sql)s)
+"""
+_WRITE = """
+    INSERT INTO _cdc.watermarks VALUES (%s, %s, %s, %s, %s) ON CONFLICT (target) DO UPDATE
+    SET (relation, created, position, state)
+      = (excluded.relation, excluded.created, excluded.position, excluded.state)
+"""
+_STAGING = """
+    SELECT relname FROM pg_class
+    WHERE relnamespace = '_cdc'::regnamespace AND relname ~ '^staging_[0-9a-f]+_[0-9a-f]+$'
+      AND pg_has_role(relowner, 'USAGE')
+"""
+_HAS_SLOT = "SELECT database = current_database() FROM pg_replication_slots WHERE slot_name = %s"
+_ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(%s))"
+
+
+@dataclass(frozen=True)
+class _Stored:
+    watermark: Watermark | None = None
+    created: bool = False
+
+
+class PostgresWriter(SinkWriter):
+    atomic = True
+
+    def __init__(self, spark: SparkSession, database: Database, head: Manifest) -> None:
+        self._spark, self._database = spark, database
+        self._staged: list[tuple[Write, Staging]] = []
+        self._job = uuid.uuid4().hex[:16]
+        with contextlib.ExitStack() as stack:
+            self._connection = connection = stack.enter_context(database.connect())
+            # The lock shows that this job is alive, and so that its staging tables are in use.
+            try_lock(connection, "staging", self._job)
+            self._set_up()
+            self._drop_staging()
+            is_source = scalar(connection, _HAS_SLOT, head.source.slot)
+            self._sources = set(head.tables) if is_source else set()
+            self._open = stack.pop_all()
+
+    def watermark(self, target: str) -> Watermark | None:
+        if target in self._sources:
+            raise PglogicalError(
+                f"Connection {self._database.conn_id!r} leads to the source database, where "
+                f"{target} is a source table. Use another database, or Table(sink_name=...)."
+            )
+        return _stored(self._connection, target).watermark
+
+    def write(self, write: Write) -> None:
+        name = f"_cdc.staging_{self._job}_{uuid.uuid4().hex[:8]}"
+        self._staged.append((write, stage(self._database, self._connection, name, write.edit)))
+
+    def commit(self) -> dict[str, Exception]:
+        staged, self._staged = self._staged, []
+        errors: dict[str, Exception] = {}
+        try:
+            with self._database.connect() as connection, connection.transaction():
+                quiet = _prepare(connection, [write for write, _ in staged])
+                for write, staging in staged:
+                    try:
+                        with connection.transaction():
+                            _apply(connection, write, staging, quiet)
+                    except psycopg.Error as error:
+                        errors[write.watermark.table] = explained(error, self._database.conn_id)
+                    except PglogicalError as error:
+                        errors[write.watermark.table] = error
+                _require_whole_batch(errors)
+        except PglogicalError as error:
+            errors = {
+                write.watermark.table: errors.get(write.watermark.table, error)
+                for write, _ in staged
+            }
+        self._drop_staging()
+        return errors
+
+    @contextlib.contextmanager
+    def reading(self, target: str) -> Iterator[tuple[Watermark, DataFrame]]:
+        database = self._database
+        with database.connect() as connection, tables.one_snapshot(connection):
+            if not (watermark := _stored(connection, target).watermark):
+                raise base.never_written(target)
+            table, fields = Target(connection, watermark.layout), watermark.layout.fields
+            exported = scalar(connection, "SELECT pg_export_snapshot()")
+            select = f"SELECT {', '.join(quote(f.name) for f in fields)} FROM {table.rows}"
+            names = [f"c{field.attnum}" for field in fields]
+
+            def read(blocks: str) -> Iterator[pa.RecordBatch]:
+                with database.connect() as reader, tables.one_snapshot(reader, exported):
+                    reader.execute("SET client_encoding = %s", [raw_encoding(reader)])
+                    for batch in copy.text_rows(reader, f"{select} WHERE {blocks}", names):
+                        yield pa.record_batch(
+                            [convert.untyped(c).values for c in batch.columns], names
+                        )
+
+            oid = scalar(connection, "SELECT %s::regclass::oid", table.name.sql)
+            schema = ", ".join(f"{name} string" for name in names)
+            rows = tasks.produce(self._spark, snapshot.block_ranges(connection, oid), read, schema)
+            yield watermark, rows.toDF(*(field.name for field in fields))
+
+    def close(self) -> None:
+        with self._open:
+            self._drop_staging()
+
+    def _set_up(self) -> None:
+        connection = self._connection
+        with connection.transaction():
+            connection.execute(_ONE_AT_A_TIME, ["set up"])
+            if not scalar(connection, "SELECT count(*) FROM pg_namespace WHERE nspname = '_cdc'"):
+                connection.execute("CREATE SCHEMA _cdc")
+            if not scalar(connection, "SELECT to_regclass('_cdc.watermarks')"):
+                connection.execute(_SET_UP)
+
+    def _drop_staging(self) -> None:
+        """This job's staging tables, and those of jobs that have died."""
+        for (name,) in self._connection.execute(_STAGING).fetchall():
+            if try_lock(self._connection, "staging", name.split("_")[1]):
+                self._connection.execute(f"DROP TABLE IF EXISTS _cdc.{name}")
+
+
+def _stored(connection: Connection, target: str) -> _Stored:
+    row = connection.execute(
+        _READ, {"target": target, "sql": TableName.parse(target).sql}
+    ).fetchone()
+    return _Stored(base.read_watermark(row.state, target), row.created) if row else _Stored()
+
+
+def _prepare(connection: Connection, writes: list[Write]) -> bool:
+    """Fence the batch. Return whether triggers and foreign keys are off, as for a subscriber."""
+    connection.execute("SET LOCAL lock_timeout = '1h'")
+    for target in sorted(write.layout.target for write in writes):
+        connection.execute(_ONE_AT_A_TIME, [target])
+    connection.execute("SET LOCAL lock_timeout = '1min'; SET LOCAL work_mem = '64MB'")
+    if scalar(connection, "SHOW synchronous_commit") == "off":
+        connection.execute("SET LOCAL synchronous_commit = local")  # the receipt must not outrun it
+    if any(_stored(connection, w.layout.target).watermark != w.previous for w in writes):
+        raise LostRaceError("Another job has committed to these tables. Retry.")
+    with contextlib.suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
+        connection.execute("SET LOCAL session_replication_role = replica")
+    return bool(scalar(connection, "SHOW session_replication_role") == "replica")
+
+
+def _require_whole_batch(errors: dict[str, Exception]) -> None:
+    """A table that is about to be loaded again is healthy, so the others wait for it."""
+    if any(isinstance(error, base.DivergedError) for error in errors.values()):
+        raise LostRaceError("Another table of the batch must be loaded again first. Retry.")
+
+
+def _apply(connection: Connection, write: Write, staging: Staging, quiet: bool) -> None:
+    if scalar(connection, f"SELECT count(*) FROM {staging.name}") != staging.rows:
+        raise TransientError(
+            "The staged rows are incomplete, as after a crash of the target. Retry."
+        )
+    target, old = (
+        Target(connection, write.layout),
+        write.previous.layout if write.previous else None,
+    )
+    created = not target.exists or _stored(connection, write.layout.target).created
+    new_key = (
+        created and (not old or _key_names(old) != _key_names(write.layout)) and write.edit.replace
+    )
+    if not target.exists:
+        target.create()
+    elif not quiet and target.has_triggers():
+        raise PglogicalError(
+            f"{target.name} has foreign keys or triggers, which must not fire in a mirror. "
+            "Drop them, or have a DBA run: GRANT SET ON PARAMETER session_replication_role TO "
+            f"{quote(connection.info.user)};"
+        )
+    else:
+        if write.edit.replace:
+            connection.execute(f"DELETE FROM {target.rows}")  # readers would see TRUNCATE early
+        if new_key:
+            target.drop_key()
+        target.evolve(old, emptied=write.edit.replace)
+    Statements(target, staging.name, write.edit).run()
+    if new_key:
+        target.add_key()
+    mark = write.watermark
+    state = documents.dumps(mark).decode()
+    connection.execute(
+        _WRITE, [mark.layout.target, target.name.sql, created, str(mark.position), state]
+    )
+
+
+def _key_names(layout: Layout) -> list[str]:
+    return [field.name for field in layout.key_fields]

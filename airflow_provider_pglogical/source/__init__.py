@@ -1,0 +1,1 @@
+"""PostgreSQL as a source: catalog, slot, publication, capture and snapshot."""

@@ -1,0 +1,58 @@
+"""What waits in a slot, seen without consuming it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.pipeline import PgLogical, PgOutput
+from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.messages import to_datetime
+from airflow_provider_pglogical.protocol.parameters import Agreement
+from airflow_provider_pglogical.protocol.window import Window
+from airflow_provider_pglogical.source import negotiation, slot
+from airflow_provider_pglogical.source.connection import Database
+from airflow_provider_pglogical.source.reading import WindowReader
+
+
+@dataclass(frozen=True)
+class Backlog:
+    database: Database
+    slot: slot.Slot
+    agreement: Agreement
+
+    def pieces(self) -> Iterator[Piece]:
+        window = Window(self.slot.confirmed_lsn, self.slot.wal_end)
+        if window.start < window.end:
+            yield from WindowReader(self.agreement, window).read_copy(self.database, self.slot.name)
+
+    def count(self, enough: int) -> tuple[int, datetime | None]:
+        """How many changes wait, counting no further than needed, and when the first committed."""
+        count, times = 0, []
+        for piece in self.pieces():
+            count += len(piece.changes)
+            times.append(to_datetime(piece.changes["commit_time"][0].as_py()))
+            # Pieces go by relation, so the first change may be in any of those that came together.
+            if count >= enough and count > piece.changes["ordinal"][-1].as_py():
+                break
+        return count, min(times, default=None)
+
+
+def find(
+    database: Database,
+    name: str,
+    slot_name: str,
+    plugin: PgOutput | PgLogical,
+    messages: bool = False,
+) -> Backlog:
+    plain = replace(plugin, binary=False)
+    if isinstance(plain, PgOutput):
+        plain = replace(plain, streaming=False, two_phase=False, messages=messages)
+    with database.connect() as connection:
+        found = slot.read(connection, slot_name)
+        if found is None or found.lost:
+            raise PglogicalError(
+                f"Slot {slot_name} is {'lost' if found else 'missing'}, and a working one is "
+                "needed. `airflow pglogical check FILE` says what to do."
+            )
+        return Backlog(database, found, negotiation.propose(connection, name, plain, ()))

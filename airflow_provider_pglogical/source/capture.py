@@ -1,0 +1,187 @@
+"""Capture: store each window in the log, and only then let the slot go past it."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import pyarrow as pa
+
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.log import files
+from airflow_provider_pglogical.log.ledger import Ledger
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Chunk, Extent, Manifest, Prepared
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.writer import SegmentWriter
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.messages import to_datetime
+from airflow_provider_pglogical.protocol.window import Window
+from airflow_provider_pglogical.source import continuity, negotiation, slot, tables
+from airflow_provider_pglogical.source.connection import Connection, Database
+from airflow_provider_pglogical.source.reading import (
+    NoBinaryError,
+    SpillError,
+    Transport,
+    WindowReader,
+)
+
+logger = logging.getLogger(__name__)
+
+# (changes, bytes of WAL) per window. Each read starts over at restart_lsn, so the stream, which
+# holds nothing on the server, takes larger ones.
+_DEFAULT_BOUNDS = {"sql": (2_000_000, 1 << 30), "stream": (20_000_000, 16 << 30)}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    end_lsn: LSN | None = None
+    max_changes: int | None = None  # these two bound each window; a transaction is never cut
+    max_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class StoredTransaction:
+    store: Store
+    extents: tuple[Extent, ...]
+
+    def __iter__(self) -> Iterator[pa.LargeBinaryArray]:
+        return (files.read(self.store, extent)["message"] for extent in self.extents)
+
+
+def prepared_in(log: Log, head: Manifest) -> dict[int, Iterable[pa.LargeBinaryArray]]:
+    return {each.xid: StoredTransaction(log.store, each.extents) for each in head.prepared}
+
+
+class Capture:
+    """One pass up to the present. The connection must hold the slot `exclusively`."""
+
+    def __init__(
+        self, pipeline: Pipeline, database: Database, connection: Connection, log: Log
+    ) -> None:
+        self._pipeline, self._database, self._connection = pipeline, database, connection
+        self._log, self._head = log, log.head()
+        self._source = continuity.identify(database, pipeline.slot, self._head)
+        self._catch_up_slot()
+        self._began = datetime.now(UTC)
+        self.now = slot.settled_lsn(connection)
+        # The catalog must be later than every window that it is stored with.
+        self._tables = tables.published(connection, pipeline, log.identity)
+        self._read_at = slot.inserted_lsn(connection)
+        self._agreement = negotiation.propose(
+            connection, pipeline.name, pipeline.plugin, self._tables.definitions.values()
+        )
+
+    def run(self, bounds: Bounds) -> list[Manifest]:
+        end = min(self.now, self.now if bounds.end_lsn is None else bounds.end_lsn)
+        segments: list[Manifest] = []
+        transport = self._choose_transport(end)
+        # Even an empty window is stored: it dates the log, and records the catalog.
+        while self._head.end.lsn < end or (not segments and end == self.now):
+            try:
+                self._head = self._store(self._window(end, bounds, transport), transport)
+            except NoBinaryError as error:
+                if not self._agreement.binary:
+                    raise
+                self._agreement = negotiation.in_text(self._agreement, str(error))
+            except SpillError:
+                if transport == "stream" or self._pipeline.transport != "auto":
+                    raise
+                transport = "stream"
+            else:
+                slot.advance(self._connection, self._pipeline.slot, self._head.end.lsn)
+                segments.append(head := self._head)
+                logger.info(
+                    "Captured %s to %s over %s: %s changes; %s bytes of WAL to go",
+                    *(head.start.lsn, head.end.lsn, transport),
+                    *(f"{head.changes:,}", f"{end - head.end.lsn:,}"),
+                )
+        return segments
+
+    def _catch_up_slot(self) -> None:
+        name, head = self._pipeline.slot, self._head
+        found = slot.released(self._connection, name)
+        self._slot = continuity.require_slot(self._connection, name, found, head)
+        if self._slot.confirmed_lsn < head.end.lsn:
+            continuity.require_same_overlap(self._database, self._log, head, self._slot)
+            slot.advance(self._connection, name, head.end.lsn)
+
+    def _choose_transport(self, end: LSN) -> Transport:
+        if self._pipeline.transport != "auto":
+            return self._pipeline.transport
+        start, (_, window_bytes) = self._head.end.lsn, _DEFAULT_BOUNDS["sql"]
+        pinned = start - (self._slot.restart_lsn or start)
+        return "stream" if min(pinned, end - start) > window_bytes else "sql"
+
+    def _window(self, end: LSN, bounds: Bounds, transport: Transport) -> Window:
+        start, (changes, size) = self._head.end.lsn, _DEFAULT_BOUNDS[transport]
+        end = min(end, LSN(start + (bounds.max_bytes or size)))
+        return Window(start, end, bounds.max_changes or changes)
+
+    def _store(self, window: Window, transport: Transport) -> Manifest:
+        head, log, agreement = self._head, self._log, self._agreement
+        reader = WindowReader(agreement, window, head.next_ordinal, prepared_in(log, head))
+        ledger = Ledger(head, self._tables.definitions, self._read_at, agreement.dialect)
+        slot.released(self._connection, self._pipeline.slot)
+        with SegmentWriter(log, head.number + 1) as writer:
+            for piece in reader.read(self._database, self._pipeline.slot, transport):
+                if ledger.admit(piece):
+                    writer.add(piece)
+            messages = tuple(
+                chunk
+                for described, chunk in writer.finish()
+                if not (described and ledger.file(described.relation, chunk))
+            )
+            for commit in reader.sequencer.unmatched:
+                ledger.break_all("a transaction was prepared before capture began", commit.lsn)
+            manifest = self._manifest(reader, ledger, writer, messages)
+        if not log.append(manifest):
+            writer.discard()
+            raise TransientError(f"Another capture wrote segment {manifest.number} first. Retry.")
+        writer.keep()
+        return manifest
+
+    def _manifest(
+        self,
+        reader: WindowReader,
+        ledger: Ledger,
+        writer: SegmentWriter,
+        messages: tuple[Chunk, ...],
+    ) -> Manifest:
+        head, entries, agreement = self._head, ledger.entries(), self._agreement
+        if head.agreement and head.agreement.parameters == agreement.parameters:
+            agreement = replace(agreement, answer=head.agreement.answer)
+        reached = self._began
+        if reader.window.end < self.now:
+            reached = min(reached, to_datetime(reader.framer.latest_time))
+        dropped = tuple(self._dropped(entries.keys()))
+        return Manifest(
+            number=head.number + 1,
+            start=head.end,
+            end=head.end.at(reader.window.end),
+            captured_at=self._began,
+            reached=max(head.reached, reached),
+            source=self._source,
+            next_ordinal=reader.framer.ordinal,
+            agreement=negotiation.answered(agreement, reader.framer.startup),
+            tables=entries,
+            dropped=dropped,
+            refused={k: v for k, v in self._tables.refused.items() if k not in dropped},
+            messages=messages,
+            prepared=tuple(
+                Prepared(
+                    xid,
+                    each.extents
+                    if isinstance(each, StoredTransaction)
+                    else writer.add_prepared(each),
+                )
+                for xid, each in reader.sequencer.prepared.items()
+            ),
+            attempt=writer.attempt,
+        )
+
+    def _dropped(self, present: Iterable[str]) -> list[str]:
+        gone = {*self._head.tables, *self._head.dropped} - set(present)
+        return sorted(n for n in gone if self._pipeline.selection.options(TableName.parse(n)))

@@ -1,0 +1,181 @@
+"""Rows of the system catalogs. These queries lock no user table, so DDL cannot hold them up."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from psycopg.rows import args_row
+
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import Selection
+from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.source.connection import Connection
+
+
+class Class(NamedTuple):
+    """A table, or a member of its tree of partitions."""
+
+    root: int
+    oid: int
+    parent: int
+    attachment: str
+    schema: str
+    table: str
+    namespace: int
+    kind: str
+    logged: bool
+    is_partition: bool
+    identity: str
+    filenode: int
+    last_attnum: int
+    name_version: str  # its row type is renamed and moved with it, and otherwise left alone
+
+    @property
+    def name(self) -> TableName:
+        return TableName(self.schema, self.table)
+
+
+class Attribute(NamedTuple):
+    relation: int
+    attnum: int
+    name: str
+    type_oid: int
+    typmod: int
+    type_sql: str
+    generated: str
+    not_null: bool
+    version: str
+    missing: str | None
+    original: bool  # unchanged since CREATE TABLE; attaching a partition changes every column
+
+
+class Index(NamedTuple):
+    """A unique index that is checked at once and has only plain columns."""
+
+    relation: int
+    oid: int
+    is_primary: bool
+    is_identity: bool
+    attnums: list[int]
+
+
+class Shape(NamedTuple):
+    base_oid: int
+    typmod: int
+    is_array: bool
+    versions: tuple[str, ...]
+
+
+_ROOTS = """
+    SELECT c.oid, nspname, relname, relkind IN ('r', 'p') AND NOT relispartition AS is_table
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE nspname = ANY(%s) AND relkind IN ('r', 'p', 'v', 'm', 'f')
+"""
+_CLASSES = """
+    WITH RECURSIVE tree (root, oid, parent, attachment) AS (
+        SELECT oid, oid, 0::oid, '' FROM unnest(%s::oid[]) oid
+        UNION ALL
+        SELECT root, inhrelid, inhparent, attachment || ' ' || i.xmin
+        FROM tree JOIN pg_inherits i ON inhparent = tree.oid
+        JOIN pg_class c ON c.oid = inhrelid AND relispartition
+    )
+    SELECT tree.*, nspname, relname, relnamespace, relkind, relpersistence = 'p', relispartition,
+           relreplident, relfilenode, relnatts, t.xmin::text
+    FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+    JOIN pg_type t ON t.oid = reltype
+    ORDER BY c.oid
+"""
+_ATTRIBUTES = """
+    SELECT a.attrelid, a.attnum, a.attname, a.atttypid, a.atttypmod,
+           format_type(a.atttypid, a.atttypmod), a.attgenerated, a.attnotnull, a.xmin::text,
+           array_to_string(a.attmissingval, ''), a.xmin = ctid.xmin AND a.cmin = ctid.cmin
+    FROM pg_attribute a JOIN pg_attribute ctid ON ctid.attrelid = a.attrelid AND ctid.attnum = -1
+    WHERE a.attrelid = ANY(%s::oid[]) AND a.attnum > 0 AND NOT a.attisdropped
+    ORDER BY a.attnum
+"""
+_INDEXES = """
+    SELECT indrelid, indexrelid, indisprimary, indisreplident, indkey[0:indnkeyatts - 1]::int[]
+    FROM pg_index
+    WHERE indrelid = ANY(%s::oid[]) AND indisunique AND indisvalid AND indimmediate
+      AND indpred IS NULL AND indexprs IS NULL
+    ORDER BY indisreplident DESC, indisprimary DESC, indexrelid
+"""
+_TYPES = """
+    SELECT oid, typtype, typbasetype, typtypmod,
+        (SELECT e.oid FROM pg_type e
+         WHERE e.oid = t.typelem AND e.typarray = t.oid AND e.typdelim = ',') AS element,
+        ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+              UNION SELECT rngsubtype FROM pg_range r
+              WHERE t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
+              UNION VALUES (typbasetype), (typelem) EXCEPT SELECT 0::oid) AS parts,
+        ARRAY(SELECT e.oid || '@' || e.xmin FROM pg_enum e WHERE enumtypid = t.oid
+              UNION ALL
+              SELECT t.oid || ':' || md5(string_agg(attnum || ' ' || atttypid, ',' ORDER BY attnum))
+              FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 HAVING count(*) > 0
+        ) AS versions
+    FROM pg_type t WHERE oid = ANY(%s::oid[])
+"""
+
+
+def find_tables(
+    connection: Connection, selection: Selection
+) -> tuple[dict[str, int], dict[str, str]]:
+    """The selected tables' OIDs, and why each of the other listed names is not among them."""
+    schemas = [pattern.schema for pattern in selection.patterns]
+    found = {TableName(r.nspname, r.relname): r for r in connection.execute(_ROOTS, [schemas])}
+    tables = {
+        str(n): r.oid for n, r in sorted(found.items()) if r.is_table and selection.options(n)
+    }
+    refused = {
+        str(name): "It is a view, a foreign table or a partition. List a table, or the root."
+        if name in found
+        else "There is no such table in this database. Check its spelling and quoting."
+        for name in selection.named
+        if str(name) not in tables
+    }
+    existing = {row.nspname for row in connection.execute("SELECT nspname FROM pg_namespace")}
+    for schema in sorted({p.schema for p in selection.patterns if p.table is None} - existing):
+        refused[f"{schema}.*"] = "There is no such schema. Check its spelling and quoting."
+    return tables, refused
+
+
+class Catalog:
+    """All that is needed to define some tables. Read it within one snapshot."""
+
+    def __init__(self, connection: Connection, roots: Iterable[int]) -> None:
+        self.trees: dict[int, list[Class]] = _grouped(connection, Class, _CLASSES, list(roots))
+        self.classes = {each.oid: each for tree in self.trees.values() for each in tree}
+        members = list(self.classes)
+        self.attributes: dict[int, list[Attribute]] = _grouped(
+            connection, Attribute, _ATTRIBUTES, members
+        )
+        self.indexes: dict[int, list[Index]] = _grouped(connection, Index, _INDEXES, members)
+        self._types: dict[int, Any] = {}
+        wanted = {a.type_oid for attributes in self.attributes.values() for a in attributes}
+        while wanted:
+            rows = connection.execute(_TYPES, [list(wanted)]).fetchall()
+            self._types.update((row.oid, row) for row in rows)
+            wanted = {part for row in rows for part in row.parts} - self._types.keys()
+
+    def ancestry(self, leaf: Class) -> list[Class]:
+        """From a leaf up to its root."""
+        return [leaf, *(self.ancestry(self.classes[leaf.parent]) if leaf.parent else ())]
+
+    def shape(self, oid: int, typmod: int) -> Shape:
+        row, versions = self._types[oid], tuple(sorted(self._versions(oid)))
+        if row.typtype == "d":
+            return self.shape(row.typbasetype, row.typtypmod)
+        if row.element and not (element := self.shape(row.element, typmod)).is_array:
+            return element._replace(is_array=True)
+        return Shape(oids.TEXT if row.typtype == "e" else oid, typmod, False, versions)
+
+    def _versions(self, oid: int) -> set[str]:
+        row = self._types[oid]
+        return set(row.versions).union(*map(self._versions, row.parts))
+
+
+def _grouped(connection: Connection, kind: Any, query: str, keys: list[int]) -> dict[int, Any]:
+    groups = defaultdict(list)
+    for row in connection.cursor(row_factory=args_row(kind)).execute(query, [keys]):
+        groups[row[0]].append(row)
+    return groups

@@ -1,0 +1,111 @@
+"""Everything that the pipeline needs of the server, checked without changing anything."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from airflow_provider_pglogical.log.records import Identity
+from airflow_provider_pglogical.names import TableName, quote, spell
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.protocol.parameters import PGOUTPUT
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source.connection import Connection, major
+from airflow_provider_pglogical.source.slot import Slot
+
+_SERVER = """
+    SELECT current_setting('wal_level') AS wal_level,
+           current_setting('max_replication_slots')::int AS max_slots,
+           (SELECT count(*) FROM pg_replication_slots) AS slots,
+           current_setting('max_wal_senders')::int AS max_senders,
+           pg_is_in_recovery() AS standby,
+           (SELECT setting FROM pg_settings WHERE name = 'output_plugin_libraries') AS plugins,
+           EXISTS (SELECT FROM pg_roles
+                   WHERE rolname = current_user AND (rolreplication OR rolsuper)
+                      OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')
+           ) AS may_replicate
+"""
+_ACCESS = """
+    SELECT has_schema_privilege(relnamespace, 'USAGE') AS usage, row_security_active(oid) AS hidden,
+           (SELECT bool_and(has_column_privilege(c.oid, attnum, 'SELECT')) FROM pg_attribute
+            WHERE attrelid = c.oid AND attname = ANY(%s)) AS readable
+    FROM pg_class c WHERE oid = %s
+"""
+
+
+@dataclass(frozen=True)
+class Findings:
+    server: list[str]  # these stop everything
+    publishing: list[str]  # these keep tables from being added
+    tables: dict[str, str]  # each stops one table
+
+    @property
+    def all(self) -> list[str]:
+        by_table = [f"{name}: {problem}" for name, problem in self.tables.items()]
+        return self.server + self.publishing + by_table
+
+
+def server_problems(connection: Connection, pipeline: Pipeline, new_slots: int) -> Iterator[str]:
+    server, role = connection.execute(_SERVER).fetchall()[0], spell(connection.info.user)
+    if major(connection) < (16 if server.standby else 13):
+        yield (
+            f"The server is PostgreSQL {major(connection)}. Version 13 is needed, and 16 for a "
+            "standby. Upgrade it, or connect to the primary."
+        )
+    if server.wal_level != "logical":
+        yield _setting(f"wal_level is {server.wal_level}, not logical", "wal_level = logical")
+    if new_slots and server.slots + new_slots > server.max_slots:
+        yield _setting(
+            f"{server.slots} of {server.max_slots} replication slots are taken, and the pipeline "
+            "needs one of its own and one for a moment at each snapshot",
+            f"max_replication_slots = {server.slots + new_slots + 2}",
+        )
+    if not server.max_senders:
+        yield _setting("max_wal_senders is 0, and the pipeline needs one", "max_wal_senders = 10")
+    if not server.may_replicate:
+        yield f"Role {role} may not replicate. Have a DBA run: ALTER ROLE {role} REPLICATION;"
+    for plugin in {PGOUTPUT, pipeline.plugin.kind} if server.plugins is not None else ():
+        if plugin not in server.plugins:
+            plugins = ", ".join(filter(None, [server.plugins, plugin]))
+            yield (
+                f"output_plugin_libraries lacks {plugin}. Have a DBA run: "
+                f"ALTER SYSTEM SET output_plugin_libraries = {plugins}; SELECT pg_reload_conf();"
+            )
+
+
+def _setting(found: str, assignment: str) -> str:
+    return f"{found}. Have a DBA run this and restart the server: ALTER SYSTEM SET {assignment};"
+
+
+def slot_problems(
+    connection: Connection, pipeline: Pipeline, identity: Identity | None, slot: Slot | None
+) -> Iterator[str]:
+    if slot and (slot.plugin, slot.database) != (pipeline.plugin.kind, connection.info.dbname):
+        yield (
+            f"Slot {slot.name} is for plugin {slot.plugin} on database {slot.database}, not "
+            f"{pipeline.plugin.kind} on {connection.info.dbname}. Choose another slot_name."
+        )
+    elif slot and not identity and not pipeline.adopt_slot:
+        yield (
+            f"Slot {slot.name} exists, but the log at {pipeline.log_uri} does not record it, so it "
+            "is someone else's. Choose another slot_name, or take it over with adopt_slot=True."
+        )
+
+
+def access_problems(connection: Connection, tables: Sequence[Definition]) -> dict[str, str]:
+    """What would stop, or shorten, a snapshot of each table."""
+    role, problems = spell(connection.info.user), {}
+    for table in tables:
+        columns = [column.name for column in table.mirrored]
+        for leaf in table.leaves:
+            name = TableName.parse(leaf.name)
+            for access in connection.execute(_ACCESS, [columns, leaf.oid]):
+                if not (access.usage and access.readable):
+                    problems[table.name] = (
+                        f"Role {role} may not read {name}. Have a DBA run: GRANT USAGE ON SCHEMA "
+                        f"{quote(name.schema)} TO {role}; GRANT SELECT ON {name.sql} TO {role};"
+                    )
+                elif access.hidden:
+                    problems[table.name] = (
+                        "Row-level security would hide rows from its snapshot. "
+                        f"Have a DBA run: ALTER ROLE {role} BYPASSRLS;"
+                    )
+    return problems

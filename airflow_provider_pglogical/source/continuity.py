@@ -1,0 +1,126 @@
+"""Make sure that the slot continues the log, before anything is read from it."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from airflow_provider_pglogical.errors import GapError, TransientError
+from airflow_provider_pglogical.log import files
+from airflow_provider_pglogical.log.ledger import Ledger
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Manifest, Source
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.messages import Commit
+from airflow_provider_pglogical.protocol.window import Window
+from airflow_provider_pglogical.source.connection import Connection, Database, scalar
+from airflow_provider_pglogical.source.negotiation import in_text
+from airflow_provider_pglogical.source.reading import WindowReader
+from airflow_provider_pglogical.source.slot import Slot
+
+
+def identify(database: Database, slot: str, head: Manifest | None = None) -> Source:
+    """Which server this is. With `head`, also require that it shares the log's history."""
+    with database.connect(replication=True) as connection:
+        system_id, timeline, _, name = connection.execute("IDENTIFY_SYSTEM").fetchall()[0]
+        source = Source(system_id, int(timeline), name, slot)
+        if head is None or source == head.source:
+            return source
+        was = head.source
+        if (system_id, name) != (was.system_id, was.database):
+            raise GapError(
+                f"The log was captured from database {was.database} of system {was.system_id}, "
+                f"but connection {database.conn_id!r} leads to {name} of system {system_id}."
+            )
+        fork = _forks(connection, source.timeline).get(was.timeline)
+    if fork is None or fork < head.end.lsn:
+        raise GapError(
+            f"The log follows timeline {was.timeline} up to {head.end.lsn}, but the server is on "
+            f"timeline {timeline}, which "
+            + (f"lacks {fork} to {head.end.lsn}." if fork else "does not descend from it.")
+        )
+    return source
+
+
+def _forks(connection: Connection, timeline: int) -> dict[int, LSN]:
+    """Where each earlier timeline was left."""
+    if timeline == 1:
+        return {}
+    result = connection.execute(f"TIMELINE_HISTORY {timeline}").pgresult
+    assert result
+    lines = (line.split() for line in (result.get_value(0, 1) or b"").splitlines())
+    return {int(w[0]): LSN.parse(w[1].decode()) for w in lines if w and w[0].isdigit()}
+
+
+def require_slot(connection: Connection, name: str, slot: Slot | None, head: Manifest) -> Slot:
+    end = head.end.lsn
+    if slot is None:
+        raise GapError(f"Slot {name} is gone, and with it the changes from {end} on.")
+    if slot.lost:
+        raise GapError(
+            f"The server gave up slot {name} ({slot.lost}): {end} to {slot.wal_end} is missing."
+        )
+    if slot.confirmed_lsn > end:
+        raise GapError(
+            f"Slot {name} was advanced or made again by someone else: "
+            f"{end} to {slot.confirmed_lsn} is missing."
+        )
+    if slot.wal_end < end:
+        if scalar(connection, "SELECT pg_is_in_recovery()"):
+            raise TransientError(f"The standby is at {slot.wal_end}, and {end} is needed. Retry.")
+        raise GapError(
+            f"The server's WAL ends before the log does, as after a restore: "
+            f"it lacks {slot.wal_end} to {end}."
+        )
+    return slot
+
+
+def require_same_overlap(database: Database, log: Log, head: Manifest, slot: Slot) -> None:
+    """A slot falls back in a crash, but also in a restore, after which the WAL differs."""
+    segments = list(_overlapping(log, head, slot.confirmed_lsn))
+    if not segments or not head.agreement:
+        return
+    start, end = max(slot.confirmed_lsn, segments[-1].start.lsn), head.end.lsn
+    stored = {
+        commit
+        for segment in segments
+        for entry in segment.tables.values()
+        for chunk in entry.chunks
+        for commit in _commits(files.read(log.store, chunk.extent, columns=[0, 1]))
+        if commit[0] >= start
+    }
+    followed = {
+        name: entry.definition
+        for name, entry in head.tables.items()
+        if all(name in s.tables and s.tables[name].last_break == entry.last_break for s in segments)
+    }
+    agreement = in_text(head.agreement, "only commits are compared")
+    reader = WindowReader(agreement, Window(slot.confirmed_lsn, end))
+    commits: list[Commit] = []
+    reader.framer.commits = commits
+    ledger = Ledger(head, followed, end, agreement.dialect)
+    sent = {
+        commit
+        for piece in reader.read(database, slot.name, "stream")
+        if piece.described and ledger.follows(piece.described.relation)
+        for commit in _commits(piece.changes)
+        if commit[0] >= start
+    }
+    if not sent <= stored <= {(commit.commit_lsn, commit.time) for commit in commits}:
+        raise GapError(
+            f"From {start} to {end}, the server now has other transactions than the log, "
+            "as after a restore."
+        )
+
+
+def _overlapping(log: Log, head: Manifest, confirmed: LSN) -> Iterator[Manifest]:
+    for number in range(head.number, log.floor(), -1):
+        segment = log.segment(number)
+        if segment.end <= head.end.at(confirmed) or not segment.agreement:
+            return
+        yield segment
+
+
+def _commits(changes: pa.RecordBatch) -> set[tuple[int, int]]:
+    columns = ["commit_lsn", "commit_time"]
+    distinct = pa.table(changes.select(columns)).group_by(columns).aggregate([])
+    return set(zip(*(distinct[name].to_pylist() for name in columns), strict=True))

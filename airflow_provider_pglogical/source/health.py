@@ -1,0 +1,54 @@
+"""How a slot is doing, for people and for alerts."""
+
+from dataclasses import dataclass
+
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.source.connection import Database
+
+
+@dataclass(frozen=True)
+class Health:
+    name: str
+    state: str  # ok, missing, lost or unreachable
+    detail: str | None = None
+    confirmed_lsn: LSN | None = None
+    restart_lsn: LSN | None = None
+    lag_bytes: int | None = None
+    retained_bytes: int | None = None
+    headroom_bytes: int | None = None
+    pinned_by: str | None = None
+
+    def problems(self, max_retained: int | None, min_headroom: int | None) -> list[str]:
+        problems = [self.detail] if self.detail else []
+        if max_retained is not None and (self.retained_bytes or 0) > max_retained:
+            problems.append(f"Slot {self.name} retains {self.retained_bytes:,} bytes of WAL.")
+        headroom = self.headroom_bytes
+        if min_headroom is not None and headroom is not None and headroom < min_headroom:
+            problems.append(f"Slot {self.name} will be lost after {headroom:,} more bytes of WAL.")
+        if problems and self.pinned_by:
+            problems.append(f"Its restart_lsn cannot pass {self.pinned_by}.")
+        return problems
+
+
+def read(database: Database, name: str) -> Health:
+    try:
+        with database.connect() as connection:
+            found, writer = slot.read(connection, name), slot.oldest_writer(connection)
+    except TransientError as error:
+        return Health(name, "unreachable", str(error))
+    if found is None:
+        return Health(name, "missing", f"The server has no slot {name}.")
+    if found.lost:
+        return Health(name, "lost", f"The server gave up slot {name} ({found.lost}).")
+    return Health(
+        name,
+        "ok",
+        confirmed_lsn=found.confirmed_lsn,
+        restart_lsn=found.restart_lsn,
+        lag_bytes=found.lag_bytes,
+        retained_bytes=found.retained_bytes,
+        headroom_bytes=found.headroom_bytes,
+        pinned_by=writer,
+    )

@@ -1,0 +1,126 @@
+"""Settle the plugin's parameters against this server and these tables."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import psycopg
+
+from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
+from airflow_provider_pglogical.pipeline import PgLogical, PgOutput
+from airflow_provider_pglogical.protocol import parameters
+from airflow_provider_pglogical.protocol.binary import PRINTERS
+from airflow_provider_pglogical.protocol.messages import Startup
+from airflow_provider_pglogical.protocol.parameters import PGLOGICAL, PGOUTPUT, Agreement
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source.connection import (
+    Connection,
+    Database,
+    major,
+    raw_encoding,
+    scalar,
+)
+from airflow_provider_pglogical.source.reading import require_acceptable
+from airflow_provider_pglogical.source.slot import Slot
+from airflow_provider_pglogical.source.transports import peek_call
+
+
+def propose(
+    connection: Connection, name: str, plugin: PgOutput | PgLogical, tables: Iterable[Definition]
+) -> Agreement:
+    """What to ask for. Whatever the server or a column rules out is left out, with a note."""
+    if isinstance(plugin, PgOutput):
+        agreement = _pgoutput(connection, plugin, name)
+    else:
+        agreement = _pglogical(connection, plugin, name)
+    inexact = (
+        f"column {column.name!r} of {table.name} is {column.type_sql}, which is read as text only"
+        for table in tables
+        for column in table.mirrored
+        if column.is_array or column.base_oid not in PRINTERS
+    )
+    reason = agreement.binary and next(inexact, None)
+    return in_text(agreement, reason) if reason else agreement
+
+
+def in_text(agreement: Agreement, reason: str) -> Agreement:
+    asked = {key: value for key, value in agreement.parameters.items() if key != "binary"}
+    if agreement.plugin == PGLOGICAL:
+        asked["binary.want_binary_basetypes"] = "f"
+    notes = (*agreement.notes, f"binary is off: {reason}")
+    return replace(agreement, parameters=asked, binary=False, notes=notes)
+
+
+def _pgoutput(connection: Connection, plugin: PgOutput, default: str) -> Agreement:
+    switches = ("binary", "messages", "streaming", "two_phase")
+    wanted = {name: "on" for name in switches if getattr(plugin, name)}
+    if plugin.origin == "none" and major(connection) >= 16:
+        wanted["origin"] = "none"  # older servers send all, and the client filters
+    asked, refused = parameters.pgoutput_parameters(
+        major(connection), plugin.publications or [default], wanted
+    )
+    return Agreement(
+        PGOUTPUT,
+        asked,
+        raw_encoding(connection),
+        binary="binary" in asked,
+        local_only=plugin.origin == "none",
+        notes=tuple(
+            f"{name} is off: it needs PostgreSQL {parameters.PGOUTPUT_OPTIONS[name][0]}, "
+            f"and this is {major(connection)}"
+            for name in refused
+        ),
+    )
+
+
+def _pglogical(connection: Connection, plugin: PgLogical, default: str) -> Agreement:
+    encoding = connection.info.parameter_status("server_encoding") or "UTF8"
+    asked = parameters.pglogical_parameters(
+        connection.info.server_version,
+        encoding,
+        plugin.replication_sets or [default, "ddl_sql"],
+        binary=plugin.binary,
+        local_only=plugin.origin == "none",
+    )
+    codec = "utf-8" if encoding in ("UTF8", "SQL_ASCII") else _codec(connection, encoding)
+    return Agreement(PGLOGICAL, asked, raw_encoding(connection), codec, plugin.binary)
+
+
+def _codec(connection: Connection, encoding: str) -> str:
+    """pglogical never converts text. psycopg knows Python's name for each encoding."""
+    try:
+        with connection.transaction():
+            connection.execute("SET LOCAL client_encoding = %s", [encoding])
+            return connection.info.encoding
+    except psycopg.NotSupportedError:
+        raise PglogicalError(
+            f"pglogical sends text in {encoding}, which Python cannot decode. Use PgOutput()."
+        ) from None
+
+
+def confirm(database: Database, slot: Slot, agreement: Agreement) -> Agreement:
+    """Put the proposal to the plugin. Nothing is consumed."""
+    with database.connect() as connection:
+        if agreement.plugin == PGOUTPUT:
+            call = peek_call(slot.name, agreement, slot.confirmed_lsn, 1)
+            scalar(connection, f"SELECT count(*) FROM {call}")
+            return agreement
+        # The startup message comes with the first transaction, so make sure that there is one.
+        connection.execute("SET synchronous_commit = local")
+        connection.execute("SELECT pg_logical_emit_message(true, 'airflow-provider-pglogical', '')")
+        first = scalar(
+            connection, f"SELECT data FROM {peek_call(slot.name, agreement, None, 1)} LIMIT 1"
+        )
+    startup = agreement.dialect.parse(first or b"")
+    if not isinstance(startup, Startup):
+        raise ProtocolError("the startup message must come first", first[:1], 0, slot.confirmed_lsn)
+    require_acceptable(agreement, startup.answer)
+    if agreement.binary and startup.answer.get("binary.binary_basetypes") != "t":
+        return confirm(database, slot, in_text(agreement, "the server did not grant it"))
+    return answered(agreement, startup)
+
+
+def answered(agreement: Agreement, startup: Startup | None) -> Agreement:
+    if startup is None:
+        return agreement
+    answer = {key: value for key, value in startup.answer.items() if key != "walsender_pid"}
+    return replace(agreement, answer=answer)

@@ -1,0 +1,170 @@
+"""The replication slot, and where the server's WAL stands."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psycopg
+
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.pipeline import PgOutput, Pipeline
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.source.connection import (
+    Connection,
+    Database,
+    major,
+    scalar,
+    set_lock_timeout,
+    try_lock,
+    wait_until,
+)
+
+_WAL_END = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE {}() END"
+_FLUSHED = _WAL_END.format("pg_current_wal_flush_lsn")
+_SLOT = f"""
+    SELECT plugin, database, active_pid, restart_lsn::text, confirmed_flush_lsn::text,
+           ({_FLUSHED})::text AS wal_end, safe_wal_size, wal_status,
+           to_jsonb(s) ->> 'invalidation_reason' AS invalidation,
+           (to_jsonb(s) -> 'two_phase')::bool AS two_phase
+    FROM pg_replication_slots s WHERE slot_name = %s
+"""
+_OLDEST_WRITER = """
+    SELECT description FROM (
+        SELECT backend_xid,
+               format('transaction %s of pid %s (role %s, application %L, open since %s)',
+               backend_xid, pid, usename, application_name, coalesce(xact_start::text, 'unknown'))
+        FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND pid <> pg_backend_pid()
+        UNION ALL
+        SELECT transaction, format('prepared transaction %L (role %s, prepared at %s)',
+               gid, owner, prepared)
+        FROM pg_prepared_xacts
+    ) AS writers (xid, description) ORDER BY age(xid) DESC LIMIT 1
+"""
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    plugin: str | None
+    database: str | None
+    active_pid: int | None
+    two_phase: bool
+    lost: str | None  # why the server gave it up
+    restart_lsn: LSN | None
+    confirmed_lsn: LSN
+    wal_end: LSN
+    headroom_bytes: int | None  # under max_slot_wal_keep_size, if that is set
+
+    @property
+    def lag_bytes(self) -> int:
+        return max(0, self.wal_end - self.confirmed_lsn)
+
+    @property
+    def retained_bytes(self) -> int:
+        return max(0, self.wal_end - self.restart_lsn) if self.restart_lsn else 0
+
+
+def read(connection: Connection, name: str) -> Slot | None:
+    if (row := connection.execute(_SLOT, [name]).fetchone()) is None:
+        return None
+    return Slot(
+        name,
+        row.plugin,
+        row.database,
+        row.active_pid,
+        bool(row.two_phase),
+        row.invalidation or ("wal_removed" if row.wal_status == "lost" else None),
+        LSN.parse(row.restart_lsn) if row.restart_lsn else None,
+        LSN.parse(row.confirmed_flush_lsn or "0/0"),
+        LSN.parse(row.wal_end),
+        row.safe_wal_size,
+    )
+
+
+def create(connection: Connection, pipeline: Pipeline) -> LSN:
+    options = ""
+    if isinstance(pipeline.plugin, PgOutput) and pipeline.plugin.two_phase:
+        options += ", twophase => true" if major(connection) >= 15 else ""
+    query = f"SELECT lsn::text FROM pg_create_logical_replication_slot(%s, %s{options})"
+    with awaiting_writers(connection, connection, pipeline.snapshot_lock_timeout):
+        return LSN.parse(scalar(connection, query, pipeline.slot, pipeline.plugin.kind))
+
+
+def advance(connection: Connection, name: str, lsn: LSN) -> None:
+    """Only ever call this with the end of a segment that is in the log."""
+    slot = released(connection, name)
+    if slot and slot.confirmed_lsn < lsn:
+        connection.execute("SELECT pg_replication_slot_advance(%s, %s)", [name, str(lsn)])
+
+
+def drop(connection: Connection, name: str) -> None:
+    if released(connection, name):
+        connection.execute("SELECT pg_drop_replication_slot(%s)", [name])
+
+
+def copy_slot(connection: Connection, name: str) -> str:
+    """The copy is not two-phase, and ends with the connection."""
+    copy = f"look_{uuid.uuid4().hex}"
+    connection.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [name, copy])
+    return copy
+
+
+def released(connection: Connection, name: str) -> Slot | None:
+    """A reader that has just ended, or was killed, holds the slot a moment longer."""
+    wait_until(lambda: not ((slot := read(connection, name)) and slot.active_pid), timeout=30)
+    if (slot := read(connection, name)) and slot.active_pid:
+        raise TransientError(
+            f"Slot {name} is in use by pid {slot.active_pid}. It needs one reader at a time: "
+            "stop the other, or retry when it has finished."
+        )
+    return slot
+
+
+@contextlib.contextmanager
+def exclusively(database: Database, name: str) -> Iterator[Connection]:
+    """A connection that has the slot to itself, among the pipeline's own tasks."""
+    with database.connect() as connection:
+        if not wait_until(lambda: try_lock(connection, "slot", name), timeout=1800):
+            raise TransientError(f"Another task has held slot {name} for 30 minutes. Retry.")
+        yield connection
+
+
+def flushed_lsn(connection: Connection) -> LSN:
+    return LSN.parse(scalar(connection, f"SELECT ({_FLUSHED})::text"))
+
+
+def inserted_lsn(connection: Connection) -> LSN:
+    query = f"SELECT ({_WAL_END.format('pg_current_wal_insert_lsn')})::text"
+    return LSN.parse(scalar(connection, query))
+
+
+def settled_lsn(connection: Connection) -> LSN:
+    """The end of the readable WAL, once asynchronous commits made so far have been flushed."""
+    wanted = inserted_lsn(connection)
+    delay = scalar(
+        connection, "SELECT setting::int FROM pg_settings WHERE name = 'wal_writer_delay'"
+    )
+    # Records that belong to no commit may stay unflushed, so this is not waited for to the end.
+    wait_until(lambda: flushed_lsn(connection) >= wanted, timeout=3 * delay / 1000)
+    return flushed_lsn(connection)
+
+
+def oldest_writer(connection: Connection) -> str | None:
+    """The open transaction that holds back `restart_lsn`, and every new slot."""
+    description: str | None = scalar(connection, _OLDEST_WRITER)
+    return description
+
+
+@contextlib.contextmanager
+def awaiting_writers(creator: Connection, observer: Connection, limit: timedelta) -> Iterator[None]:
+    set_lock_timeout(creator, limit)
+    try:
+        yield
+    except psycopg.errors.LockNotAvailable:
+        raise TransientError(
+            f"Waited {limit} for {oldest_writer(observer) or 'an open transaction'}. A snapshot "
+            "needs the transactions that are open at its start to end. End that one and retry, "
+            "or raise snapshot_lock_timeout."
+        ) from None

@@ -1,0 +1,152 @@
+"""Snapshots: one consistent view of the source, copied in ranges by several connections."""
+
+import contextlib
+import math
+import uuid
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psycopg
+
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.log.records import BasePart, Identity
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.schema.definition import Definition, Leaf
+from airflow_provider_pglogical.source import copy, slot, tables
+from airflow_provider_pglogical.source.connection import (
+    Connection,
+    Database,
+    major,
+    raw_encoding,
+    scalar,
+    set_lock_timeout,
+)
+
+RANGE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Export:
+    """Holds exactly the transactions with `commit_lsn < lsn`."""
+
+    name: str
+    lsn: LSN
+    definitions: dict[str, Definition]
+
+
+@dataclass(frozen=True)
+class Range:
+    table: str
+    leaf: int
+    blocks: str
+
+
+@dataclass(frozen=True)
+class Copied:
+    table: str
+    parts: tuple[BasePart, ...] = ()
+    error: str | None = None
+    transient: bool = False
+
+
+@contextlib.contextmanager
+def exported(
+    database: Database, pipeline: Pipeline, identity: Identity, names: Container[str]
+) -> Iterator[Export]:
+    """A temporary slot ties a snapshot to an LSN. It goes at once, so that it retains no WAL."""
+    create = f"CREATE_REPLICATION_SLOT snapshot_{uuid.uuid4().hex} TEMPORARY LOGICAL pgoutput"
+    with database.connect() as holder, contextlib.ExitStack() as transaction:
+        with database.connect(replication=True) as sender:
+            with slot.awaiting_writers(sender, holder, pipeline.snapshot_lock_timeout):
+                temporary, lsn, name, _ = sender.execute(f"{create} EXPORT_SNAPSHOT").fetchall()[0]
+            transaction.enter_context(tables.one_snapshot(holder, name))
+            sender.execute(f"DROP_REPLICATION_SLOT {temporary}")
+        name = scalar(holder, "SELECT pg_export_snapshot()")
+        cover = tables.publisher(holder, pipeline, identity).cover()
+        found = tables.read(holder, pipeline.selection, cover).definitions
+        wanted = {n: table for n, table in found.items() if n in names and not table.problem}
+        yield Export(name, LSN.parse(lsn), wanted)
+
+
+def size(connection: Connection, table: Definition) -> int:
+    """Bytes on disk, large values included."""
+    query = "SELECT coalesce(sum(pg_table_size(oid)), 0) FROM unnest(%s::oid[]) oid"
+    return int(scalar(connection, query, [leaf.oid for leaf in table.leaves]))
+
+
+def block_ranges(connection: Connection, oid: int) -> list[str]:
+    """Conditions on `ctid` that divide a table. The outer ones are open-ended."""
+    query = """
+        SELECT pg_relation_size(%(oid)s) / current_setting('block_size')::int,
+               pg_table_size(%(oid)s)
+    """
+    blocks, total = connection.execute(query, {"oid": oid}).fetchall()[0]
+    # Before 14, a range of ctids scans the whole table.
+    count = math.ceil((total or 1) / RANGE_BYTES) if major(connection) >= 14 else 1
+    step = math.ceil((blocks or 1) / count)
+    edges = [f"'({block},0)'" for block in range(step, blocks or 1, step)]
+    lows = ["true", *(f"ctid >= {edge}" for edge in edges)]
+    highs = [*(f"ctid < {edge}" for edge in edges), "true"]
+    return [f"{low} AND {high}" for low, high in zip(lows, highs, strict=True)]
+
+
+def ranges(connection: Connection, table: Definition) -> list[Range]:
+    return [
+        Range(table.name, leaf.oid, blocks)
+        for leaf in table.leaves
+        for blocks in block_ranges(connection, leaf.oid)
+    ]
+
+
+@dataclass(frozen=True)
+class Copying:
+    """What a thread or an executor needs to copy ranges into the log."""
+
+    export: Export
+    attempts: dict[str, str]
+    lock_seconds: float
+
+    def copy(self, database: Database, store: Store, part: Range) -> Copied:
+        table = self.export.definitions[part.table]
+        leaf = next(leaf for leaf in table.leaves if leaf.oid == part.leaf)
+        columns = ", ".join(quote(column.name) for column in table.mirrored)
+        select = f"SELECT {columns} FROM ONLY {TableName.parse(leaf.name).sql}"
+        query = f"{select} WHERE {part.blocks} AND ({leaf.row_filter or 'true'})"
+        try:
+            with database.connect() as connection:
+                set_lock_timeout(connection, timedelta(seconds=self.lock_seconds))
+                connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+                connection.execute("SET TRANSACTION SNAPSHOT %s", [self.export.name])
+                _lock_unchanged(connection, leaf, select)
+                connection.execute("SET client_encoding = %s", [raw_encoding(connection)])
+                names = [str(column.attnum) for column in table.mirrored]
+                rows = copy.text_rows(connection, query, names)
+                parts = bases.write_parts(store, self.attempts[table.name], table, rows)
+                return Copied(table.name, tuple(parts))
+        except PglogicalError as error:
+            return Copied(table.name, error=str(error), transient=isinstance(error, TransientError))
+
+
+def _lock_unchanged(connection: Connection, leaf: Leaf, select: str) -> None:
+    """A query goes by today's catalog, whatever its snapshot: a rewritten table looks empty."""
+    changed = TransientError(f"{leaf.name} was altered or rewritten during its snapshot. Retry.")
+    try:
+        result = connection.execute(f"{select} LIMIT 0").pgresult
+    except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn):
+        raise changed from None
+    assert result
+    query = "SELECT attname, attnum FROM pg_attribute WHERE attrelid = %s"
+    attnums = dict(connection.execute(query, [leaf.oid]).fetchall())
+    same_columns = all(
+        (result.ftable(i), result.ftablecol(i))
+        == (leaf.oid, attnums.get((result.fname(i) or b"").decode()))
+        for i in range(result.nfields)
+    )
+    filenode = scalar(connection, "SELECT pg_relation_filenode(%s)", leaf.oid)
+    if not same_columns or filenode != leaf.filenode:
+        raise changed

@@ -1,0 +1,208 @@
+"""Define the selected tables: their columns, their key, and whatever rules them out."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from airflow_provider_pglogical.log.records import Identity
+from airflow_provider_pglogical.pipeline import PgOutput, Pipeline, Selection, Table
+from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
+from airflow_provider_pglogical.source.catalog import Attribute, Catalog, Class, Index, find_tables
+from airflow_provider_pglogical.source.connection import Connection, major
+from airflow_provider_pglogical.source.publication import Publication
+from airflow_provider_pglogical.source.publisher import Cover, Coverage, Publisher, Wanted
+from airflow_provider_pglogical.source.replication_set import ReplicationSet
+
+
+class Tables(NamedTuple):
+    found: list[Wanted]
+    refused: dict[str, str]
+
+    @property
+    def definitions(self) -> dict[str, Definition]:
+        return {each.definition.name: each.definition for each in self.found}
+
+
+def publisher(connection: Connection, pipeline: Pipeline, identity: Identity | None) -> Publisher:
+    if isinstance(pipeline.plugin, PgOutput):
+        return Publication(connection, pipeline, pipeline.plugin.publications, identity)
+    return ReplicationSet(connection, pipeline, pipeline.plugin.replication_sets, identity)
+
+
+@contextlib.contextmanager
+def one_snapshot(connection: Connection, snapshot: str | None = None) -> Iterator[None]:
+    with connection.transaction():
+        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        if snapshot:
+            connection.execute("SET TRANSACTION SNAPSHOT %s", [snapshot])
+        yield
+
+
+def published(connection: Connection, pipeline: Pipeline, identity: Identity) -> Tables:
+    """The tables as the server sends them now."""
+    with one_snapshot(connection):
+        return read(
+            connection, pipeline.selection, publisher(connection, pipeline, identity).cover()
+        )
+
+
+def read(connection: Connection, selection: Selection, cover: Cover) -> Tables:
+    """Call this within `one_snapshot`."""
+    roots, refused = find_tables(connection, selection)
+    catalog = Catalog(connection, roots.values())
+    found = []
+    for oid in roots.values():
+        root = catalog.classes[oid]
+        options = selection.options(root.name)
+        assert options
+        leaves = {c: cover(catalog.ancestry(c)) for c in catalog.trees[oid] if c.kind != "p"}
+        found.append(_Table(catalog, root, leaves, options, major(connection)).wanted())
+    return Tables(found, refused)
+
+
+@dataclass
+class _Table:
+    catalog: Catalog
+    root: Class
+    leaves: dict[Class, Coverage]
+    options: Table
+    major: int
+
+    def wanted(self) -> Wanted:
+        coverage = next(iter(self.leaves.values()), Coverage())
+        columns = {
+            a.name: self._column(a) for a in self._attributes(self.root) if _sent(a, coverage)
+        }
+        key = self._key({column.attnum for column in columns.values() if column.mirrored})
+        full = any(leaf.identity == "f" for leaf in self.leaves)
+        definition = Definition(
+            name=str(self.root.name),
+            oid=self.root.oid,
+            columns=tuple(columns.values()),
+            last_attnum=self.root.last_attnum,
+            key=tuple(key.attnums) if key else (),
+            # Under FULL, nothing in the stream shows that the key was gone for a time.
+            key_version=str(key.oid) if key and full else "",
+            leaves=tuple(self._leaf(leaf, columns) for leaf in self.leaves),
+            via_root=coverage.via_root,
+        )
+        definition = replace(definition, problem=next(self._problems(definition), None))
+        if full or self.root.kind == "p" or not self.options.exclude_columns:
+            return Wanted(definition, None)  # a column list would break its updates, or be refused
+        names = {column.name for column in definition.mirrored}
+        return Wanted(definition, frozenset(names | self._identity(self.root)))
+
+    def _attributes(self, member: Class) -> list[Attribute]:
+        return self.catalog.attributes[member.oid]
+
+    def _column(self, attribute: Attribute) -> Column:
+        shape = self.catalog.shape(attribute.type_oid, attribute.typmod)
+        mirrored = not attribute.generated and attribute.name not in self.options.exclude_columns
+        missing = (
+            a.missing
+            for leaf in self.leaves
+            for a in self._attributes(leaf)
+            if a.name == attribute.name
+        )
+        return Column(
+            attribute.attnum,
+            attribute.name,
+            attribute.type_oid,
+            attribute.type_sql,
+            shape.base_oid,
+            shape.typmod,
+            shape.is_array,
+            attribute.version,
+            shape.versions,
+            next((text for text in missing if text is not None), None) if mirrored else None,
+            mirrored,
+        )
+
+    def _leaf(self, leaf: Class, columns: dict[str, Column]) -> Leaf:
+        partitions = self.catalog.ancestry(leaf)[:-1]
+        return Leaf(
+            leaf.oid,
+            str(leaf.name),
+            leaf.filenode,
+            tuple(columns[a.name].attnum for a in self._attributes(leaf) if a.name in columns),
+            leaf.attachment,
+            bool(partitions)
+            and all(any(a.original for a in self._attributes(p)) for p in partitions),
+            self.leaves[leaf].version,
+            self.leaves[leaf].row_filter,
+        )
+
+    def _names(self, member: Class, index: Index) -> set[str]:
+        return {a.name for a in self._attributes(member) if a.attnum in index.attnums}
+
+    def _identity(self, leaf: Class) -> set[str]:
+        """The columns by which the server names the row of an update or a delete."""
+        if leaf.identity == "f":
+            return {attribute.name for attribute in self._attributes(leaf)}
+        for index in self.catalog.indexes[leaf.oid]:
+            if {"d": index.is_primary, "i": index.is_identity}.get(leaf.identity):
+                return self._names(leaf, index)
+        return set()
+
+    def _key(self, mirrored: set[int]) -> Index | None:
+        """A unique index of the whole table, whose columns every leaf sends with old rows."""
+        usable = mirrored & {a.attnum for a in self._attributes(self.root) if a.not_null}
+        for index in self.catalog.indexes[self.root.oid]:
+            names = self._names(self.root, index)
+            if usable >= set(index.attnums) and all(
+                names <= self._identity(e) for e in self.leaves
+            ):
+                return index
+        return None
+
+    def _problems(self, definition: Definition) -> Iterator[str]:
+        for leaf, coverage in self.leaves.items():
+            yield from self._leaf_problems(leaf, coverage, definition)
+        if len({(each.columns, each.via_root) for each in self.leaves.values()}) > 1:
+            yield "Its partitions are published in different ways. Publish them alike."
+        names = [attribute.name for attribute in self._attributes(self.root)]
+        for name in set(self.options.exclude_columns) - set(names):
+            yield f"exclude_columns names {name!r}, but it has {names}. Correct its Table(...)."
+        if not definition.mirrored:
+            yield "It has no column to mirror. Leave it out with exclude_tables."
+
+    def _leaf_problems(
+        self, leaf: Class, coverage: Coverage, definition: Definition
+    ) -> Iterator[str]:
+        make_full = f"ALTER TABLE {leaf.name.sql} REPLICA IDENTITY FULL;"
+        identity = self._identity(leaf)
+        unsent = [
+            a for a in self._attributes(leaf) if a.name in identity and not _sent(a, coverage)
+        ]
+        if leaf.kind == "f" or not leaf.logged:
+            yield (
+                f"{leaf.name} is unlogged or foreign, so its changes are not in the WAL. "
+                "Make it a logged table, or leave it out with exclude_tables."
+            )
+        if not identity:
+            yield (
+                f"{leaf.name} has no replica identity, so the application's UPDATE and DELETE "
+                f"fail while it is published. Add a primary key that is not deferrable, "
+                f"or run: {make_full}"
+            )
+        if coverage.problem:
+            yield coverage.problem
+        if unsent and (self.major >= 18 or coverage.columns):
+            yield (
+                f"The replica identity of {leaf.name} has column {unsent[0].name!r}, which is not "
+                "published, so the application's UPDATE and DELETE fail while the table is. "
+                "Publish that column, or use a primary key without it as the identity."
+            )
+        if not definition.key and leaf.identity != "f":
+            yield (
+                f"The replica identity of {leaf.name} holds no key of the whole table that is free "
+                f"of generated and excluded columns. Add such a primary key, or run: {make_full}"
+            )
+
+
+def _sent(attribute: Attribute, coverage: Coverage) -> bool:
+    listed = coverage.columns is None or attribute.name in coverage.columns
+    return listed and (
+        not attribute.generated or (attribute.generated == "s" and coverage.generated)
+    )

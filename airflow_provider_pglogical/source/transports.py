@@ -1,0 +1,84 @@
+"""The two ways to read a slot. Neither moves it."""
+
+import struct
+import time
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.names import quote
+from airflow_provider_pglogical.protocol import arrays
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.parameters import Agreement
+from airflow_provider_pglogical.source import copy
+from airflow_provider_pglogical.source.connection import Connection, literal
+
+_COPY_HEADER, _COPY_ROW_HEADER, _XLOG_DATA_HEADER = 19, 6, 25
+
+
+class Batch(NamedTuple):
+    messages: pa.LargeBinaryArray
+    sent_to: int = 0  # the server has nothing more below this LSN
+
+
+Batches = Generator[Batch, None, None]
+
+
+def peek_call(slot: str, agreement: Agreement, end: LSN | None, limit: int | None) -> str:
+    options = [literal(text) for pair in agreement.parameters.items() for text in pair]
+    bounds = ["NULL" if bound is None else literal(bound) for bound in (end, limit)]
+    return f"pg_logical_slot_peek_binary_changes({', '.join([literal(slot), *bounds, *options])})"
+
+
+def peek(
+    connection: Connection, slot: str, agreement: Agreement, end: LSN, limit: int | None
+) -> Batches:
+    """The SQL interface. With `limit`, it stops at the first commit after that many messages."""
+    connection.execute("SET work_mem = '64MB'")  # the server holds the result, and spills beyond
+    query = f"SELECT data FROM {peek_call(slot, agreement, end, limit)}"
+    copy.start(connection, f"COPY ({query}) TO STDOUT (FORMAT binary)")
+    count, first = 0, True
+    for rows in filter(len, copy.batches(connection)):
+        data, bounds = arrays.buffers(rows)
+        if first:
+            bounds, first = np.concatenate([[_COPY_HEADER], bounds[1:]]), False
+        if bounds[-1] - bounds[-2] == 2:  # the trailer
+            bounds = bounds[:-1]
+        count += len(bounds) - 1
+        rows = arrays.from_offsets(data, bounds)
+        yield Batch(pc.binary_replace_slice(rows, 0, _COPY_ROW_HEADER, b""))
+    if limit is None or count < limit:
+        yield Batch(arrays.pack([]), end)
+
+
+def stream(connection: Connection, slot: str, agreement: Agreement) -> Batches:
+    """START_REPLICATION. It never ends by itself."""
+    # A slow store must not cost the connection while a file is being written.
+    connection.execute("SET wal_sender_timeout = '15min'")
+    options = ", ".join(f"{quote(k)} {literal(v)}" for k, v in agreement.parameters.items())
+    copy.start(connection, f"START_REPLICATION SLOT {quote(slot)} LOGICAL 0/0 ({options})")
+    asked = 0.0
+    for frames in copy.batches(connection, patience=0.05):
+        data, bounds = arrays.buffers(frames)
+        keepalive = arrays.first_bytes(frames) == ord("k")
+        sent_to = arrays.gather(data, bounds[:-1][keepalive] + 1, 8).max(initial=0)
+        if time.monotonic() - asked > 0.2:
+            _send_feedback(connection)
+            asked = time.monotonic()
+        messages = pc.binary_replace_slice(frames.filter(~keepalive), 0, _XLOG_DATA_HEADER, b"")
+        yield Batch(messages, int(sent_to))
+    raise TransientError(f"The server ended the stream of slot {slot}. Retry when it is back.")
+
+
+def _send_feedback(connection: Connection) -> None:
+    """Ask for a keepalive, and confirm nothing.
+
+    The slot is advanced once the window is stored. A reader without a flush position also never
+    counts as a synchronous standby, for which the application's commits would wait.
+    """
+    connection.pgconn.put_copy_data(struct.pack(">cQQQq?", b"r", 0, 0, 0, 0, True))
+    connection.pgconn.flush()

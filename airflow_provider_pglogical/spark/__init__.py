@@ -1,0 +1,1 @@
+"""From the log's chunks to DataFrames: decode, convert and fold."""

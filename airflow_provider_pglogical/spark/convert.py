@@ -1,0 +1,162 @@
+"""PostgreSQL's text to a lake's types. Snapshots and the stream both pass through here.
+
+A value that its type cannot hold exactly becomes null, and its text is returned beside it.
+"""
+
+import binascii
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_pglogical.protocol import arrays, binary, oids
+from airflow_provider_pglogical.protocol.arrays import Octets
+from airflow_provider_pglogical.protocol.messages import BINARY
+from airflow_provider_pglogical.schema.definition import Column
+
+_Parser = Callable[[pa.LargeBinaryArray], pa.Array]
+_ARROW_TYPES = {
+    "string": pa.string(),
+    "binary": pa.binary(),
+    "boolean": pa.bool_(),
+    "int": pa.int32(),
+    "bigint": pa.int64(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "date": pa.date32(),
+    "timestamp_ntz": pa.timestamp("us"),
+    "timestamp": pa.timestamp("us", "UTC"),
+}
+_ELEMENT = re.compile(rb'"((?:[^"\\]|\\.)*)"|([^,]+)', re.DOTALL)
+_ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
+
+
+class Converted(NamedTuple):
+    values: pa.Array
+    rescued: pa.StringArray | None = None
+
+
+def arrow_type(kind: str) -> pa.DataType:
+    if kind.startswith("array<"):
+        return pa.list_(arrow_type(kind[6:-1]))
+    if kind.startswith("decimal("):
+        return pa.decimal128(*map(int, kind[8:-1].split(",")))
+    return _ARROW_TYPES[kind]
+
+
+def to_text(
+    values: pa.LargeBinaryArray, kinds: Octets, column: Column, encoding: str
+) -> pa.LargeBinaryArray:
+    """A stream's values as a snapshot has them: text, in UTF-8."""
+    is_binary = kinds == BINARY
+    if not is_binary.any():
+        return _transcoded(values, encoding)
+    if is_binary.sum() == len(values) - values.null_count:
+        return binary.to_text(values, column.base_oid)
+    printed = binary.to_text(pc.if_else(is_binary, values, None), column.base_oid)
+    return pc.coalesce(printed, _transcoded(pc.if_else(is_binary, None, values), encoding))
+
+
+def _transcoded(values: pa.LargeBinaryArray, encoding: str) -> pa.LargeBinaryArray:
+    if encoding == "utf-8" or arrays.buffers(values)[0].max(initial=0) < 128:
+        return values
+    return arrays.pack([v and v.decode(encoding).encode() for v in values.to_pylist()])
+
+
+def untyped(text: pa.LargeBinaryArray) -> Converted:
+    """The bytes as they are, valid UTF-8 or not."""
+    return Converted(text.cast(pa.binary()).view(pa.string()))
+
+
+def typed(text: pa.LargeBinaryArray, kind: str, column: Column) -> Converted:
+    values = _leniently(_parser(arrow_type(kind), column.base_oid == oids.BYTEA), text)
+    if values.null_count == text.null_count:
+        return Converted(values)
+    lost = pc.if_else(values.is_null(), text, None)
+    readable = _leniently(partial(pc.cast, target_type=pa.string()), lost)
+    digits = pc.if_else(lost.is_valid(), binary.hexadecimal(lost).cast(pa.string()), None)
+    return Converted(values, pc.coalesce(readable, digits))
+
+
+def _parser(kind: pa.DataType, is_bytea: bool) -> _Parser:
+    if pa.types.is_list(kind):
+        return partial(_lists, _parser(kind.value_type, is_bytea))
+    if pa.types.is_decimal(kind):
+        return partial(_decimals, kind)
+    if pa.types.is_boolean(kind):
+        return _booleans
+    if pa.types.is_binary(kind):
+        return _unhexed if is_bytea else lambda text: text.cast(kind)
+    if pa.types.is_string(kind):
+        return lambda text: text.cast(kind)
+    return lambda text: text.view(pa.large_string()).cast(kind)
+
+
+def _leniently(parse: _Parser, text: pa.LargeBinaryArray) -> pa.Array:
+    """Null for what does not parse. Arrow fails whole arrays, so halve them to find it."""
+
+    def pieces(values: pa.LargeBinaryArray) -> Iterator[pa.Array]:
+        try:
+            yield parse(values)
+        except ValueError:
+            if len(values) == 1:
+                yield parse(arrays.pack([None]))
+            else:
+                yield from pieces(values[: len(values) // 2])
+                yield from pieces(values[len(values) // 2 :])
+
+    try:
+        return parse(text)
+    except ValueError:
+        distinct = text.dictionary_encode()
+        return pa.concat_arrays(pieces(distinct.dictionary)).take(distinct.indices)
+
+
+def _booleans(text: pa.LargeBinaryArray) -> pa.Array:
+    return pa.array([False, True]).take(pc.index_in(text, arrays.pack([b"f", b"t"])))
+
+
+def _decimals(kind: pa.Decimal128Type, text: pa.LargeBinaryArray) -> pa.Array:
+    """Arrow notices neither too many digits for its integers, nor an exponent that makes them."""
+    digits = (pc.max(pc.binary_length(text)).as_py() or 0) + kind.scale
+    data, bounds = arrays.buffers(text)
+    if digits > 76 or ((data[bounds[0] : bounds[-1]] | 0x20) == ord("e")).any():
+        raise ValueError("not a plain decimal")
+    wide = kind if digits <= 38 else pa.decimal256(76, kind.scale)
+    return text.view(pa.large_string()).cast(wide).cast(kind)
+
+
+def _unhexed(text: pa.LargeBinaryArray) -> pa.Array:
+    data, bounds = arrays.buffers(pc.binary_replace_slice(text, 0, 2, b""))
+    values = arrays.from_offsets(binascii.unhexlify(data[: bounds[-1]].data), bounds // 2)
+    return pc.if_else(text.is_valid(), values, None).cast(pa.binary())
+
+
+def _lists(parse: _Parser, text: pa.LargeBinaryArray) -> pa.Array:
+    """Lists have one dimension and start at 1. Any other array starts with `{{` or with bounds."""
+    plain = pc.and_not(pc.starts_with(text, "{"), pc.starts_with(text, "{{"))
+    inner = pc.binary_slice(pc.if_else(plain, text, None), 1, -1)
+    if pc.any(pc.match_substring(inner, '"')).as_py():
+        lists = pa.array(map(_elements, inner.to_pylist()), pa.list_(pa.large_binary()))
+        elements = lists.flatten()
+    else:
+        lists = pc.split_pattern(pc.if_else(pc.equal(inner, b""), None, inner), ",")
+        elements = pc.if_else(pc.equal(lists.flatten(), b"NULL"), None, lists.flatten())
+    values = _leniently(parse, elements)
+    unfit = arrays.mask(inner.is_null())
+    lost = pc.and_(values.is_null(), elements.is_valid())
+    unfit[pc.list_parent_indices(lists).filter(lost).to_numpy()] = True
+    offsets = np.concatenate([[0], pc.list_value_length(lists).fill_null(0).to_numpy().cumsum()])
+    whole = pa.ListArray.from_arrays(offsets.astype(np.int32), values)
+    return whole.take(pa.array(np.arange(len(whole)), mask=unfit))
+
+
+def _elements(inner: bytes | None) -> list[bytes | None]:
+    return [
+        None if bare == b"NULL" else bare or _ESCAPE.sub(rb"\1", quoted)
+        for quoted, bare in _ELEMENT.findall(inner or b"")
+    ]

@@ -1,0 +1,1 @@
+"""The pipeline's steps, shared by the operators and the commands."""

@@ -1,0 +1,86 @@
+"""Apply a range to one sink. Spark is only started if the receipts leave something to do."""
+
+import logging
+from dataclasses import dataclass
+
+from airflow_provider_pglogical.jobs import plan
+from airflow_provider_pglogical.jobs.description import (
+    BATCH_BYTES,
+    ApplyJob,
+    ApplyReport,
+    Failure,
+    TableReport,
+)
+from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.pipeline import Sink
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.layout import RESCUED
+from airflow_provider_pglogical.steps import ranges
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Applied:
+    start: Position
+    end: Position
+    tables: dict[str, TableReport]
+    waiting: list[str]  # for a base
+    failures: dict[str, Failure]
+
+
+def describe(
+    runtime: Runtime, sink: Sink, request: ranges.Request, max_batch_bytes: int = BATCH_BYTES
+) -> ApplyJob:
+    found = ranges.resolve(runtime.log, sink, request)
+    return ApplyJob(
+        sink,
+        runtime.pipeline.selection,
+        found.start,
+        found.end,
+        tables=runtime.followed(request.tables) or None,
+        repair=request.repair and request.start is not None,
+        reload=request.repair and request.start is None,
+        max_batch_bytes=max_batch_bytes,
+    )
+
+
+def apply(
+    runtime: Runtime, sink: Sink, request: ranges.Request, max_batch_bytes: int = BATCH_BYTES
+) -> Applied:
+    job = describe(runtime, sink, request, max_batch_bytes)
+    marks, found = receipts.read(runtime.log, sink).watermarks, histories(runtime.log)
+    layouts, problems = plan.ready(job, found)
+    logger.info("Sink %s: range %s to %s", sink.name, job.start.lsn, job.end.lsn)
+    repair = (job.start, job.end) if job.repair else None
+    if any(
+        plan.next_step(
+            found[name], layout, marks.get(name), job.end, repair=repair, reload=job.reload
+        )
+        for name, layout in layouts.items()
+    ):
+        report = runtime.run(job, ApplyReport, sink)
+    else:
+        logger.info("Sink %s has nothing to apply", sink.name)
+        report = ApplyReport(failures={name: Failure(text) for name, text in problems.items()})
+    waiting = [name for name in job.tables or found if not found[name].base]
+    for name in waiting:
+        logger.warning("%s waits for a base, and stays at its watermark", name)
+    for name, table in report.tables.items():
+        _show(name, table)
+    return Applied(job.start, job.end, report.tables, waiting, report.failures)
+
+
+def _show(name: str, table: TableReport) -> None:
+    counts = ("inserts", "updates", "deletes", "truncates", "repaired")
+    parts = ["loaded"] if table.loaded else []
+    parts += [f"{getattr(table, c):,} {c}" for c in counts if getattr(table, c)] or ["no rows"]
+    logger.info("%s: %s; watermark %s", name, ", ".join(parts), table.watermark.lsn)
+    for column, count in table.rescued.items():
+        logger.warning(
+            "%s: %s values of column %r do not fit its type. They are NULL there, and their text "
+            "is in %s. Table(column_types=...) chooses another type.",
+            *(name, f"{count:,}", column, RESCUED),
+        )

@@ -1,0 +1,38 @@
+"""Consume the slot up to the present, or up to an LSN."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.source.capture import Bounds, Capture
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Captured:
+    start: Position
+    end: Position
+    windows: int
+    lag_bytes: int  # before the capture
+    changes: dict[str, int]
+
+
+def capture(runtime: Runtime, bounds: Bounds | None = None) -> Captured:
+    with slot.exclusively(runtime.source, runtime.pipeline.slot) as connection:
+        start = runtime.log.head().end
+        taking = Capture(runtime.pipeline, runtime.source, connection, runtime.log)
+        segments = taking.run(bounds or Bounds())
+    head, changes = runtime.log.head(), Counter[str]()
+    for segment in segments:
+        changes.update({name: entry.changes for name, entry in segment.tables.items()})
+    for name in head.dropped:
+        logger.warning("%s is gone from the source. Its sink tables stay as they are.", name)
+    for name, entry in head.tables.items():
+        if entry.definition.problem:
+            logger.warning("%s: %s", name, entry.definition.problem)
+    end = segments[-1].end if segments else start
+    return Captured(start, end, len(segments), taking.now - start.lsn, dict(+changes))

@@ -1,0 +1,186 @@
+"""Changes one by one, from the log or from the slot, for people to read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.log import files
+from airflow_provider_pglogical.log.cuts import PrunedError
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.records import Manifest
+from airflow_provider_pglogical.log.writer import described
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import PgLogical
+from airflow_provider_pglogical.protocol import arrays, binary, oids, pglogical
+from airflow_provider_pglogical.protocol import messages as m
+from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source import backlog, slot, tables, transports
+from airflow_provider_pglogical.steps import ranges
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+Change = dict[str, Any]
+UNCHANGED = {"unchanged": True}
+_OPERATIONS = {m.INSERT: "insert", m.UPDATE: "update", m.DELETE: "delete"}
+_QUEUED = {"T": "truncate", "Q": "ddl", "S": "sequence"}
+
+
+def in_log(runtime: Runtime, start: ranges.Edge, end: ranges.Edge) -> Iterator[Change]:
+    log, head = runtime.log, runtime.log.head()
+    floor = log.segment(log.floor())
+    first, stop = ranges.position(log, start) if start else floor.end, ranges.position(log, end)
+    if floor.number and first < floor.end:
+        raise PrunedError(start, floor)
+    for number in range(log.search(head, lambda s: s.end > first).number, head.number + 1):
+        segment = log.segment(number)
+        if segment.start >= stop:
+            return
+        if segment.agreement and number > floor.number:
+            definitions = {name: entry.definition for name, entry in segment.tables.items()}
+            pieces = _pieces(log, segment, segment.agreement.dialect)
+            for change in _Reader(segment.agreement.dialect, definitions).changes(pieces):
+                if first <= segment.end.at(LSN.parse(change["commit_lsn"])) < stop:
+                    yield change
+
+
+def in_slot(runtime: Runtime) -> Iterator[Change]:
+    waiting = _backlog(runtime)
+    with runtime.source.connect() as connection:
+        definitions = tables.published(
+            connection, runtime.pipeline, runtime.log.identity
+        ).definitions
+    return _Reader(waiting.agreement.dialect, definitions).changes(_whole_runs(waiting.pieces()))
+
+
+def in_plugin_json(runtime: Runtime) -> Iterator[Change]:
+    """What waits in the slot, in pglogical's own JSON format, which loses information."""
+    if not isinstance(runtime.pipeline.plugin, PgLogical):
+        raise ConfigurationError("Only pglogical has a JSON format of its own. Use --json instead.")
+    waiting = _backlog(runtime)
+    asked = waiting.agreement.parameters | {"proto_format": "json"}
+    del asked["expected_encoding"]
+    agreement = replace(waiting.agreement, parameters=asked)
+    with runtime.source.connect() as connection:
+        copy = slot.copy_slot(connection, waiting.slot.name)
+        for batch in transports.peek(connection, copy, agreement, waiting.slot.wal_end, None):
+            for data in batch.messages.to_pylist():
+                if message := pglogical.parse_json(data, agreement.text_encoding):
+                    yield message
+
+
+def _backlog(runtime: Runtime) -> backlog.Backlog:
+    pipeline = runtime.pipeline
+    return backlog.find(
+        runtime.source, pipeline.name, pipeline.slot, pipeline.plugin, messages=True
+    )
+
+
+def _pieces(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[Piece]]:
+    """A data file's worth at a time: files follow each other, and their chunks interleave."""
+    by_file = defaultdict(list)
+    for chunk in (
+        *segment.messages,
+        *(c for entry in segment.tables.values() for c in entry.chunks),
+    ):
+        by_file[chunk.extent.file].append(chunk.extent)
+
+    def first_ordinal(file: str) -> int:
+        return int(files.read(log.store, by_file[file][0], columns=[4])["ordinal"][0].as_py())
+
+    for file in sorted(by_file, key=first_ordinal):
+        pieces = []
+        for batch in (files.read(log.store, extent) for extent in by_file[file]):
+            pieces.append(Piece(described(batch, dialect), batch))
+        yield pieces
+
+
+def _whole_runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Group pieces until no ordinal among them is missing."""
+    group, count, last = [], 0, -1
+    for piece in pieces:
+        group.append(piece)
+        count, last = count + len(piece.changes), max(last, piece.changes["ordinal"][-1].as_py())
+        if count > last:
+            yield group
+            group = []
+
+
+@dataclass
+class _Reader:
+    dialect: Dialect
+    definitions: Mapping[str, Definition]
+
+    def __post_init__(self) -> None:
+        self._roots: dict[int | str, Definition] = {
+            place: table for table in self.definitions.values() for place in table.places
+        }
+
+    def changes(self, groups: Iterable[list[Piece]]) -> Iterator[Change]:
+        for group in groups:
+            rows = [(row, piece.described) for piece in group for row in piece.changes.to_pylist()]
+            for row, sent in sorted(rows, key=lambda pair: pair[0]["ordinal"]):
+                context = {
+                    "commit_lsn": str(LSN(row["commit_lsn"])),
+                    "position": row["position"],
+                    "xid": row["xid"],
+                    "commit_time": m.to_datetime(row["commit_time"]).isoformat()
+                    if row["xid"]
+                    else None,
+                    "origin": row["origin"],
+                }
+                relation = sent.relation if sent else None
+                yield from (context | change for change in self._read(row["message"], relation))
+
+    def _read(self, data: bytes, relation: m.Relation | None) -> Iterator[Change]:
+        message = self.dialect.parse(data, len(relation.attributes) if relation else None)
+        if isinstance(message, m.Truncate):
+            for name in dict.fromkeys(map(self._name, message.relation_ids)):
+                yield {"operation": "truncate", "table": name}
+        elif isinstance(message, m.LogicalMessage):
+            content = message.content.decode(errors="backslashreplace")
+            yield {"operation": "message", "prefix": message.prefix, "content": content}
+        elif relation and isinstance(message, m.Row):
+            yield from self._row(relation, message)
+
+    def _row(self, relation: m.Relation, row: m.Row) -> Iterator[Change]:
+        if not pglogical.is_queue(relation):
+            place = relation.place
+            name = (
+                self._name(place)
+                if place in self._roots
+                else str(TableName(relation.schema, relation.table))
+            )
+            tuples = {"old": row.old, "new": row.new}
+            values = {k: self._values(relation, v) for k, v in tuples.items() if v is not None}
+            yield {"operation": _OPERATIONS[row.operation], "table": name, **values}
+        elif entry := pglogical.queue_entry(relation, row, self.dialect.encoding):
+            change = {"operation": _QUEUED.get(entry.kind, "queued")}
+            table = entry.truncated
+            yield change | ({"table": self._name(table)} if table else {"content": entry.payload})
+
+    def _name(self, place: int | str) -> str:
+        return self._roots[place].name if place in self._roots else str(place)
+
+    def _values(self, relation: m.Relation, fields: tuple[m.Field, ...]) -> Change:
+        table = self._roots.get(relation.place)
+        columns = {column.name: column for column in table.columns} if table else {}
+        values: Change = {}
+        for attribute, (kind, data) in zip(relation.attributes, fields, strict=True):
+            column = columns.get(attribute.name)
+            if column and not column.mirrored:
+                continue
+            if data is None:
+                values[attribute.name] = UNCHANGED if kind == m.UNCHANGED else None
+            elif kind == m.TEXT:
+                values[attribute.name] = data.decode(self.dialect.encoding, "backslashreplace")
+            else:
+                known = column and attribute.type_oid in (None, column.type_oid)
+                text = binary.to_text(
+                    arrays.pack([data]), column.base_oid if column and known else oids.BYTEA
+                )
+                values[attribute.name] = text[0].as_py().decode(errors="backslashreplace")
+        return values

@@ -1,0 +1,123 @@
+"""What steps need from their surroundings: connections, and a way to start Spark."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError, TransientError, raise_all
+from airflow_provider_pglogical.jobs import description as d
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.pipeline import Pipeline, PostgresSink, Sink
+from airflow_provider_pglogical.source.connection import Database
+
+T = TypeVar("T")
+
+
+class Connections(Protocol):
+    def postgres(self, conn_id: str) -> dict[str, Any]:
+        """libpq's parameters."""
+
+    def storage(self, conn_id: str) -> dict[str, Any]:
+        """obstore's options."""
+
+    def properties(self, conn_id: str) -> dict[str, str]:
+        """A lake catalog's secret properties."""
+
+
+class Launcher(Protocol):
+    @property
+    def remote(self) -> bool:
+        """Executors run on other machines."""
+
+    def check(self) -> None:
+        """Raise if no job could start."""
+
+    def launch(self, job_uri: str, secrets: d.Secrets, sink: Sink | None) -> None:
+        """Run the job to its end."""
+
+    def kill(self) -> None:
+        """Stop the running job, if there is one."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    pipeline: Pipeline
+    connections: Connections
+    launcher: Launcher
+
+    @cached_property
+    def source(self) -> Database:
+        return self.database(self.pipeline.conn_id)
+
+    def database(self, conn_id: str) -> Database:
+        return Database(conn_id, partial(self.connections.postgres, conn_id))
+
+    @cached_property
+    def log(self) -> Log:
+        log = open_log(self.pipeline.log_uri, self.pipeline.storage_conn_id, self.connections)
+        declared = (self.pipeline.name, self.pipeline.slot, self.pipeline.plugin.kind)
+        found = log.find_identity()
+        if found and (recorded := (found.pipeline, found.slot, found.plugin)) != declared:
+            raise PglogicalError(
+                f"The log at {log.store.uri} belongs to the pipeline, slot and plugin {recorded}, "
+                f"not {declared}. Give this pipeline its own log_uri, or drop the other first."
+            )
+        return log
+
+    def run(self, job: d.Job, result: type[T], sink: Sink | None = None) -> T:
+        """The result comes back through the log, since a driver may be on another machine."""
+        folder = f"jobs/{uuid.uuid4().hex}"
+        path, secrets, crash = f"{folder}/job.json", self.secrets(job, sink), None
+        self.log.put(path, d.Description(job))
+        try:
+            try:
+                self.launcher.launch(f"{self.log.store.uri}/{path}", secrets, sink)
+            except TransientError as error:
+                crash = error
+            found = self.log.read(d.Result, d.result_path(path))
+        finally:
+            self.log.store.delete_folder(folder)
+        if found is None:
+            raise crash or TransientError(
+                "Spark ended without a result. See its output, and retry."
+            )
+        if found.failure:
+            raise_all([found.failure.message], transient=found.failure.transient)
+        return documents.restore(result, found.value)
+
+    def secrets(self, job: d.Job, sink: Sink | None) -> d.Secrets:
+        """Only those that this job needs."""
+        secrets = d.Secrets(storage=self.log.store.options)
+        for user in (job, sink):
+            if isinstance(user, d.SnapshotJob | PostgresSink):
+                secrets.databases[user.conn_id] = self.connections.postgres(user.conn_id)
+        if sink and sink.conn_id and not isinstance(sink, PostgresSink):
+            secrets.catalog.update(self.connections.properties(sink.conn_id))
+        return secrets
+
+    def followed(self, tables: Iterable[str]) -> tuple[str, ...]:
+        """These names as the log spells them."""
+        names, known = tuple(str(TableName.parse(text)) for text in tables), self.log.head().tables
+        raise_all(
+            f"Pipeline {self.pipeline.name} has no table {name}. It has: {', '.join(known)}."
+            for name in names
+            if name not in known
+        )
+        return names
+
+
+def open_log(uri: str, conn_id: str | None, connections: Connections) -> Log:
+    return Log(Store(uri, connections.storage(conn_id) if conn_id else {}))
+
+
+def raise_failures(failures: Mapping[str, d.Failure]) -> None:
+    """A retry is worth it if it can mend any of them."""
+    raise_all(
+        (f"{name}: {failure.message}" for name, failure in failures.items()),
+        transient=any(failure.transient for failure in failures.values()),
+    )

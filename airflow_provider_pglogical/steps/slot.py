@@ -1,0 +1,232 @@
+"""Check the server, publish the tables, and create the slot; or undo all that."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+
+from airflow_provider_pglogical.errors import GapError, PglogicalError, raise_all
+from airflow_provider_pglogical.jobs import plan
+from airflow_provider_pglogical.log import retention
+from airflow_provider_pglogical.log.log import IDENTITY
+from airflow_provider_pglogical.log.records import Identity, Manifest
+from airflow_provider_pglogical.pipeline import PostgresSink
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.source import checks, continuity, slot, tables
+from airflow_provider_pglogical.source.checks import Findings
+from airflow_provider_pglogical.source.connection import Connection
+from airflow_provider_pglogical.source.publisher import Publisher
+from airflow_provider_pglogical.steps.capture import capture
+from airflow_provider_pglogical.steps.negotiate import AGREEMENT
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Survey:
+    findings: Findings
+    publisher: Publisher
+    tables: tables.Tables
+    slot: slot.Slot | None
+
+
+def _survey(runtime: Runtime, connection: Connection) -> _Survey:
+    pipeline, log = runtime.pipeline, runtime.log
+    identity, head = log.find_identity(), log.find_head()
+    found = slot.read(connection, pipeline.slot)
+    with tables.one_snapshot(connection):
+        publisher = tables.publisher(connection, pipeline, identity)
+        as_it_is = not publisher.owned and publisher.existing() >= set(publisher.names)
+        cover = publisher.cover() if as_it_is else publisher.planned
+        selected = tables.read(connection, pipeline.selection, cover)
+    definitions = list(selected.definitions.values())
+    known = {*head.tables, *head.dropped} if head else set()
+    by_table = {name: why for name, why in selected.refused.items() if name not in known}
+    for sink in pipeline.sinks:
+        by_table |= plan.layouts(sink, pipeline.selection, definitions)[1]
+    by_table |= checks.access_problems(connection, definitions)
+    by_table |= {each.name: each.problem for each in definitions if each.problem}
+    general = [
+        *checks.server_problems(connection, pipeline, new_slots=0 if found else 2),
+        *checks.slot_problems(connection, pipeline, identity, found),
+    ]
+    publishing = publisher.problems([each for each in definitions if not each.problem])
+    return _Survey(Findings(general, publishing, by_table), publisher, selected, found)
+
+
+def check(runtime: Runtime) -> list[str]:
+    """Every problem at once. Nothing is changed."""
+    problems: list[str] = []
+
+    def source() -> None:
+        with runtime.source.connect() as connection:
+            survey = _survey(runtime, connection)
+            problems.extend(survey.findings.all)
+            if not survey.findings.server:
+                head = runtime.log.find_head()
+                continuity.identify(runtime.source, runtime.pipeline.slot, head)
+                if head:
+                    continuity.require_slot(connection, runtime.pipeline.slot, survey.slot, head)
+
+    def target(sink: PostgresSink) -> None:
+        with runtime.database(sink.conn_id).connect():
+            pass
+
+    targets = (partial(target, s) for s in runtime.pipeline.sinks if isinstance(s, PostgresSink))
+    steps: list[Callable[[], None]] = [source, *targets, runtime.launcher.check]
+    for step in steps:
+        try:
+            step()
+        except PglogicalError as error:
+            problems.append(str(error))
+    return problems
+
+
+def create(runtime: Runtime) -> Manifest:
+    """Safe to repeat. A new pipeline starts only if all is well.
+
+    A running one goes on with the tables that are, since its slot must keep moving. The snapshot
+    step fails for the others.
+    """
+    pipeline, log = runtime.pipeline, runtime.log
+    with slot.exclusively(runtime.source, pipeline.slot) as connection:
+        survey, head = _survey(runtime, connection), log.find_head()
+        findings = survey.findings
+        raise_all(findings.server if head else findings.all)
+        for problem in findings.all:
+            logger.warning("%s", problem)
+        # Nothing may be published on a server that is not the log's.
+        source = continuity.identify(runtime.source, pipeline.slot, head)
+        if head:
+            continuity.require_slot(connection, pipeline.slot, survey.slot, head)
+        elif not log.find_identity():
+            _claim(runtime, survey)
+        _publish(survey)
+        if head:
+            return head
+        # A slot cannot decode changes that are older than its publication, so it comes second.
+        start = survey.slot.confirmed_lsn if survey.slot else _create_slot(runtime, connection)
+        created = log.identity.created_at
+        first = Manifest(0, Position(1, start), Position(1, start), created, created, source)
+        log.append(first)
+        return log.head()
+
+
+def _claim(runtime: Runtime, survey: _Survey) -> None:
+    pipeline, publisher = runtime.pipeline, survey.publisher
+    runtime.log.store.require_create_if_absent()
+    identity = Identity(
+        uuid.uuid4().hex,
+        pipeline.name,
+        pipeline.slot,
+        pipeline.plugin.kind,
+        datetime.now(UTC),
+        owns_slot=survey.slot is None,
+        owns_publication=publisher.owned,
+        owns_node=publisher.owned and publisher.lacks_node(),
+    )
+    if not runtime.log.create(IDENTITY, identity):
+        raise PglogicalError(f"Another pipeline has just taken {pipeline.log_uri}. Choose another.")
+
+
+def _publish(survey: _Survey) -> None:
+    if survey.publisher.owned and not survey.findings.publishing:
+        troubled, found = survey.findings.tables, survey.tables.found
+        healthy = [each for each in found if each.definition.name not in troubled]
+        left = [each.definition for each in found if each.definition.name in troubled]
+        for command in survey.publisher.publish(healthy, left):
+            logger.info("%s", command)
+
+
+def _create_slot(runtime: Runtime, connection: Connection) -> LSN:
+    lsn = slot.create(connection, runtime.pipeline)
+    logger.info("Created slot %s at %s", runtime.pipeline.slot, lsn)
+    return lsn
+
+
+def recover(runtime: Runtime) -> bool:
+    """Like `create`, but go on in a new epoch after a gap. Every table then needs a new base."""
+    try:
+        create(runtime)
+        capture(runtime)
+    except GapError as gap:
+        logger.warning("Starting a new epoch. %s", gap.found)
+        _open_epoch(runtime)
+        return True
+    return False
+
+
+def _open_epoch(runtime: Runtime) -> None:
+    pipeline, log = runtime.pipeline, runtime.log
+    with slot.exclusively(runtime.source, pipeline.slot) as connection:
+        survey, head = _survey(runtime, connection), log.head()
+        raise_all([*survey.findings.server, *survey.findings.publishing])
+        source = continuity.identify(runtime.source, pipeline.slot)
+        slot.drop(connection, pipeline.slot)
+        _publish(survey)
+        start = Position(head.end.epoch + 1, _create_slot(runtime, connection))
+        first = Manifest(
+            head.number + 1,
+            start,
+            start,
+            datetime.now(UTC),
+            head.reached,
+            source,
+            head.next_ordinal,
+        )
+        log.append(first)
+
+
+def droppable(runtime: Runtime) -> list[str]:
+    """What `drop` would delete."""
+    with runtime.source.connect() as connection:
+        return [what for what, _ in _creations(runtime, connection)]
+
+
+def drop(runtime: Runtime) -> list[str]:
+    """Delete what the pipeline created. Sink tables stay."""
+    dropped = []
+    with slot.exclusively(runtime.source, runtime.pipeline.slot) as connection:
+        for what, delete in _creations(runtime, connection):
+            delete()
+            logger.info("Deleted %s", what)
+            dropped.append(what)
+    return dropped
+
+
+def _creations(
+    runtime: Runtime, connection: Connection
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """The log goes last, since it is the only proof of what is ours."""
+    pipeline, store = runtime.pipeline, runtime.log.store
+    if (identity := runtime.log.find_identity()) is None:
+        return
+    if head := runtime.log.find_head():
+        source = continuity.identify(runtime.source, pipeline.slot)
+        if (source.system_id, source.database) != (head.source.system_id, head.source.database):
+            raise PglogicalError(
+                f"Connection {pipeline.conn_id!r} leads to {source}, but the log was captured "
+                f"from {head.source}. Correct the connection, or delete the log by hand."
+            )
+    if slot.read(connection, identity.slot):
+        if identity.owns_slot:
+            yield f"slot {identity.slot}", partial(slot.drop, connection, identity.slot)
+        else:
+            logger.warning("Slot %s was adopted, so it stays, and retains WAL.", identity.slot)
+    # The pipeline may have gone over to a DBA's publication since it made its own.
+    publisher = tables.publisher(
+        connection, replace(pipeline, plugin=type(pipeline.plugin)()), identity
+    )
+    if identity.owns_publication and publisher.existing():
+        yield f"{publisher.noun} {identity.pipeline}", partial(publisher.drop, identity)
+
+    def delete_log() -> None:
+        store.delete(["head.json", AGREEMENT])
+        for folder in retention.FOLDERS:
+            store.delete_folder(folder)
+        store.delete([IDENTITY])
+
+    yield f"the log at {store.uri}", delete_log

@@ -1,0 +1,172 @@
+"""Give a base to each table that lacks one."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.jobs.description import Failure, SnapshotJob
+from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.log.files import Attempt
+from airflow_provider_pglogical.log.history import History, histories
+from airflow_provider_pglogical.log.records import Base
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.source import checks, snapshot
+from airflow_provider_pglogical.source.catalog import find_tables
+from airflow_provider_pglogical.source.connection import Connection, Database, try_lock
+from airflow_provider_pglogical.source.snapshot import Copied, Copying, Range
+from airflow_provider_pglogical.steps.capture import capture
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+ALL = "*"
+_TAKES = 3
+
+
+@dataclass
+class SnapshotReport:
+    rows: dict[str, int] = field(default_factory=dict)
+    under_way: list[str] = field(default_factory=list)  # in another run
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+
+def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
+    """`again` names tables that are to have a new base in any case, or is `[ALL]`."""
+    report, log = SnapshotReport(), runtime.log
+    with runtime.source.connect() as connection:
+        selected, _ = find_tables(connection, runtime.pipeline.selection)
+        if selected.keys() != log.head().tables.keys() or _ahead_of_capture(
+            histories(log).values()
+        ):
+            capture(runtime)
+        asked = set(log.head().tables if ALL in again else runtime.followed(again))
+        for takes in range(_TAKES + 1):
+            wanted = _claim(runtime, connection, asked - report.rows.keys(), report)
+            if takes == _TAKES or not wanted:
+                break
+            for base, attempt in take(runtime, connection, wanted, report.failures):
+                bases.add(log, base, attempt)
+                report.rows[base.definition.name] = base.rows
+                logger.info(
+                    "%s: a base of %s rows at %s",
+                    base.definition.name,
+                    f"{base.rows:,}",
+                    base.position.lsn,
+                )
+            # A base counts once the catalog has been read after it.
+            capture(runtime)
+    for name in wanted:
+        unsettled = Failure(f"It was altered during each of {_TAKES} snapshots. Retry.", True)
+        report.failures.setdefault(name, unsettled)
+    report.failures |= {name: Failure(why) for name, why in log.head().refused.items()}
+    return report
+
+
+def _ahead_of_capture(found: Iterable[History]) -> bool:
+    return any(h.newest_base and h.newest_base.position > h.head.end for h in found)
+
+
+def _claim(
+    runtime: Runtime, connection: Connection, asked: set[str], report: SnapshotReport
+) -> list[str]:
+    """The tables whose snapshots are ours to take, for as long as the connection lasts."""
+
+    def lacking() -> list[History]:
+        found = histories(runtime.log).values()
+        return [h for h in found if h.needs_snapshot or h.name in asked or h.definition.problem]
+
+    claimed = []
+    for history in lacking():
+        name, earlier = history.name, report.failures.get(history.name)
+        if name in report.under_way or (earlier and not earlier.transient):
+            continue
+        if objection := _objection(runtime, connection, history, asked=name in asked):
+            report.failures[name] = Failure(objection)
+        elif try_lock(connection, "snapshot", runtime.log.identity.id, name):
+            claimed.append(name)
+        else:
+            logger.info("%s: its snapshot is under way in another run", name)
+            report.under_way.append(name)
+    # The run that held a claim may have just finished.
+    return [history.name for history in lacking() if history.name in claimed] if claimed else []
+
+
+def _objection(
+    runtime: Runtime, connection: Connection, history: History, *, asked: bool
+) -> str | None:
+    pipeline, table = runtime.pipeline, history.definition
+    if problem := table.problem or checks.access_problems(connection, [table]).get(table.name):
+        return problem
+    if asked or history.newest_base is None:
+        return None
+    found = f"It needs a new base, since {history.entry.last_break.reason}"
+    limit = pipeline.auto_resnapshot_max_bytes
+    if not pipeline.auto_resnapshot:
+        why = "auto_resnapshot is off"
+    elif limit is not None and (size := snapshot.size(connection, table)) > limit:
+        why = f"its {size:,} bytes exceed auto_resnapshot_max_bytes"
+    else:
+        logger.warning("%s: %s", table.name, found)
+        return None
+    return (
+        f"{found}, but {why}. It stays at its watermark until you run "
+        "`airflow pglogical resnapshot FILE --table NAME`, or a run with it in `resnapshot`."
+    )
+
+
+def take(
+    runtime: Runtime,
+    connection: Connection,
+    names: Sequence[str],
+    failures: dict[str, Failure],
+    *,
+    temporary: bool = False,
+) -> list[tuple[Base, Attempt]]:
+    """Copy these tables at one LSN. The caller adds each base to the log, or discards it."""
+    pipeline, log = runtime.pipeline, runtime.log
+    epoch = log.head().end.epoch
+    with snapshot.exported(runtime.source, pipeline, log.identity, names) as export:
+        at, tables = Position(epoch, export.lsn), export.definitions
+        attempts = {
+            n: Attempt(Attempt.new_id(), None, None if temporary else n, at, at) for n in tables
+        }
+        for attempt in attempts.values():
+            attempt.begin(log)
+        ids = {name: attempt.id for name, attempt in attempts.items()}
+        copying = Copying(export, ids, pipeline.snapshot_lock_timeout.total_seconds())
+        ranges = [part for table in tables.values() for part in snapshot.ranges(connection, table)]
+        copied = _copy(runtime, copying, ranges)
+    taken = []
+    for name, table in tables.items():
+        own = [each for each in copied if each.table == name]
+        if failed := next((each for each in own if each.error), None):
+            failures[name] = Failure(failed.error or "", failed.transient)
+            attempts[name].discard(log)
+        else:
+            failures.pop(name, None)
+            parts = tuple(part for each in own for part in each.parts)
+            taken.append(
+                (Base(table, at, at, documents.digest(table), ids[name], parts), attempts[name])
+            )
+    return taken
+
+
+def _copy(runtime: Runtime, copying: Copying, ranges: list[Range]) -> list[Copied]:
+    """Executors copy where they add machines. A JVM here would only add its start-up."""
+    connections = runtime.pipeline.snapshot_connections
+    divided = len(ranges) > len({part.leaf for part in ranges})
+    if divided and runtime.launcher.remote:
+        job = SnapshotJob(runtime.pipeline.conn_id, copying, tuple(ranges), connections)
+        return runtime.run(job, list[Copied])
+    source = Database.fixed(runtime.source.conn_id, runtime.source.parameters())
+    copied = []
+    pool = ThreadPoolExecutor(connections)
+    try:
+        for each in pool.map(partial(copying.copy, source, runtime.log.store), ranges):
+            copied.append(each)
+            logger.info("Copied range %d of %d, from %s", len(copied), len(ranges), each.table)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return copied

@@ -1,0 +1,71 @@
+"""Compare sinks with the source, while the source takes writes."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from airflow_provider_pglogical.jobs.description import Comparison, Failure, VerifyJob, VerifyReport
+from airflow_provider_pglogical.steps import apply, snapshot
+from airflow_provider_pglogical.steps.capture import capture
+from airflow_provider_pglogical.steps.ranges import Request
+from airflow_provider_pglogical.steps.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def verify(
+    runtime: Runtime, only: str | None = None, tables: Sequence[str] = ()
+) -> dict[str, VerifyReport]:
+    """Take snapshots, bring each sink up to their LSN, and compare."""
+    sinks = [runtime.pipeline.sink(only)] if only else runtime.pipeline.sinks
+    capture(runtime)
+    names = runtime.followed(tables) or tuple(runtime.log.head().tables)
+    failures = dict.fromkeys(
+        names, Failure("It cannot be read. Run `airflow pglogical check FILE`.")
+    )
+    with runtime.source.connect() as connection:
+        taken = snapshot.take(runtime, connection, names, failures, temporary=True)
+    snapshots = tuple(base for base, _ in taken)
+    reports = {sink.name: VerifyReport() for sink in sinks}
+    try:
+        capture(runtime)
+        for sink in sinks if snapshots else ():
+            job = apply.describe(runtime, sink, Request(end=snapshots[0].position.lsn))
+            reports[sink.name] = runtime.run(VerifyJob(job, snapshots), VerifyReport, sink)
+    finally:
+        for _, attempt in taken:
+            attempt.discard(runtime.log)
+    for sink_name, report in reports.items():
+        for name, each in report.tables.items():
+            if each.equal:
+                logger.info(
+                    "%s in %s: %s rows, equal at %s",
+                    name,
+                    sink_name,
+                    f"{each.rows:,}",
+                    each.position.lsn,
+                )
+    return {
+        name: replace(each, failures=failures | each.failures) for name, each in reports.items()
+    }
+
+
+def findings(reports: dict[str, VerifyReport]) -> dict[str, Failure]:
+    """Every table that differs, or that could not be compared."""
+    found: dict[str, Failure] = {}
+    for sink, report in reports.items():
+        found |= {f"{name} in {sink}": failure for name, failure in report.failures.items()}
+        for name, each in report.tables.items():
+            if not each.equal:
+                found[f"{name} in {sink}"] = Failure(
+                    f"It differs from the source at {each.position.lsn}: "
+                    f"{'; '.join(_listed(each))}. A run with `repair` mends it from the log."
+                )
+    return found
+
+
+def _listed(comparison: Comparison) -> Iterator[str]:
+    for kind in ("missing", "extra", "differing"):
+        if (keys := getattr(comparison, kind)).count:
+            more = ", ..." if keys.count > len(keys.examples) else ""
+            yield f"{keys.count:,} {kind} ({', '.join(keys.examples)}{more})"

@@ -1,0 +1,73 @@
+"""Start a run when enough changes wait."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.triggers.base import BaseEventTrigger, TriggerEvent
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
+from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.triggers.conditions import Finding, WatchedSlot
+from airflow_provider_pglogical.triggers.polling import off_the_loop
+
+
+class BacklogTrigger(BaseEventTrigger):
+    """For an ``AssetWatcher``. It fires once per backlog: not again until that has been captured.
+
+    :param min_changes: How many changes must wait in the slot.
+    :param poke_interval: Seconds between looks.
+    """
+
+    def __init__(
+        self,
+        *,
+        pipeline: Pipeline | dict[str, Any],
+        min_changes: int = 1,
+        poke_interval: float = 30,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        if min_changes < 1:
+            raise ConfigurationError(f"min_changes is {min_changes}, but must be 1 or more.")
+        if isinstance(pipeline, Pipeline):
+            self._slot = WatchedSlot.of(pipeline)
+        else:
+            self._slot = documents.restore(WatchedSlot, pipeline)
+        self.min_changes, self.poke_interval = min_changes, poke_interval
+        self._fired: Any = None
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.BacklogTrigger", {
+            "pipeline": documents.plain(self._slot),
+            "min_changes": self.min_changes,
+            "poke_interval": self.poke_interval,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        # Airflow starts the trigger anew after an event, so what it fired for is kept outside.
+        store, key = self.asset_state_store, f"pglogical_backlog_{self._slot.name}"
+        if store:
+            self._fired = await asyncio.to_thread(store.get, key)
+        while True:
+            try:
+                if found := await off_the_loop(self._slot.conn_id, self._look):
+                    self._fired = found["end_lsn"]
+                    if store:
+                        await asyncio.to_thread(store.set, key, self._fired)
+                    yield TriggerEvent(found)
+            except PglogicalError as error:
+                self.log.warning("%s", error)
+            await asyncio.sleep(self.poke_interval)
+
+    def _look(self, connections: AirflowConnections) -> Finding | None:
+        backlog = self._slot.backlog(connections)
+        slot = backlog.slot
+        if self._fired and slot.confirmed_lsn < LSN.parse(self._fired) <= slot.wal_end:
+            return None
+        count, _ = backlog.count(enough=self.min_changes)
+        return (
+            {"changes": count, "end_lsn": str(slot.wal_end)} if count >= self.min_changes else None
+        )

@@ -1,0 +1,60 @@
+"""Wait for a condition in the triggerer."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.triggers.conditions import Condition
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Fetched(AirflowConnections):
+    connection: Any
+
+    def find(self, conn_id: str) -> Any:
+        return self.connection
+
+
+async def off_the_loop(conn_id: str | None, work: Callable[[AirflowConnections], T]) -> T:
+    """Run blocking work on a thread, with the one connection that it needs."""
+    connection = None
+    with contextlib.suppress(AirflowNotFoundException):
+        connection = await BaseHook.aget_connection(conn_id) if conn_id else None
+    return await asyncio.to_thread(work, _Fetched(connection))
+
+
+class ConditionTrigger(BaseTrigger):
+    def __init__(self, condition: dict[str, Any], interval: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.condition, self.interval = condition, interval
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.ConditionTrigger", {
+            "condition": self.condition,
+            "interval": self.interval,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        condition: Condition = documents.restore(Condition, self.condition)  # type: ignore[arg-type]
+        while True:
+            try:
+                if (found := await off_the_loop(condition.conn_id, condition.check)) is not None:
+                    yield TriggerEvent({"found": found})
+                    return
+            except TransientError as error:
+                self.log.warning("%s", error)
+            except PglogicalError as error:
+                yield TriggerEvent({"error": str(error)})
+                return
+            await asyncio.sleep(self.interval)

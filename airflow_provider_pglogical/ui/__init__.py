@@ -1,0 +1,1 @@
+"""The status page in Airflow's UI."""
