@@ -19,7 +19,8 @@ def to_datetime(time: int) -> datetime:
 
 
 def from_datetime(moment: datetime) -> int:
-    return (moment - EPOCH) // timedelta(microseconds=1)
+    # Airflow's times are pendulum's, whose own differences do not divide by a timedelta.
+    return (datetime.fromisoformat(moment.isoformat()) - EPOCH) // timedelta(microseconds=1)
 
 
 class Startup(NamedTuple):

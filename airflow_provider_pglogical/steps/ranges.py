@@ -90,7 +90,7 @@ def position(log: Log, edge: Edge, now: datetime | None = None) -> Position:
                 f"LSN {edge} is beyond the log's head at {head.lsn}. Choose an LSN up to that."
             )
         return head.at(edge)
-    if edge is None or edge > (now or datetime.now(UTC)):
+    if edge is None or edge > min(filter(None, [now, datetime.now(UTC)])):
         return head
     if (found := cut(log, edge)) is None:
         raise TransientError(

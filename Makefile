@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+READY := .venv/.ready
+RUN := $(BIN)/python -m dev.tools
+
+.PHONY: test test-slow lint demo demo-ui
+
+test: $(READY)
+	$(RUN) --with pglogical -- pytest $(ARGS)
+
+test-slow: $(READY)
+	$(RUN) --with pglogical --with chromium -- pytest -m slow $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(READY)
+	$(RUN) -- python -m dev.demo
+
+demo-ui: $(READY)
+	$(RUN) -- python -m dev.demo --ui
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --native-tls --compile-bytecode --python $(BIN)/python -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,30 @@
+"""Fail, and so alert, when the slot falls behind or is in danger."""
+
+from datetime import timedelta
+
+from airflow.sdk import DAG, task
+from airflow.sdk.exceptions import AirflowFailException
+from shop import pipeline
+
+from airflow_provider_pglogical import SlotHealthSensor, SlotLagSensor
+
+GB = 10**9
+
+
+@task
+def alert(finding):
+    """Give this task an on_failure_callback, or replace it with your pager's operator."""
+    raise AirflowFailException(f"Slot {pipeline.slot} needs attention: {finding}")
+
+
+# One look in each run. If all is well, the sensors and their alerts are skipped.
+with DAG("shop_alert", schedule="*/10 * * * *", default_args={"timeout": 0, "soft_fail": True}):
+    late = SlotLagSensor(task_id="late", pipeline=pipeline, age=timedelta(minutes=30))
+    unhealthy = SlotHealthSensor(
+        task_id="unhealthy",
+        pipeline=pipeline,
+        max_retained_bytes=20 * GB,
+        min_headroom_bytes=5 * GB,
+    )
+    alert(late.output)
+    alert(unhealthy.output)

@@ -1,0 +1,1 @@
+"""Throwaway servers and tools, for the tests and the demo."""

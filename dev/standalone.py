@@ -1,0 +1,89 @@
+"""A throwaway Airflow home, and `airflow standalone` on loopback."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import httpx
+
+from dev.process import Guarded, free_port
+
+DAGS = Path(__file__).parents[1] / "dags"
+
+
+def environment(home, dags=DAGS):
+    return {
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
+
+
+class Standalone:
+    def __init__(self, env, port=None):
+        port, self.home = port or free_port(), Path(env["AIRFLOW_HOME"])
+        self.url = f"http://127.0.0.1:{port}"
+        self.env = env | {
+            "AIRFLOW__API__HOST": "127.0.0.1",
+            "AIRFLOW__API__PORT": str(port),
+            "AIRFLOW__API__BASE_URL": self.url,
+            "AIRFLOW__CORE__PARALLELISM": "6",
+            "PATH": os.pathsep.join([str(self._wrapper(env["PATH"])), env["PATH"]]),
+        }
+        self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def __enter__(self):
+        command = [shutil.which("airflow", path=self.env["PATH"]), "standalone"]
+        self._process = Guarded(
+            command, self.home / "standalone.log", env=self.env, stop=signal.SIGINT
+        )
+        self._process.wait_for(self._healthy, "Airflow", seconds=240)
+        passwords = self.home / "simple_auth_manager_passwords.json.generated"
+        self.password = json.loads(passwords.read_text())["admin"]
+        self.token = self.log_in("admin", self.password)
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self._process.close()
+
+    def log_in(self, user, password):
+        answer = self.client.post("/auth/token", json={"username": user, "password": password})
+        return answer.raise_for_status().json()["access_token"]
+
+    def api(self, method, path, **body):
+        headers = {"Authorization": f"Bearer {self.token}"}
+        answer = self.client.request(method, f"/api/v2{path}", json=body or None, headers=headers)
+        if answer.is_error:
+            raise RuntimeError(f"{method} {path}: {answer.status_code} {answer.text}")
+        return answer.json()
+
+    def unpause(self, dag_id):
+        def parsed():
+            return dag_id in {dag["dag_id"] for dag in self.api("GET", "/dags")["dags"]}
+
+        self._process.wait_for(parsed, f"DAG {dag_id}", seconds=180)
+        self.api("PATCH", f"/dags/{dag_id}", is_paused=False)
+
+    def _healthy(self):
+        with contextlib.suppress(httpx.TransportError):
+            parts = self.client.get("/api/v2/monitor/health").json()
+            return all(parts[name]["status"] == "healthy" for name in ("scheduler", "triggerer"))
+        return False
+
+    def _wrapper(self, path):
+        """The scheduler's and the triggerer's log servers would listen on every interface."""
+        real, wrapper = shlex.quote(shutil.which("airflow", path=path)), self.home / "bin/airflow"
+        wrapper.parent.mkdir(parents=True, exist_ok=True)
+        wrapper.write_text(
+            '#!/bin/sh\ncase "$1" in scheduler|triggerer) set -- "$@" --skip-serve-logs;; esac\n'
+            f'exec {real} "$@"\n'
+        )
+        wrapper.chmod(0o755)
+        return wrapper.parent

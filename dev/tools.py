@@ -1,0 +1,143 @@
+"""Find the programs that development needs, install those that are missing, and run a command."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.hooks import packaging
+from airflow_provider_pglogical.pipeline import IcebergSink
+
+ROOT = os.geteuid() == 0
+# PostgreSQL does not run as root, so root's tools must lie where another user can read them.
+CACHE = Path("/var/cache" if ROOT else Path.home() / ".cache", "airflow-provider-pglogical")
+
+
+def apt(*packages):
+    if not (ROOT and shutil.which("apt-get")):
+        return False
+    print("Installing", *packages, file=sys.stderr)
+    environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    commands = ["update"], ["install", "-y", "--no-install-recommends", *packages]
+    results = [
+        subprocess.run(["apt-get", "-qq", *command], env=environment, stdout=subprocess.DEVNULL)
+        for command in commands
+    ]
+    return results[-1].returncode == 0
+
+
+def conda(package, version=None):
+    """The prefix of a conda-forge package, installed on first use."""
+    prefix = CACHE / (f"{package}-{version}" if version else package)
+    if not (prefix / ".ready").exists():
+        program = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+        wanted = f"{package}={version}" if version else package
+        if program is None:
+            sys.exit(f"{wanted} is needed. Install it, or install micromamba and run this again.")
+        print("Installing", wanted, "from conda-forge", file=sys.stderr)
+        shutil.rmtree(prefix, ignore_errors=True)
+        channel = ["--override-channels", "-c", "conda-forge"]
+        subprocess.run([program, "create", "-qy", "-p", prefix, *channel, wanted], check=True)
+        (prefix / ".ready").touch()
+    return prefix
+
+
+def ensure_java():
+    try:
+        packaging.check_java()
+    except ConfigurationError:
+        installed = apt("openjdk-17-jre-headless") and Path("/usr/lib/jvm").glob("java-17-openjdk*")
+        home = next(installed) if installed else conda("openjdk", 17) / "lib/jvm"
+        os.environ["JAVA_HOME"] = str(home)
+
+
+def postgres_bin(version=None):
+    """The folder of PostgreSQL's programs: this major version's, or else the machine's own."""
+
+    def installed():
+        folders = sorted(Path("/usr/lib/postgresql").glob(f"{version or '*'}/bin"), reverse=True)
+        if version is None and shutil.which("pg_config"):
+            folders.insert(0, Path(_output("pg_config", "--bindir")))
+        return next((folder for folder in folders if (folder / "initdb").exists()), None)
+
+    found = installed() or (version is None and apt("postgresql") and installed())
+    return found or conda("postgresql", version or 17) / "bin"
+
+
+def pglogical_bin():
+    """A PostgreSQL that has the pglogical extension."""
+    folder = postgres_bin()
+    major = _output(folder / "postgres", "--version").split()[2].split(".")[0]
+    package, own = f"postgresql-{major}-pglogical", CACHE / f"pglogical-{major}"
+    library = Path(_output(folder / "pg_config", "--pkglibdir"), "pglogical_output.so")
+    if library.exists() or (apt(package) and library.exists()):
+        return folder
+    if not own.exists():
+        if not (shutil.which("apt-get") and folder.is_relative_to("/usr/lib/postgresql")):
+            sys.exit(f"pglogical 2 is needed for the PostgreSQL in {folder}. On Debian: {package}")
+        _unpack_beside_copy(package, major, own)
+    return own / folder.relative_to("/")
+
+
+def _unpack_beside_copy(package, major, target):
+    """Without root, the extension goes into a private copy of Debian's PostgreSQL."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        tree = Path(scratch, "tree")
+        if subprocess.run(["apt-get", "download", "-qq", package], cwd=scratch).returncode:
+            sys.exit(f"Could not download {package}. Run: sudo apt-get install {package}")
+        for part in ("lib", "share"):
+            path = f"usr/{part}/postgresql/{major}"
+            shutil.copytree(f"/{path}", tree / path, ignore_dangling_symlinks=True)
+        subprocess.run(["dpkg", "-x", next(Path(scratch).glob("*.deb")), tree], check=True)
+        tree.rename(target)
+
+
+def ensure_chromium():
+    if not (shutil.which("chromium") or apt("chromium")):
+        sys.exit("chromium is needed on PATH. On Debian: sudo apt-get install chromium")
+
+
+def ensure_jars(sink):
+    """Have Spark resolve a sink's JARs. If it cannot, Maven does: Spark looks in its cache too."""
+    coordinates = packaging.needs(sink, packages=True).packages
+    cached = Path.home().glob(".ivy2*/jars/*.jar")
+    names = {"{}_{}-{}.jar".format(*each.split(":")) for each in coordinates}
+    if names <= {jar.name for jar in cached}:
+        return
+    print("Fetching", *coordinates, file=sys.stderr)
+    with tempfile.NamedTemporaryFile(suffix=".py") as nothing:
+        submit = [packaging.find_program("spark-submit"), "--packages", ",".join(coordinates)]
+        if not subprocess.run([*submit, nothing.name], capture_output=True).returncode:
+            return
+    if not shutil.which("mvn"):
+        sys.exit(
+            f"Spark could not fetch {coordinates}. Install Maven, with your mirror's settings."
+        )
+    for each in coordinates:
+        subprocess.run(["mvn", "-q", "dependency:get", f"-Dartifact={each}"], check=True)
+
+
+def _output(*command):
+    return subprocess.check_output(command, text=True).strip()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--with", dest="extras", action="append", choices=["pglogical", "chromium"])
+    parser.add_argument("command", nargs="+")
+    args = parser.parse_args()
+    ensure_java()
+    ensure_jars(IcebergSink(warehouse="/lake"))
+    postgres_bin()
+    for extra in args.extras or ():
+        {"pglogical": pglogical_bin, "chromium": ensure_chromium}[extra]()
+    os.execvp(args.command[0], args.command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+import shutil
+import sys
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pendulum
+import pytest
+from airflow import sdk
+
+from airflow_provider_pglogical.hooks import metrics
+from airflow_provider_pglogical.operators.dates import interval
+from dev import standalone
+from tests.support.airflow import asset_events
+
+TABLES = """
+    CREATE TABLE t (id int PRIMARY KEY, n int); CREATE TABLE "{{ ds }}" (id int PRIMARY KEY);
+    INSERT INTO t SELECT g, 0 FROM generate_series(1, 5) g;
+"""
+TICK = pendulum.datetime(2030, 1, 1, 12)
+
+
+def now():
+    return datetime.now(UTC)
+
+
+def test_the_task_group_reports_ranges_counts_assets_and_metrics(rig, dags, monkeypatch):
+    sent = {}
+    for kind in ("gauge", "timing", "incr"):
+        monkeypatch.setattr(metrics.stats, kind, lambda n, v=None, count=None, **_: sent.update({n: v or count}))
+    rig.sql(TABLES)
+    dags.define()
+    assert dags.run().xcom("snapshot")["rows"] == {"public.t": 5, 'public."{{ ds }}"': 0}
+    rig.sql("UPDATE t SET n = 1 WHERE id < 3")
+    date = now()
+    rig.sql("DELETE FROM t WHERE id = 5")
+    dated = dags.run(date)
+    report = dated.xcom("apply_iceberg")
+    assert dated.xcom("capture")["changes"] == {"public.t": 3}
+    assert dated.xcom("negotiate")["parameters"]["proto_version"] == "1"
+    assert (report["tables"]["public.t"]["updates"], report["tables"]["public.t"]["deletes"]) == (2, 0)
+    assert sent[f"pglogical.{rig.name}.apply.iceberg.updates"] == 2
+    assert sent[f"pglogical.{rig.name}.slot.lag_bytes"] > 0
+    assert sent[f"pglogical.{rig.name}.capture.duration"] > timedelta(0)
+
+    dags.run()
+    rig.assert_equal()
+    jobs = rig.launcher.jobs
+    assert dags.run(date).xcom("apply_iceberg")["end"] == report["end"]
+    assert rig.launcher.jobs == jobs
+    events = asset_events(f"pglogical://{rig.name}/")
+    assert len(events) == 4
+    assert events[2][0] == f"pglogical://{rig.name}/iceberg/public.t"
+    assert (events[2][1]["end"], events[2][1]["updates"]) == (report["end"], 2)
+
+
+def test_the_trigger_form_repairs_a_span_and_takes_new_bases(rig, dags):
+    rig.sync(TABLES)
+    dags.define()
+    start = now()
+    rig.sync("UPDATE t SET n = 1 WHERE id = 1")
+    end = rig.lsn()
+    rig.sync("UPDATE t SET n = 1 WHERE id = 2")
+    rig.tamper("DELETE FROM t")
+    dags.run(now(), range_start=start.isoformat(), range_end=str(end), tables=["T", ""], repair=True)
+    rig.assert_equal("t", where="id = 1")
+    assert dags.run(resnapshot=["t"]).xcom("snapshot")["rows"] == {"public.t": 5}
+    rig.assert_equal()
+
+
+def test_one_table_fails_the_run_after_the_others_and_without_retries(rig, dags):
+    rig.sync(TABLES)
+    dags.define(options="schedule=None, default_args={'retries': 2, 'retry_delay': timedelta(0)}")
+    rig.sql("CREATE TABLE keyless (a int); UPDATE t SET n = 1")
+    run = dags.run(expect="failed")
+    assert (run.states["snapshot"], run.states["apply_iceberg"]) == ("failed", "success")
+    assert run.instance("snapshot").try_number == 1
+    rig.assert_equal("t")
+
+
+def test_operators_alone(rig, dags):
+    rig.start(TABLES)
+    rig.sql("UPDATE t SET n = 1")
+    edge = rig.lsn()
+    rig.sql("DELETE FROM t")
+    dags.define("""
+        capture = CaptureOperator(task_id="capture", pipeline=pipeline, end_lsn="{{ dag_run.conf.edge }}")
+        capture >> DropSlotOperator(task_id="drop", pipeline=pipeline)
+    """, "schedule=None, default_args={'retries': 2, 'retry_delay': timedelta(0)}")
+    assert dags.run(expect="failed", edge="soon").instance("capture").try_number == 1
+    run = dags.run(edge=str(edge))
+    assert (run.xcom("capture")["end"], run.xcom("capture")["changes"]) == (f"1:{edge}", {"public.t": 5})
+    assert (len(run.xcom("drop")), rig.files()) == (3, set())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "length"),
+    [
+        ("*/5 * * * *", timedelta(minutes=5)),
+        (timedelta(hours=2), timedelta(hours=2)),
+        (sdk.MultipleCronTriggerTimetable("0 12 * * *", "0 9 * * *", timezone="UTC"), timedelta(hours=3)),
+        (sdk.EventsTimetable([TICK - timedelta(days=1), TICK]), timedelta(days=1)),
+        (
+            sdk.AssetOrTimeSchedule(
+                assets=sdk.Asset("a"), timetable=sdk.CronTriggerTimetable("@hourly", timezone="UTC")
+            ),
+            timedelta(hours=1),
+        ),
+    ],
+    ids=["cron", "timedelta", "two-crons", "events", "asset-or-time"],
+)
+def test_a_run_without_width_starts_at_the_previous_tick(schedule, length):
+    context = {"dag": sdk.DAG("d", schedule=schedule), "data_interval_end": TICK}
+    assert interval(context | {"data_interval_start": TICK}) == (TICK - length, TICK)
+    earlier = TICK - timedelta(days=9)
+    assert interval(context | {"data_interval_start": earlier}) == (earlier, TICK)
+    assert interval({"dag_run": SimpleNamespace(partition_date=None)}) == (None, None)
+
+
+def test_the_example_dags(rig, dags, monkeypatch):
+    rig.sql((standalone.DAGS.parent / "dev/shop.sql").read_text())
+    monkeypatch.setenv("AIRFLOW_CONN_SHOP_DB", rig.uris["source"])
+    monkeypatch.setenv("SHOP_DATA", str(rig.folder))
+    monkeypatch.delitem(sys.modules, "shop", raising=False)
+    found = {}
+    for file in [shutil.copy(file, dags.folder) for file in standalone.DAGS.glob("*.py")]:
+        found |= {dag.dag_id: dag for dag in _dags_of(file)}
+
+    assert dags.run(dag=found["shop_alert"], expect="failed").xcom("unhealthy")["state"] == "missing"
+    for names in (["shop_cdc"], ["shop_capture", "shop_apply"], ["shop_on_backlog"]):
+        rig.sql("INSERT INTO orders (customer_id, amount) VALUES (1, 1)")
+        date = now()
+        for name in names:
+            dags.run(dag=found.pop(name))
+        rig.assert_equal()
+    assert set(dags.run(dag=found.pop("shop_alert")).states.values()) == {"skipped"}
+    for dag in found.values():
+        dags.run(date, dag=dag)
+
+
+def _dags_of(file):
+    from airflow.dag_processing.dagbag import DagBag
+
+    bag = DagBag(file)
+    assert not bag.import_errors
+    return bag.dags.values()

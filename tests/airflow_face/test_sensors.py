@@ -1,0 +1,110 @@
+import asyncio
+import contextlib
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from airflow_provider_pglogical import (
+    BacklogTrigger,
+    FreshnessSensor,
+    SlotHealthSensor,
+    SlotLagSensor,
+)
+from airflow_provider_pglogical.triggers import conditions
+
+TABLE = "CREATE TABLE t (id serial PRIMARY KEY);"
+INSERT = "INSERT INTO t DEFAULT VALUES;"
+
+
+@pytest.fixture
+def poke(rig, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_SOURCE", rig.uris["source"])
+    rig.configure(tables=["t"])
+    rig.start(TABLE)
+    return lambda kind, **options: kind(task_id="s", pipeline=rig.pipeline, **options).poke({}).xcom_value
+
+
+def test_an_idle_source_is_not_late(rig, poke):
+    age = timedelta(milliseconds=200)
+    rig.sql("CREATE TABLE noise AS SELECT generate_series(1, 10000); SELECT pg_sleep(0.3)")
+    assert poke(SlotLagSensor, age=age) is None
+    assert poke(SlotLagSensor, lag_bytes=100_000)["lag_bytes"] > 100_000
+    before = rig.confirmed()
+    rig.sql(INSERT + "SELECT pg_sleep(0.3);" + INSERT)
+    assert poke(SlotLagSensor, age=age)["age_seconds"] >= 0.3
+    assert poke(SlotLagSensor, age=age, until="below") is None
+    assert rig.confirmed() == before
+    rig.capture()
+    assert poke(SlotLagSensor, age=age, lag_bytes=100_000, until="below")["age_seconds"] == 0
+
+
+def test_health_names_the_transaction_that_pins_the_slot(rig, poke):
+    assert poke(SlotHealthSensor, max_retained_bytes=10**12) is None
+    with rig.connect(autocommit=False, application_name="stuck") as writer:
+        writer.execute(INSERT)
+        rig.capture("CREATE TABLE noise AS SELECT generate_series(1, 10000); CHECKPOINT")
+        retained, pinned = poke(SlotHealthSensor, max_retained_bytes=100_000)["problems"]
+    assert "retains" in retained
+    assert "'stuck'" in pinned
+
+
+def test_freshness_follows_the_watermark(rig, poke):
+    rig.sync()
+    rig.sql(INSERT)
+    targets = [datetime.now(UTC), str(rig.lsn())]
+    for step in (rig.capture, rig.apply):
+        assert [poke(FreshnessSensor, table="t", target=target) for target in targets] == [None, None]
+        step()
+    assert all(poke(FreshnessSensor, table="t", target=target) for target in targets)
+    later = datetime.now(UTC)
+    assert poke(FreshnessSensor, table="t", target=later) is None
+    rig.capture()  # with no change to the table, no apply is needed
+    assert poke(FreshnessSensor, table="t", target=later)
+
+
+@pytest.mark.parametrize("mode", ["mode='poke'", "mode='reschedule'", "deferrable=True"])
+def test_each_sensor_waits_in_each_mode(rig, dags, monkeypatch, mode):
+    rig.sync(TABLE)
+    for kind in (conditions.Lag, conditions.Unhealthy, conditions.Fresh):
+        looks = iter([False, False])  # nothing is found at first
+        check = lambda *a, real=kind.check, looks=looks: real(*a) if next(looks, True) else None  # noqa: E731
+        monkeypatch.setattr(kind, "check", check)
+    rig.sql(INSERT)
+    dags.define(f"""
+        shared = dict(pipeline=pipeline, poke_interval=0.1, timeout=120, {mode})
+        SlotLagSensor(task_id="lag", age=timedelta(0), **shared)
+        SlotHealthSensor(task_id="health", max_retained_bytes=0, **shared)
+        FreshnessSensor(task_id="fresh", table="t", target="0/1", **shared)
+    """)
+    run = dags.run()
+    assert run.xcom("lag")["age_seconds"] > 0
+    assert run.xcom("health")["problems"]
+    assert run.xcom("fresh")["watermark"]
+
+
+class Memory(dict):
+    set = dict.__setitem__
+
+
+def test_the_backlog_trigger_fires_once_per_backlog(rig, poke):
+    memory = Memory()
+
+    async def events():
+        """What a trigger that was just started fires within a few looks."""
+        _, arguments = BacklogTrigger(pipeline=rig.pipeline, min_changes=3, poke_interval=0).serialize()
+        trigger, looks, fired = BacklogTrigger(**arguments), iter(range(3)), []
+        trigger.asset_state_store, look = memory, trigger._look
+        trigger._look = lambda connections: look(connections) if next(looks, None) is not None else 1 / 0
+        with contextlib.suppress(ZeroDivisionError):
+            async for event in trigger.run():
+                fired.append(event.payload["changes"])
+        return fired
+
+    for script, expected in [(2 * INSERT, []), (INSERT, [3]), (5 * INSERT, [])]:
+        rig.sql(script)
+        assert asyncio.run(events()) == expected
+    rig.capture()
+    rig.sql(3 * INSERT)
+    assert asyncio.run(events()) == [3]

@@ -1,0 +1,140 @@
+"""A real scheduler, triggerer and API server, with pgbench writing."""
+
+import os
+import shutil
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from dev import standalone
+from dev.process import wait_for
+from tests.support.airflow import environment, write_file
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+ODD = "<img src=x>"
+DAGS = """
+    with DAG("cdc", schedule="* * * * *", start_date=datetime.datetime(2020, 1, 1), max_active_runs=1):
+        ReplicationTaskGroup(pipeline=pipeline)
+
+    with DAG("wait", schedule=None):
+        FreshnessSensor(task_id="fresh", pipeline=pipeline, table="pgbench_accounts", deferrable=True, poke_interval=2)
+
+    @task
+    def nothing():
+        pass
+
+    with DAG("changed", schedule=table_asset(pipeline, "pgbench_accounts")):
+        nothing()
+
+    trigger = BacklogTrigger(pipeline=pipeline, min_changes=20, poke_interval=2)
+    with DAG("backlog", schedule=Asset("backlog", watchers=[AssetWatcher("slot", trigger)])):
+        nothing()
+"""
+
+
+class Driver:
+    def __init__(self, airflow):
+        self.api = airflow.api
+
+    def runs(self, dag, **wanted):
+        runs = self.api("GET", f"/dags/{dag}/dagRuns?order_by=logical_date")["dag_runs"]
+        assert not [run["dag_run_id"] for run in runs if run["state"] == "failed"]
+        return [run for run in runs if wanted.items() <= run.items()]
+
+    def wait(self, dag, count, **wanted):
+        def done():
+            return len(found := self.runs(dag, state="success", **wanted)) >= count and found
+
+        return wait_for(done, f"{count} runs of {dag} with {wanted}", 600, pause=2)
+
+    def task(self, run, task, rest=""):
+        return self.api("GET", f"/dags/{run['dag_id']}/dagRuns/{run['dag_run_id']}/taskInstances/{task}{rest}")
+
+
+def test_backfills_sensors_and_the_page(rig):
+    rig.server.run("pgbench", "-i", "-q", "-I", "dtgp", rig.uris["source"])
+    rig.configure(tables=["pgbench_accounts", f'"{ODD}"'])
+    rig.sync(f'CREATE TABLE "{ODD}" (id int PRIMARY KEY)')
+    home, apply = rig.folder / "airflow", f"{rig.name}.apply_iceberg"
+    write_file(rig, home / "dags", DAGS)
+    env = environment(rig) | standalone.environment(home, home / "dags")
+    first_tick = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(minutes=1)
+
+    with standalone.Standalone(env) as airflow:
+        driver = Driver(airflow)
+        with rig.server.pgbench(rig.name, "-N", "-R", 5):
+            for dag in ("backlog", "wait", "changed"):
+                airflow.unpause(dag)
+            waiting = airflow.api("POST", "/dags/wait/dagRuns", logical_date=None)
+            wait_for(lambda: driver.task(waiting, "fresh")["state"] == "deferred", "deferral", 200, 1)
+            driver.wait("backlog", 1)
+            time.sleep(10)  # several more looks at the same backlog
+            assert len(driver.runs("backlog")) == 1
+
+            airflow.unpause("cdc")
+            driver.wait("wait", 1)
+            driver.wait("changed", 1)
+            last_tick = first_tick + timedelta(minutes=3)
+            driver.wait("cdc", 1, logical_date=f"{last_tick:%FT%TZ}")
+            touched = rig.query(
+                "SELECT aid FROM pgbench_history WHERE mtime AT TIME ZONE 'Asia/Kolkata' < %s", last_tick
+            )
+            keys = ", ".join(str(aid) for (aid,) in touched)
+            wait_for(lambda: _damage(rig, keys), "a moment between two commits", 120)
+
+            dates = {"from_date": (first_tick - timedelta(minutes=2)).isoformat(), "to_date": last_tick.isoformat()}
+            options = {"run_backwards": True, "reprocess_behavior": "completed", "max_active_runs": 2}
+            airflow.api("POST", "/backfills", dag_id="cdc", **dates, **options)
+            backfills = driver.wait("cdc", 6, run_type="backfill")
+        reports = [driver.task(run, apply, "/xcomEntries/return_value")["value"] for run in backfills]
+        assert [each["end"] for each in reports[:-1]] == [each["start"] for each in reports[1:]]
+        assert reports[0]["start"] == reports[0]["end"]
+        assert reports[-1]["tables"]["public.pgbench_accounts"]["repaired"]
+        assert any(run["start_date"] > backfills[-1]["start_date"] for run in driver.runs("cdc", run_type="scheduled"))
+
+        cleared = backfills[-1]
+        tries = driver.task(cleared, apply)["try_number"]
+        airflow.api("POST", "/dags/cdc/clearTaskInstances", dry_run=False, only_failed=False, dag_run_id=cleared["dag_run_id"], task_ids=[apply])
+        wait_for(lambda: driver.task(cleared, apply)["try_number"] > tries, "the next try", 300, 1)
+        driver.wait("cdc", 6, run_type="backfill")
+        assert driver.task(cleared, apply, "/xcomEntries/return_value")["value"]["end"] == reports[-1]["end"]
+        last = airflow.api("POST", "/dags/cdc/dagRuns", logical_date=None)
+        driver.wait("cdc", 1, dag_run_id=last["dag_run_id"])
+        rig.assert_equal("pgbench_accounts")
+
+        link = driver.task(last, apply, "/links")["extra_links"]["Replication status"]
+        assert airflow.client.get("/pglogical/dags/cdc").status_code == 401
+        _look_at_the_page(airflow, link, rig.folder / "page.png")
+
+
+def _damage(rig, keys):
+    from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
+
+    # The file-system catalog needs its writers to take turns, this one included.
+    writer = IcebergWriter(rig.spark().newSession(), rig.pipeline.sinks[0], {})
+    with writer._locked(writer._table("public.pgbench_accounts")):
+        rig.tamper(
+            f"DELETE FROM pgbench_accounts WHERE aid IN ({keys}) AND aid % 2 = 0",
+            f"UPDATE pgbench_accounts SET abalance = -1 WHERE aid IN ({keys})",
+        )
+    return True
+
+
+def _look_at_the_page(airflow, link, picture):
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        context = browser.new_context(viewport={"width": 1500, "height": 1000})
+        context.add_cookies([{"name": "_token", "value": airflow.token, "url": airflow.url}])
+        page, requested = context.new_page(), []
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(airflow.url + link)
+        frame = page.frame_locator("iframe")
+        frame.get_by_text(f'public."{ODD}"').wait_for(timeout=90_000)
+        assert (frame.locator("svg").count(), frame.locator("img").count()) == (2, 0)
+        assert frame.locator("circle").count() > 10
+        assert [url for url in requested if not url.startswith(airflow.url)] == []
+        page.screenshot(path=picture)
+        browser.close()

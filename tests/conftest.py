@@ -1,0 +1,71 @@
+"""One PostgreSQL server, one Spark session and one Airflow home serve all tests."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from dev import standalone, tools
+from dev.postgres import Server
+
+HOME = Path(tempfile.mkdtemp(prefix="pglogical-airflow-"))
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+for name in [name for name in os.environ if name.startswith("AIRFLOW")]:
+    del os.environ[name]
+os.environ |= standalone.environment(HOME, HOME / "dags") | {
+    "SPARK_LOCAL_IP": "127.0.0.1",
+    "PYSPARK_PYTHON": sys.executable,
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server(tools.pglogical_bin(), shared_preload_libraries="pglogical") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from tests.support.spark import start_session
+
+    session = start_session(HOME)
+    yield session
+    session.stop()
+
+
+@pytest.fixture
+def make_rig(request, tmp_path):
+    from tests.support.rig import Rig
+
+    with contextlib.ExitStack() as stack:
+
+        def make(server=None, **options):
+            server = server or request.getfixturevalue("server")
+            folder = Path(tempfile.mkdtemp(dir=tmp_path))
+            rig = Rig(server, folder, lambda: request.getfixturevalue("spark"), **options)
+            return stack.enter_context(contextlib.closing(rig))
+
+        yield make
+
+
+@pytest.fixture
+def rig(make_rig):
+    """A pipeline into Iceberg, on an empty database."""
+    return make_rig()
+
+
+@pytest.fixture(params=["iceberg", "postgres"])
+def any_sink(request, make_rig):
+    return make_rig(sinks=[request.param])
+
+
+@pytest.fixture
+def both(make_rig):
+    return make_rig(sinks=["iceberg", "postgres"])

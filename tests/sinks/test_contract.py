@@ -1,0 +1,162 @@
+"""What every sink promises."""
+
+import pytest
+
+from airflow_provider_pglogical import PglogicalError, Table
+from airflow_provider_pglogical.jobs.apply import Apply
+from airflow_provider_pglogical.steps import apply, slot, verify
+from airflow_provider_pglogical.steps.ranges import Request
+
+TOASTED = """
+    CREATE TABLE t (id int PRIMARY KEY, n int, big text);
+    ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
+    INSERT INTO t SELECT g, 0, repeat(g::text, 5000) FROM generate_series(1, 9) g;
+"""
+SWAP = """
+    BEGIN;
+    UPDATE t SET id = 99 WHERE id = 1; UPDATE t SET id = 1 WHERE id = 2;
+    UPDATE t SET id = 2 WHERE id = 99;
+    COMMIT;
+"""
+
+
+def forget_receipts(rig):
+    rig.log.store.delete_folder("receipts")
+
+
+def test_applying_any_range_twice_changes_nothing(any_sink):
+    rig = any_sink
+    rig.sync(TOASTED)
+    ranges = [rig.capture(script) for script in (SWAP, "UPDATE t SET n = 1 WHERE id < 4")]
+    for each in ranges:
+        assert rig.apply(start=each.start.lsn, end=each.end.lsn).tables["public.t"].updates == 3
+    jobs = rig.launcher.jobs
+    for each in ranges:
+        assert rig.apply(start=each.start.lsn, end=each.end.lsn).tables == {}
+    assert rig.launcher.jobs == jobs
+    for each in ranges:  # as after a kill between the commit and the receipt
+        forget_receipts(rig)
+        assert rig.apply(start=each.start.lsn, end=each.end.lsn).tables == {}
+    rig.assert_equal()
+
+
+def test_a_range_may_end_inside_a_segment_and_come_in_batches(any_sink):
+    rig = any_sink
+    rig.sync(TOASTED)
+    rig.sql("UPDATE t SET n = 1")
+    middle = rig.lsn()
+    rig.capture("UPDATE t SET n = 2 WHERE id = 1")
+    assert rig.apply(end=middle).tables["public.t"].updates == 9
+    rig.capture(SWAP)
+    rig.capture("DELETE FROM t WHERE id = 5")
+    report = apply.apply(rig.runtime, rig.pipeline.sinks[0], Request(), max_batch_bytes=1)
+    assert (report.tables["public.t"].updates, report.tables["public.t"].deletes) == (4, 1)
+    rig.assert_equal()
+
+
+def test_a_job_that_loses_a_race_goes_on_from_the_new_watermark(any_sink, monkeypatch):
+    rig = any_sink
+    rig.sync(TOASTED)
+    first = rig.capture(SWAP)
+    rig.capture("UPDATE t SET n = 7 WHERE id = 1")
+    commit = Apply._commit
+
+    def overtaken(self, plans):
+        monkeypatch.setattr(Apply, "_commit", commit)
+        rig.apply(end=first.end.lsn)
+        commit(self, plans)
+
+    monkeypatch.setattr(Apply, "_commit", overtaken)
+    assert rig.apply().tables["public.t"].updates == 1
+    rig.assert_equal()
+
+
+def test_repair_takes_touched_keys_from_the_log_and_verify_finds_the_rest(any_sink):
+    rig = any_sink
+    rig.sync(TOASTED)
+    span = rig.capture("UPDATE t SET n = 1 WHERE id <= 4; INSERT INTO t VALUES (10, 0, 'new')")
+    rig.check("DELETE FROM t WHERE id = 4; UPDATE t SET n = 2 WHERE id = 3")
+    rig.tamper(
+        "UPDATE t SET big = 'damaged', n = -1 WHERE id IN (1, 3, 8)",
+        "DELETE FROM t WHERE id IN (2, 9, 10)",
+        "INSERT INTO t (id, n) VALUES (4, 1), (77, 0)",
+    )
+
+    report = rig.apply(start=span.start.lsn, end=span.end.lsn, repair=True).tables["public.t"]
+    assert (report.repaired, report.loaded) == (5, False)
+
+    (reports,) = verify.verify(rig.runtime).values()
+    found = reports.tables["public.t"]
+    keys = [
+        [key.replace('"', "") for key in each.examples]
+        for each in (found.missing, found.extra, found.differing)
+    ]
+    assert keys == [["{id:9}"], ["{id:77}"], ["{id:8}"]]
+
+    assert rig.apply(repair=True).tables["public.t"].loaded
+    rig.assert_equal()
+    assert verify.findings(verify.verify(rig.runtime)) == {}
+
+
+def test_a_missing_row_or_table_is_loaded_again_from_the_log(any_sink):
+    rig = any_sink
+    rig.sync(TOASTED)
+    rig.tamper("DELETE FROM t WHERE id = 1")
+    assert rig.check("UPDATE t SET n = 1")["public.t"].loaded
+    rig.tamper("DROP TABLE t")
+    assert rig.check("UPDATE t SET n = 2")["public.t"].loaded
+
+
+def test_a_sink_added_later_is_filled_without_the_source(any_sink):
+    rig, sinks = any_sink, any_sink.pipeline.sinks
+    rig.configure(sinks=[])
+    rig.sync(TOASTED)
+    rig.sync(SWAP + "UPDATE t SET n = 1; DELETE FROM t WHERE id = 9")
+    rig.configure(sinks=sinks)
+    del rig.uris["source"]
+    assert rig.apply().tables["public.t"].loaded
+    rig.assert_equal()
+
+
+def test_a_damaged_file_stops_its_table_alone_and_before_any_change(any_sink):
+    rig = any_sink
+    rig.sync("CREATE TABLE good (id int PRIMARY KEY); CREATE TABLE bad (id int PRIMARY KEY)")
+    rig.capture("INSERT INTO bad VALUES (1)")
+    extent = rig.log.head().tables["public.bad"].chunks[0].extent
+    file = rig.folder / "log" / extent.file
+    intact = file.read_bytes()
+    file.write_bytes(intact[:-20] + b"!" + intact[-19:])
+    with pytest.raises(PglogicalError, match=r"public\.bad in \w+: .* cut short or altered"):
+        rig.sync("INSERT INTO good VALUES (1)")
+    rig.assert_equal("good")
+    rig.assert_equal("bad", where="false")
+    assert rig.states() == {"public.bad": "stopped", "public.good": "current"}
+    file.write_bytes(intact)
+    rig.check()
+    assert set(rig.states().values()) == {"current"}
+
+
+def test_a_table_belongs_to_one_pipeline(any_sink):
+    rig, first = any_sink, any_sink.pipeline
+    rig.sync(TOASTED)
+    rig.configure(name=f"{rig.name}_rival", log_uri=str(rig.folder / "rival"))
+    with pytest.raises(PglogicalError, match="for another pipeline"):
+        rig.sync()
+    rig.pipeline = first
+    slot.drop(rig.runtime)
+    rig.check("DELETE FROM t WHERE id = 1")
+
+
+def test_renamed_tables_and_excluded_columns(both):
+    table = Table("t", sink_name='"Raw Data"."a/../b"', exclude_columns=["ssn"])
+    both.configure(tables=[table])
+    both.sync(
+        "CREATE TABLE t (id int PRIMARY KEY, ssn text, token text); INSERT INTO t VALUES (1, 'x')"
+    )
+    both.sync("INSERT INTO t VALUES (2, 'x', 'y')")
+    both.assert_equal(there=("Raw Data", "a/../b"), names=["id", "token"])
+    assert [change["new"] for change in both.changes()] == [{"id": "2", "token": "y"}]
+    assert [c.name for c in both.log.head().tables["public.t"].definition.columns] == [
+        "id",
+        "token",
+    ]

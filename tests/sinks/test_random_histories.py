@@ -1,0 +1,102 @@
+"""Random histories on a real server, with window and range edges anywhere."""
+
+import contextlib
+import itertools
+import random
+
+import psycopg
+import pytest
+
+from airflow_provider_pglogical import PgOutput
+from airflow_provider_pglogical.protocol.lsn import LSN
+
+TABLES = {
+    "plain": "(id int PRIMARY KEY, k int NOT NULL, n int, big text, d date[])",
+    "pair": "(id int, k int, n int, big text, d date[], PRIMARY KEY (k, id))",
+    "whole": "(id int PRIMARY KEY, k int NOT NULL, n int, big text, d date[])",
+    "keyless": "(id int, k int, n int, big text, d date[])",
+    "parted": "(id int PRIMARY KEY, k int, n int, big text, d date[]) PARTITION BY RANGE (id)",
+}
+SET_UP = """
+    ALTER TABLE whole REPLICA IDENTITY FULL; ALTER TABLE keyless REPLICA IDENTITY FULL;
+    CREATE TABLE low PARTITION OF parted FOR VALUES FROM (MINVALUE) TO (6);
+    CREATE TABLE high (d date[], big text, n int, k int, id int NOT NULL);
+    ALTER TABLE high ALTER big SET STORAGE EXTERNAL, ALTER d SET STORAGE EXTERNAL;
+    ALTER TABLE parted ATTACH PARTITION high DEFAULT;
+"""
+EXTRA = "xyz"
+
+
+class History:
+    def __init__(self, seed):
+        self.chance, self.serial = random.Random(seed), itertools.count()
+
+    def statement(self, table):
+        pick, number = self.chance.choice, next(self.serial)
+        a, b, extra = self.chance.randrange(12), self.chance.randrange(12), pick(EXTRA)
+        big = pick(["NULL", "'small'", f"repeat('{number} ', 1500)"])
+        days = pick(
+            ["NULL", "'{2020-01-01}'", f"array_fill('infinity'::date, ARRAY[{700 + number}])"]
+        )
+        data = [
+            f"INSERT INTO {table} (id, k, n, big, d) VALUES ({a}, {b % 2}, 0, {big}, {days})",
+            f"INSERT INTO {table} (id, k, n, big) VALUES ({a}, 0, 0, {big}), ({b}, 0, 0, {big})",
+            f"UPDATE {table} SET n = {number} WHERE id BETWEEN {a} AND {b}",
+            f"UPDATE {table} SET big = {big}, d = {days} WHERE id = {a}",
+            f"UPDATE {table} SET id = {b} WHERE id = {a}",
+            f"UPDATE {table} SET id = -1 WHERE id = {a}; UPDATE {table} SET id = {a} WHERE id = {b};"
+            f"UPDATE {table} SET id = {b} WHERE id = -1",
+            f"UPDATE {table} SET {extra} = {number} WHERE id <= {a}",
+            f"DELETE FROM {table} WHERE (tableoid, ctid) IN"
+            f" (SELECT tableoid, ctid FROM {table} WHERE id = {a} LIMIT 1)",
+        ]
+        mild = [
+            f"ALTER TABLE {table} ADD {extra} int",
+            f"ALTER TABLE {table} ADD {extra} int DEFAULT {number}",
+            f"ALTER TABLE {table} ADD {extra} date DEFAULT 'infinity'",
+            f"ALTER TABLE {table} DROP {extra}",
+            f"ALTER TABLE {table} RENAME {extra} TO {pick(EXTRA)}",
+        ]
+        harsh = [
+            f"TRUNCATE {table}",
+            f"TRUNCATE {pick([table, 'low'])}",
+            f"ALTER TABLE {table} ALTER {extra} TYPE bigint USING {extra} + 1",
+            f"ALTER TABLE {table} ADD {extra} int DEFAULT (random() * 9)::int",
+        ]
+        return pick(self.chance.choices([data, mild, harsh], [100, 8, 0.7])[0])
+
+    def transaction(self, connection):
+        with connection.transaction(force_rollback=self.chance.random() < 0.1):
+            for _ in range(self.chance.randint(1, 8)):
+                statement = self.statement(self.chance.choice(list(TABLES)))
+                # A statement that cannot run is a savepoint that is rolled back.
+                with (
+                    contextlib.suppress(psycopg.IntegrityError, psycopg.ProgrammingError),
+                    connection.transaction(force_rollback=self.chance.random() < 0.1),
+                ):
+                    connection.execute(statement)
+
+
+@pytest.mark.parametrize(
+    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 9))]
+)
+def test_both_sinks_equal_the_source(make_rig, seed):
+    history = History(seed)
+    chance = history.chance
+    plugin, transport = PgOutput(streaming=seed % 2 == 0), chance.choice(["sql", "stream"])
+    rig = make_rig(sinks=["postgres", "iceberg"], plugin=plugin, transport=transport)
+    for name, columns in TABLES.items():
+        external = "ALTER big SET STORAGE EXTERNAL, ALTER d SET STORAGE EXTERNAL"
+        rig.sql(f"CREATE TABLE {name} {columns}; ALTER TABLE {name} {external}")
+    rig.start(f"{SET_UP} ALTER DATABASE {rig.name} SET logical_decoding_work_mem = '64kB';")
+    with rig.connect(prepare_threshold=None) as connection:
+        for step in range(4):
+            start = rig.log.head().end.lsn
+            for _ in range(40):
+                history.transaction(connection)
+                if chance.random() < 0.1:
+                    edge = LSN(chance.randint(rig.log.head().end.lsn, rig.lsn()))
+                    rig.capture(end_lsn=edge, max_changes=chance.choice([5, 50, None]))
+            if step % 2:
+                rig.apply(end=LSN(chance.randint(start, rig.log.head().end.lsn)))
+            rig.check()

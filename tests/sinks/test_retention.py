@@ -1,0 +1,146 @@
+"""Cuts, ranges and retention."""
+
+import threading
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from airflow_provider_pglogical import PglogicalError, PgOutput
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.log import bases, files
+from airflow_provider_pglogical.log.cuts import cut
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.spark.replay import Replay
+from airflow_provider_pglogical.steps import ranges, status
+from airflow_provider_pglogical.steps.maintain import maintain
+from airflow_provider_pglogical.steps.ranges import Request
+from tests.sinks.test_contract import SWAP, TOASTED
+
+AT_ONCE = timedelta(microseconds=1)
+
+
+def now():
+    return datetime.now(UTC)
+
+
+def test_a_cut_is_the_first_commit_at_or_after_its_time(rig):
+    rig.start(TOASTED)
+    times = []
+    for number in range(6):
+        times.append(now())
+        rig.sql(f"UPDATE t SET n = {number} WHERE id = 1")
+        if number == 3:
+            rig.capture(max_changes=5)
+    last = now()
+    assert cut(rig.log, last) is None
+    with pytest.raises(TransientError, match="No capture has begun since"):
+        ranges.resolve(rig.log, rig.pipeline.sinks[0], Request(end=last))
+    head = rig.capture().end
+    rig.capture("DELETE FROM t WHERE id = 1")
+    commits = [LSN.parse(change["commit_lsn"]) for change in rig.changes()]
+    assert [cut(rig.log, time).lsn for time in times] == commits[:6]
+    assert cut(rig.log, last) == head
+
+
+def test_a_run_keeps_its_range_on_every_try(rig):
+    rig.start(TOASTED)
+    for request in (
+        Request(run="dateless"),
+        Request(now(), now() + timedelta(days=1), run="future"),
+    ):
+        rig.capture()
+        first = ranges.resolve(rig.log, rig.pipeline.sinks[0], request)
+        assert first.end == rig.log.head().end
+        rig.capture("UPDATE t SET n = n + 1")
+        assert ranges.resolve(rig.log, rig.pipeline.sinks[0], request) == first
+
+
+def test_retention_folds_and_prunes_but_not_what_a_sink_lacks(make_rig):
+    rig = make_rig(sinks=["postgres", "iceberg"], plugin=PgOutput(two_phase=True))
+    postgres, iceberg = rig.pipeline.sinks
+    long_ago = now()
+    rig.configure(sinks=[postgres])
+    rig.sync(f"""{TOASTED}
+        CREATE TABLE quiet AS SELECT 1 AS id; ALTER TABLE quiet REPLICA IDENTITY FULL;
+        CREATE TABLE gone (id int PRIMARY KEY);
+    """)
+    started = now()
+    rig.sync(f"{SWAP} ALTER TABLE t ADD x int DEFAULT 7; INSERT INTO gone VALUES (1)")
+    applied = now()
+    unapplied = rig.capture("""
+        DROP TABLE gone; DELETE FROM t WHERE id = 9;
+        BEGIN; UPDATE t SET n = 5 WHERE id = 1; PREPARE TRANSACTION 'late';
+    """)
+    rig.configure(retention=AT_ONCE)
+    assert maintain(rig.runtime).pruned_segments
+    kept = status.status(rig.runtime).log
+    assert kept.oldest == unapplied.start
+    assert kept.held_by.startswith("sink postgres, which has yet to apply public.t")
+
+    rig.sync()
+    assert rig.changes() == []
+    assert set(bases.newest(rig.log)) == {"public.t", "public.quiet"}
+    stored = {part.extent.file for base in bases.newest(rig.log).values() for part in base.parts}
+    stored |= {extent.file for each in rig.log.head().prepared for extent in each.extents}
+    assert set(rig.log.store.list("data")) == stored
+    assert len(rig.log.store.list("segments")) == 2
+
+    oldest = rig.log.head().reached.isoformat()
+    for request in ({"end": started}, {"start": long_ago, "repair": True}):
+        with pytest.raises(PglogicalError, match="the oldest date kept is") as caught:
+            rig.apply(**request)
+        assert oldest in str(caught.value)
+    assert rig.apply(start=applied).tables == {}
+    before = rig.apply(start=long_ago - timedelta(days=1), end=long_ago, repair=True)
+    assert (before.start, before.tables) == (before.end, {})
+
+    rig.configure(sinks=[postgres, iceberg])
+    rig.check("COMMIT PREPARED 'late'")
+
+
+def test_a_repair_reads_no_base_unless_a_value_is_unsent(rig, monkeypatch):
+    rig.sync(TOASTED)
+    span = rig.capture("UPDATE t SET n = 1, big = 'small' WHERE id < 3")
+    rig.sync()
+    rig.tamper("DELETE FROM t WHERE id < 3")
+    rig.log.store.delete_folder(files.folder(bases.newest(rig.log)["public.t"].attempt))
+    rig.apply(start=span.start.lsn, repair=True)
+    rig.assert_equal()
+
+
+def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch):
+    rig.sync(TOASTED)
+    rig.capture(SWAP)
+    hanging, release, changes = threading.Event(), threading.Event(), Replay.changes
+    monkeypatch.setattr(
+        Replay, "changes", lambda *a: (hanging.set(), release.wait(120), changes(*a))[-1]
+    )
+    stuck = threading.Thread(target=rig.apply)
+    stuck.start()
+    try:
+        assert hanging.wait(60)
+        for number in (1, 2):
+            rig.sql(f"UPDATE t SET n = {number}")
+            written = rig.lsn()
+            rig.capture()
+            assert rig.confirmed() >= written
+    finally:
+        release.set()
+        stuck.join(120)
+    rig.check()
+
+
+def test_an_idle_run_reads_no_more_as_the_log_grows(rig, monkeypatch):
+    rig.sync(TOASTED)
+    touched, get, listing = [], Store.get, Store.list
+    monkeypatch.setattr(Store, "get", lambda *a: (touched.append(a[1]), get(*a))[1])
+    monkeypatch.setattr(Store, "list", lambda *a: (touched.extend(found := listing(*a)), found)[1])
+    counts = []
+    for _ in range(2):
+        for _ in range(15):
+            rig.capture()
+        touched.clear()
+        rig.sync()
+        counts.append(len(touched))
+    assert counts[0] == counts[1]

@@ -1,0 +1,163 @@
+"""Checking the server, publishing, and dropping."""
+
+from datetime import timedelta
+
+import pytest
+
+from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.steps import slot
+from dev.postgres import Server
+
+TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text);"
+
+
+def created(rig):
+    query = """
+        SELECT pubname FROM pg_publication
+        UNION ALL SELECT slot_name FROM pg_replication_slots WHERE database = current_database()
+    """
+    return [name for (name,) in rig.query(query)] + sorted(rig.files())
+
+
+def published(rig):
+    return [name for (name,) in rig.query("SELECT tablename FROM pg_publication_tables ORDER BY 1")]
+
+
+def as_role(rig, attributes=""):
+    rig.sql(f"CREATE ROLE {rig.name} LOGIN {attributes}")
+    rig.uris["source"] = rig.server.uri(rig.name, rig.name)
+
+
+@pytest.mark.parametrize("plugin", [PgOutput(), PgLogical()], ids=["pgoutput", "pglogical"])
+def test_creating_twice_and_dropping(make_rig, plugin):
+    rig = make_rig(plugin=plugin)
+    rig.sql(TABLE)
+    assert slot.check(rig.runtime) == created(rig) == []
+    assert slot.create(rig.runtime) == slot.create(rig.runtime)
+    rig.start()
+    assert len(slot.droppable(rig.runtime)) == 3
+    assert slot.droppable(rig.runtime) == slot.drop(rig.runtime)
+    assert slot.drop(rig.runtime) == created(rig) == []
+    if isinstance(plugin, PgLogical):
+        assert rig.query("SELECT * FROM pglogical.node") == []
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("CREATE TABLE bad (a int)", "UPDATE and DELETE fail .* REPLICA IDENTITY FULL;"),
+        ("CREATE TABLE bad (a int PRIMARY KEY DEFERRABLE)", "no replica identity"),
+        ("CREATE UNLOGGED TABLE bad (a int PRIMARY KEY)", "unlogged"),
+        ("CREATE VIEW bad AS SELECT 1", "It is a view"),
+        ('CREATE TABLE "Bad" (a int PRIMARY KEY)', "no such table"),
+        (
+            """CREATE TABLE bad (a int, b int) PARTITION BY LIST (a);
+               CREATE TABLE leaf PARTITION OF bad (PRIMARY KEY (b)) DEFAULT""",
+            "no key of the whole table",
+        ),
+    ],
+)
+def test_a_table_that_cannot_be_followed_is_refused_before_anything_exists(rig, script, message):
+    rig.sql(TABLE + script)
+    rig.configure(tables=["t", "bad"])
+    with pytest.raises(PglogicalError, match=f"public.bad: .*{message}") as caught:
+        slot.create(rig.runtime)
+    assert not isinstance(caught.value, TransientError)
+    assert created(rig) == []
+
+
+def test_a_running_pipeline_goes_on_without_a_new_table_that_it_must_refuse(rig):
+    rig.start(TABLE)
+    rig.sql(
+        "CREATE TABLE bad (a int); CREATE TABLE good (a int PRIMARY KEY); INSERT INTO t VALUES (1)"
+    )
+    with pytest.raises(PglogicalError, match=r"^public\.bad: .*no replica identity"):
+        rig.sync()
+    rig.assert_equal("t", "good")
+    assert published(rig) == ["good", "t"]
+    rig.configure(exclude_tables=["bad", "good"])
+    rig.sync()
+    assert published(rig) == ["t"]
+
+
+def test_two_tables_cannot_land_on_one_name(rig):
+    rig.sql(TABLE + "CREATE TABLE u (id int PRIMARY KEY)")
+    rig.configure(tables=["t", Table("u", sink_name="t")])
+    with pytest.raises(
+        PglogicalError, match=r"public\.t and public\.u would all land on public\.t"
+    ):
+        slot.create(rig.runtime)
+
+
+def test_check_lists_every_problem_and_its_sql_mends_them(rig):
+    rig.sql(TABLE + "CREATE TABLE u (id int PRIMARY KEY); ALTER TABLE u ENABLE ROW LEVEL SECURITY")
+    as_role(rig)
+    rig.sql(f"GRANT SELECT ON u TO {rig.name}; INSERT INTO u VALUES (1)")
+    problems = slot.check(rig.runtime)
+    assert len(problems) == 4
+    rig.sql("".join(problem.partition("Have a DBA run: ")[2] for problem in problems))
+    assert slot.check(rig.runtime) == []
+    rig.sql(f"""
+        ALTER ROLE {rig.name} SET statement_timeout = '20ms';
+        ALTER ROLE {rig.name} SET idle_in_transaction_session_timeout = '1ms';
+        ALTER ROLE {rig.name} SET default_transaction_read_only = on;
+    """)
+    rig.start()
+    rig.check("INSERT INTO t SELECT generate_series(1, 50000)")
+    assert not any("publication" in thing for thing in slot.drop(rig.runtime))
+    assert published(rig) == ["t", "u"]
+
+
+def test_a_server_without_logical_wal_or_free_slots(make_rig):
+    with Server(wal_level="replica", max_replication_slots=1) as server:
+        rig = make_rig(server)
+        rig.sql(TABLE)
+        with pytest.raises(PglogicalError, match=r"(?s)SET wal_level = logical;.*slots = 4;"):
+            slot.create(rig.runtime)
+        assert created(rig) == []
+
+
+def test_a_wrong_database_is_final_and_a_server_that_is_down_is_not(rig):
+    rig.uris["source"] = rig.server.uri("nowhere")
+    with pytest.raises(PglogicalError, match=r"'source': .*does not exist") as caught:
+        slot.create(rig.runtime)
+    assert not isinstance(caught.value, TransientError)
+    with Server() as stopped:
+        rig.uris["source"] = stopped.uri()
+        stopped.stop()
+        with pytest.raises(TransientError, match="that the server is up"):
+            slot.create(rig.runtime)
+
+
+def test_a_slot_is_only_adopted_on_purpose_and_a_log_never(rig):
+    rig.sql(f"{TABLE} CREATE PUBLICATION {rig.name} FOR TABLE t;")
+    rig.sql(f"SELECT pg_create_logical_replication_slot('{rig.name}', 'pgoutput')")
+    with pytest.raises(PglogicalError, match=r"someone else's.*adopt_slot=True"):
+        slot.create(rig.runtime)
+    rig.configure(adopt_slot=True)
+    rig.start("INSERT INTO t VALUES (1)")
+    assert len(rig.changes()) == 1
+    ours = rig.pipeline
+    rig.configure(name="other")
+    with pytest.raises(PglogicalError, match="belongs to the pipeline"):
+        slot.drop(rig.runtime)
+    rig.pipeline = ours
+    slot.drop(rig.runtime)
+    assert created(rig) == [rig.name, rig.name]
+
+
+def test_a_publication_that_leaves_out_changes_is_refused(rig):
+    rig.sql(f"{TABLE} CREATE PUBLICATION {rig.name} FOR TABLE t WITH (publish = 'insert')")
+    with pytest.raises(PglogicalError, match="leaves out some kinds of change"):
+        slot.create(rig.runtime)
+
+
+def test_an_open_transaction_times_a_snapshot_out_and_is_named(rig):
+    rig.start(TABLE)
+    rig.configure(snapshot_lock_timeout=timedelta(milliseconds=200))
+    with rig.connect(autocommit=False, application_name="nightly") as writer:
+        writer.execute("INSERT INTO t VALUES (1)")
+        with pytest.raises(TransientError, match=f"pid {writer.info.backend_pid} .*'nightly'"):
+            rig.snapshot("t")
+    assert rig.snapshot("t").rows == {"public.t": 1}

@@ -1,0 +1,101 @@
+"""Bases under writes and under DDL."""
+
+import threading
+
+import pytest
+
+from airflow_provider_pglogical.source import snapshot
+from airflow_provider_pglogical.steps import verify
+from dev.process import wait_for
+
+TABLE = """
+    CREATE TABLE t (id int PRIMARY KEY, a text, b text);
+    INSERT INTO t SELECT g, 'a', 'b' FROM generate_series(1, 2000) g;
+    DELETE FROM t WHERE id % 3 = 0;
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_ranges(monkeypatch):
+    monkeypatch.setattr(snapshot, "RANGE_BYTES", 64 << 10)
+
+
+@pytest.fixture
+def before_second_range(monkeypatch):
+    def arrange(action):
+        copy, calls = snapshot.Copying.copy, []
+
+        def interrupted(*arguments):
+            calls.append(None)
+            if len(calls) == 2:
+                action()
+            return copy(*arguments)
+
+        monkeypatch.setattr(snapshot.Copying, "copy", interrupted)
+
+    return arrange
+
+
+def test_pgbench_during_the_snapshot_and_several_windows(both, monkeypatch):
+    monkeypatch.setattr(snapshot, "RANGE_BYTES", 1 << 20)
+    rig = both
+    rig.server.run("pgbench", "-i", "-q", rig.uris["source"])
+    rig.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")
+    with rig.server.pgbench(rig.name, "-c", 3, "-R", 150):
+        wait_for(lambda: rig.value("SELECT count(*) FROM pgbench_history"), "pgbench")
+        assert rig.sync()["public.pgbench_accounts"].loaded
+        for _ in range(2):
+            assert rig.sync()["public.pgbench_accounts"].updates
+        reports = verify.verify(rig.runtime, tables=["pgbench_tellers", "pgbench_history"])
+        assert verify.findings(reports) == {}
+        assert [report.tables["public.pgbench_tellers"].rows for report in reports.values()] == [
+            10,
+            10,
+        ]
+    rig.check()
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        "VACUUM FULL t",
+        "TRUNCATE t; INSERT INTO t VALUES (1)",
+        "ALTER TABLE t RENAME a TO c; ALTER TABLE t RENAME b TO a; ALTER TABLE t RENAME c TO b",
+        "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old INCLUDING ALL); DROP TABLE old",
+    ],
+    ids=["vacuum-full", "truncate", "swapped-names", "swapped-table"],
+)
+def test_ddl_between_two_ranges_is_not_held_up_and_the_base_is_retaken(
+    make_rig, before_second_range, ddl
+):
+    rig = make_rig(sinks=["postgres"], snapshot_connections=1)
+    before_second_range(lambda: rig.sql(f"SET lock_timeout = '5s'; {ddl}"))
+    rig.check(TABLE)
+
+
+def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_second_range):
+    started, release = threading.Event(), threading.Event()
+    before_second_range(lambda: (started.set(), release.wait(120)))
+    first = threading.Thread(target=rig.start, args=[TABLE])
+    first.start()
+    try:
+        assert started.wait(60)
+        for number in (1, 2):
+            rig.sql(f"UPDATE t SET a = '{number}' WHERE id < 9")
+            written = rig.lsn()
+            assert rig.sync() == {}
+            assert rig.confirmed() >= written
+            assert rig.snapshot().under_way == ["public.t"]
+            assert rig.states() == {"public.t": "waiting"}
+        assert rig.value("SELECT count(*) FROM pg_replication_slots WHERE temporary") == 0
+    finally:
+        release.set()
+        first.join(120)
+    rig.check()
+
+
+def test_executors_copy_the_ranges_where_spark_has_other_machines(rig):
+    rig.launcher.remote = True
+    rig.start(TABLE)
+    assert rig.launcher.jobs == 1
+    rig.check()

@@ -1,0 +1,38 @@
+"""Jobs run in the tests' own Spark session, which spares each a JVM's start."""
+
+from pyspark.sql import SparkSession
+
+from airflow_provider_pglogical import IcebergSink
+from airflow_provider_pglogical.hooks import packaging
+from airflow_provider_pglogical.jobs import main
+
+
+def start_session(folder):
+    needs = packaging.needs(IcebergSink(warehouse="/lake"), packages=True)
+    conf = needs.conf | {
+        "spark.jars.packages": ",".join(needs.packages),
+        "spark.driver.memory": "3g",
+        "spark.driver.host": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.log.level": "ERROR",
+        "spark.sql.warehouse.dir": str(folder / "warehouse"),
+    }
+    return SparkSession.builder.master("local[2]").config(map=conf).getOrCreate()
+
+
+class InProcess:
+    remote = False
+
+    def __init__(self, spark):
+        self._spark, self.jobs = spark, 0
+
+    def check(self):
+        pass
+
+    def kill(self):
+        pass
+
+    def launch(self, job_uri, secrets, sink):
+        self.jobs += 1
+        main.run(self._spark().newSession(), job_uri, secrets)

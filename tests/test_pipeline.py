@@ -1,0 +1,74 @@
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+
+from airflow_provider_pglogical import IcebergSink, PglogicalError, Pipeline, Table
+from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.steps.ranges import parse_edge
+from dev.standalone import DAGS
+
+GOOD = {"name": "shop", "conn_id": "db", "tables": ["orders"], "log_uri": "/log"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"name": "Shop-1"}, "lower-case letters"),
+        ({"slot_name": "x'; --"}, "slot_name is"),
+        ({"log_uri": "/log/{{ ds }}"}, "not templated"),
+        ({"log_uri": "log"}, "absolute path"),
+        ({"log_uri": "s3://key:secret@bucket/log"}, "holds a password"),
+        ({"tables": "orders"}, "must be a list"),
+        ({"tables": []}, "tables is empty"),
+        ({"tables": ["a.b.c"]}, "not a table name"),
+        ({"tables": ["*"]}, "not a table name"),
+        ({"tables": ["orders", "Public.ORDERS"]}, "twice"),
+        ({"sinks": [IcebergSink(warehouse="/a"), IcebergSink(warehouse="/b")]}, "its own name"),
+        ({"transport": "fast"}, "must be one of"),
+        ({"retention": 7}, "a timedelta"),
+        ({"retention": timedelta(0)}, "longer than zero"),
+    ],
+)
+def test_a_bad_pipeline_is_refused_when_declared(change, message):
+    with pytest.raises(PglogicalError, match=message):
+        Pipeline(**GOOD | change)
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (IcebergSink, "needs a warehouse"),
+        (lambda: IcebergSink(warehouse="s3://lake"), "safe on local paths only"),
+        (lambda: IcebergSink(catalog={"type": "rest", "token": "x"}), "holds a secret"),
+        (lambda: Table("t", column_types={"a": "decimal(39,1)"}), "not a type"),
+        (lambda: Table("s.*", sink_name="s.t"), "cannot be renamed"),
+        (lambda: LSN.parse("16B3748"), "not an LSN"),
+        (lambda: parse_edge("yesterday"), "neither an LSN nor a time"),
+    ],
+)
+def test_other_bad_arguments(declare, message):
+    with pytest.raises(PglogicalError, match=message):
+        declare()
+
+
+@pytest.mark.parametrize(
+    "text", ["Orders", ' Billing . "Line ""Items""" ', '"a.b"."*"', "ÉTÉ.倉庫", "a$1", '"{{ ds }}"']
+)
+def test_names_are_read_as_postgresql_reads_them(server, text):
+    name = TableName.parse(text)
+    assert ["public", *server.query("SELECT parse_ident(%s)", text)[0][0]][-2:] == list(name)
+    assert TableName.parse(str(name)) == TableName.parse(name.sql) == name
+
+
+def test_parsing_dags_imports_neither_spark_nor_arrow():
+    script = """
+import glob, runpy, sys
+for file in glob.glob("*.py"):
+    runpy.run_path(file)
+print("loaded:", sorted({"pyspark", "pyarrow", "obstore"} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=DAGS, capture_output=True, text=True)
+    assert "loaded: []" in done.stdout, done.stderr
