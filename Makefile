@@ -4,13 +4,19 @@ export PATH := $(BIN):$(PATH)
 READY := .venv/.ready
 RUN := $(BIN)/python -m dev.tools
 
-.PHONY: test test-slow lint demo demo-ui
+.PHONY: test test-slow soak bench lint demo demo-ui
 
 test: $(READY)
-	$(RUN) --with pglogical -- pytest $(ARGS)
+	$(RUN) --with pglogical --with jars -- pytest $(ARGS)
 
 test-slow: $(READY)
-	$(RUN) --with pglogical --with chromium -- pytest -m slow $(ARGS)
+	$(RUN) --with pglogical --with jars --with chromium -- pytest -m slow $(ARGS)
+
+soak: $(READY)
+	$(RUN) -- python -m tests.soak $(ARGS)
+
+bench: $(READY)
+	$(RUN) -- python -m benchmarks.steps $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _MODULES = {
-    "pipeline": "IcebergSink PgLogical PgOutput Pipeline PostgresSink SparkOptions Table",
+    "pipeline": "DeltaSink IcebergSink PgLogical PgOutput Pipeline PostgresSink SparkOptions Table",
     "errors": "PglogicalError",
     "operators.group": "ReplicationTaskGroup",
     "operators.source": (

@@ -103,9 +103,11 @@ class PgLogical:
 @dataclass(frozen=True, kw_only=True)
 class _Sink:
     name: str
+    mode: Literal["mirror", "changelog"] = "mirror"
 
     def __post_init__(self) -> None:
         _name("A sink's name", self.name)
+        _choice("mode", self.mode, "mirror", "changelog")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +148,17 @@ class IcebergSink(_Sink):
         )
 
     @property
+    def object_stores(self) -> set[str]:
+        """Which clouds' storage its properties point to: aws, gcp, azure."""
+        text = " ".join(f"{key}={value}" for key, value in self.properties.items())
+        signs = {
+            "aws": r"s3a?://|\bs3\.|\.aws\.|=glue",
+            "gcp": r"gs://|\.gcp\.",
+            "azure": r"abfss?://|\.azure\.",
+        }
+        return {cloud for cloud, sign in signs.items() if re.search(sign, text)}
+
+    @property
     def file_system(self) -> bool:
         properties = self.properties
         return properties.get("type") == "hadoop" or properties.get("catalog-impl", "").endswith(
@@ -162,7 +175,20 @@ class PostgresSink(_Sink):
     kind: str = field(default="postgres", init=False, repr=False)
 
 
-Sink = IcebergSink | PostgresSink
+@dataclass(frozen=True, kw_only=True)
+class DeltaSink(_Sink):
+    """Delta Lake tables in folders below `warehouse`."""
+
+    warehouse: str
+    name: str = "delta"
+    kind: str = field(default="delta", init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "warehouse", _uri("warehouse", self.warehouse))
+
+
+Sink = IcebergSink | PostgresSink | DeltaSink
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,11 +217,13 @@ class Pipeline:
     plugin: PgOutput | PgLogical = field(default_factory=PgOutput)
     slot_name: str | None = None
     adopt_slot: bool = False
+    failover: bool = False
     transport: Literal["auto", "sql", "stream"] = "auto"
     storage_conn_id: str | None = None
     spark_conn_id: str | None = None
     spark: SparkOptions = field(default_factory=SparkOptions)
     retention: timedelta = timedelta(days=7)
+    compact_every: int | None = 24
     snapshot_connections: int = 4
     snapshot_lock_timeout: timedelta = timedelta(minutes=5)
     auto_resnapshot: bool = True
@@ -219,7 +247,7 @@ class Pipeline:
         for text in self.exclude_tables:
             TablePattern.parse(text)
         for sink in self.sinks:
-            _instance("A sink", sink, _Sink, "IcebergSink(...) or PostgresSink(...)")
+            _instance("A sink", sink, _Sink, "an IcebergSink, a PostgresSink or a DeltaSink")
         _unique("sink", [sink.name for sink in self.sinks], "Give each its own name=.")
 
     @property

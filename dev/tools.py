@@ -10,7 +10,7 @@ from pathlib import Path
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks import packaging
-from airflow_provider_pglogical.pipeline import IcebergSink
+from airflow_provider_pglogical.pipeline import DeltaSink, IcebergSink
 
 ROOT = os.geteuid() == 0
 # PostgreSQL does not run as root, so root's tools must lie where another user can read them.
@@ -126,16 +126,26 @@ def _output(*command):
     return subprocess.check_output(command, text=True).strip()
 
 
+def ensure_all_jars():
+    ensure_jars(
+        IcebergSink(warehouse="s3://lake", catalog={"type": "jdbc", "uri": "jdbc:postgresql:"})
+    )
+    ensure_jars(DeltaSink(warehouse="/lake"))
+
+
+EXTRAS = {"pglogical": pglogical_bin, "jars": ensure_all_jars, "chromium": ensure_chromium}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--with", dest="extras", action="append", choices=["pglogical", "chromium"])
+    parser.add_argument("--with", dest="extras", action="append", choices=EXTRAS)
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
     ensure_java()
     ensure_jars(IcebergSink(warehouse="/lake"))
     postgres_bin()
     for extra in args.extras or ():
-        {"pglogical": pglogical_bin, "chromium": ensure_chromium}[extra]()
+        EXTRAS[extra]()
     os.execvp(args.command[0], args.command)
 
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -40,6 +41,11 @@ def spark():
     session.stop()
 
 
+@pytest.fixture(scope="session")
+def metadata_database():
+    subprocess.run(["airflow", "db", "migrate"], check=True, capture_output=True, timeout=300)
+
+
 @pytest.fixture
 def make_rig(request, tmp_path):
     from tests.support.rig import Rig
@@ -61,7 +67,7 @@ def rig(make_rig):
     return make_rig()
 
 
-@pytest.fixture(params=["iceberg", "postgres"])
+@pytest.fixture(params=["iceberg", "postgres", pytest.param("delta", marks=pytest.mark.slow)])
 def any_sink(request, make_rig):
     return make_rig(sinks=[request.param])
 

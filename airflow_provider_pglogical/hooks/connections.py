@@ -75,7 +75,11 @@ class AirflowConnections:
         return _masked({key: value for key, value in options.items() if value})
 
     def properties(self, conn_id: str) -> dict[str, str]:
-        return _masked({key: str(value) for key, value in self.get(conn_id).extra_dejson.items()})
+        """A `postgres` connection is a JDBC catalog's login; any other has them in its extra."""
+        found = self.get(conn_id)
+        login = {"jdbc.user": found.login, "jdbc.password": found.password}
+        given = login if found.conn_type == "postgres" else found.extra_dejson
+        return _masked({key: str(value) for key, value in given.items() if value is not None})
 
 
 def _masked(options: dict[str, Any]) -> dict[str, Any]:

@@ -12,25 +12,40 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.pipeline import IcebergSink, Sink
+from airflow_provider_pglogical.pipeline import DeltaSink, IcebergSink, Sink
 
 PACKAGE = Path(__file__).parents[1]
 MAIN = PACKAGE / "jobs" / "main.py"
-SPARK, ICEBERG = "4.1", "1.12.0"
+SPARK, ICEBERG, DELTA = "4.1", "1.12.0", "4.4.1"
+POSTGRES_JDBC = "org.postgresql:postgresql:42.7.15"
+EXTENSIONS = "spark.sql.extensions"
 
 
 @dataclass(frozen=True)
 class Needs:
     packages: list[str] = field(default_factory=list)
-    conf: dict[str, str] = field(default_factory=dict)  # each is added to a comma-separated list
+    conf: dict[str, str] = field(default_factory=dict)
 
 
 def needs(sink: Sink | None, *, packages: bool) -> Needs:
-    if not isinstance(sink, IcebergSink):
-        return Needs()
-    coordinates = [f"org.apache.iceberg:iceberg-spark-runtime-{SPARK}_2.13:{ICEBERG}"]
-    extension = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
-    return Needs(coordinates if packages else [], {"spark.sql.extensions": extension})
+    coordinates, conf = [], {}
+    if isinstance(sink, IcebergSink):
+        artifacts = [
+            f"spark-runtime-{SPARK}_2.13",
+            *(f"{c}-bundle" for c in sorted(sink.object_stores)),
+        ]
+        coordinates = [f"org.apache.iceberg:iceberg-{artifact}:{ICEBERG}" for artifact in artifacts]
+        if sink.properties.get("uri", "").startswith("jdbc:postgresql:"):
+            coordinates.append(POSTGRES_JDBC)
+        conf = {EXTENSIONS: "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"}
+    elif isinstance(sink, DeltaSink):
+        coordinates = [f"io.delta:delta-spark_{SPARK}_2.13:{DELTA}"]
+        conf = {
+            EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
+            "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+            "spark.databricks.delta.snapshotPartitions": "4",  # 50 tasks for each look at a table
+        }
+    return Needs(coordinates if packages else [], conf)
 
 
 def zipped(folder: Path) -> Path:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from airflow_provider_pglogical.hooks import packaging
+from airflow_provider_pglogical.hooks.connect import Connector
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.hooks.submit import Submitter
 from airflow_provider_pglogical.jobs.description import Secrets
@@ -18,9 +19,12 @@ class SparkLauncher:
         self._started = False
 
     @cached_property
-    def _route(self) -> Submitter:
+    def _route(self) -> Submitter | Connector:
         conn_id = self._pipeline.spark_conn_id
-        return Submitter(self._pipeline, self._connections.get(conn_id) if conn_id else None)
+        connection = self._connections.get(conn_id) if conn_id else None
+        if connection and connection.conn_type == "spark_connect":
+            return Connector(self._pipeline, connection)
+        return Submitter(self._pipeline, connection)
 
     @property
     def remote(self) -> bool:

@@ -85,16 +85,10 @@ class Submitter:
             packaging.check_spark_version()
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
-        options = self._pipeline.spark
-        needs = packaging.needs(sink, packages=options.default_packages)
-        conf = _DEFAULTS | (_LOCAL if self._local else {}) | {**options.conf}
-        for key, value in needs.conf.items():
-            conf[key] = ",".join(
-                dict.fromkeys(filter(None, [*conf.get(key, "").split(","), value]))
-            )
-        conf[SECRETS_CONF] = documents.dumps(secrets).decode()
-        # Settings go in a file that only this user can read: arguments are visible to all.
         with tempfile.TemporaryDirectory(prefix="pglogical-") as folder:
+            conf = self._conf(sink, packaging.zipped(Path(folder)))
+            conf[SECRETS_CONF] = documents.dumps(secrets).decode()
+            # Settings go in a file that only this user can read: arguments are visible to all.
             properties = Path(folder, "spark.properties")
             properties.write_text(
                 "".join(f"{_escaped(k)}={_escaped(v)}\n" for k, v in conf.items())
@@ -103,18 +97,6 @@ class Submitter:
                 self._connection,
                 name=f"pglogical-{self._pipeline.name}".replace("_", "-"),
                 properties_file=str(properties),
-                py_files=",".join(
-                    filter(
-                        None,
-                        [str(packaging.zipped(Path(folder))), conf.get("spark.submit.pyFiles")],
-                    )
-                ),
-                jars=",".join(options.jars),
-                packages=",".join(
-                    filter(
-                        None, [*needs.packages, *options.packages, conf.get("spark.jars.packages")]
-                    )
-                ),
                 application_args=[job_uri],
             )
             logger.info("Starting Spark")
@@ -128,6 +110,26 @@ class Submitter:
             except BaseException:
                 hook.on_kill()
                 raise
+
+    def _conf(self, sink: Sink | None, package: Path) -> dict[str, str]:
+        """The user's settings win over ours, and lists have the items of both."""
+        options = self._pipeline.spark
+        needs = packaging.needs(sink, packages=options.default_packages)
+        conf = _DEFAULTS | (_LOCAL if self._local else {}) | needs.conf
+        if self._connection.extra_dejson.get("deploy-mode", "client") == "client":
+            conf["spark.pyspark.driver.python"] = sys.executable
+        lists = {
+            packaging.EXTENSIONS: [conf.pop(packaging.EXTENSIONS, "")],
+            "spark.jars.packages": [*needs.packages, *options.packages],
+            "spark.jars": options.jars,
+            "spark.submit.pyFiles": [str(package)],
+        }
+        conf |= options.conf
+        for key, ours in lists.items():
+            if items := dict.fromkeys(filter(None, [*conf.get(key, "").split(","), *ours])):
+                conf[key] = ",".join(items)
+        conf["spark.redaction.regex"] += f"|{SECRETS_CONF}"
+        return conf
 
     def kill(self) -> None:
         if self._hook:

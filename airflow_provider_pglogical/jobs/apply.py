@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 
 from pyspark.sql import SparkSession
 
@@ -15,9 +16,11 @@ from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.records import Watermark
+from airflow_provider_pglogical.pipeline import Table
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks.base import DivergedError, LostRaceError, SinkWriter, Write
+from airflow_provider_pglogical.spark import changelog
 from airflow_provider_pglogical.spark.decode import Decoder
 from airflow_provider_pglogical.spark.fold import NO_EARLIER_ROW
 from airflow_provider_pglogical.spark.replay import Edit, Replay
@@ -111,6 +114,20 @@ class Apply:
                 f"{'' if ours else ' for another pipeline'}. Choose another name with "
                 "Table(sink_name=...), or drop that table."
             )
+        if (
+            mark.layout.changelog
+            and mark.log_id == self._log.identity.id
+            and not history.kept_since(mark.position)
+        ):
+            raise PglogicalError(
+                f"The changelog ends at {mark.position.lsn}, and the log has been pruned up to "
+                f"{history.floor.end.lsn}. Rename or drop {layout.target} to begin a new one."
+            )
+        if mark.layout.changelog != layout.changelog:
+            raise PglogicalError(
+                f"{layout.target} in the sink was written in the other mode. Choose another name "
+                "with Table(sink_name=...), or drop that table."
+            )
         return mark
 
     def _commit(self, plans: list[Plan]) -> None:
@@ -130,18 +147,27 @@ class Apply:
     def _write(self, plan: Plan) -> Edit:
         history, mark = plan.history, plan.watermark
         logger.info("%s: %s up to %s", history.name, plan.action.value, mark.position.lsn)
-        replay = Replay(self._spark, Decoder(self._log.store, history.definition, mark.layout))
-        if plan.action is Action.LOAD:
-            edit = replay.table(plan.base, plan.span)
-        elif plan.action is Action.MERGE:
-            edit = replay.changes(plan.span)
-        else:
-            edit = replay.repair(
-                plan.span, plan.base, history.span(plan.base.position, mark.position)
-            )
         options = planning.options(self._job.selection, history.name)
+        edit = self._edit(plan, options)
         self._sink.write(Write(plan.previous, mark, edit, options))
         return edit
+
+    def _edit(self, plan: Plan, options: Table) -> Edit:
+        history, mark, store = plan.history, plan.watermark, self._log.store
+        if plan.action is Action.APPEND:
+            excluded = frozenset(options.exclude_columns)
+            edit = changelog.edit(self._spark, store, plan.span, mark.layout, excluded)
+            return replace(edit, replace=plan.previous is None)
+        replay, base = (
+            Replay(self._spark, Decoder(store, history.definition, mark.layout)),
+            history.base,
+        )
+        assert base
+        if plan.action is Action.LOAD:
+            return replay.table(base, plan.span)
+        if plan.action is Action.MERGE:
+            return replay.changes(plan.span)
+        return replay.repair(plan.span, base, history.span(base.position, mark.position))
 
     def _worth_another_round(self, plan: Plan, error: Exception) -> bool:
         name = plan.history.name
@@ -149,11 +175,12 @@ class Apply:
         if self._setbacks[name] > _MAX_SETBACKS:
             return False
         if isinstance(error, DivergedError) or NO_EARLIER_ROW in str(error):
-            logger.warning("%s is not as its watermark says. Loading it again from the log.", name)
+            found = error if isinstance(error, DivergedError) else "The sink lacks a row."
+            logger.warning("%s: %s Loading the table again from the log.", name, found)
             self._diverged.add(name)
-            return plan.action is not Action.LOAD
+            return plan.action in (Action.MERGE, Action.REPAIR)
         now = histories(self._log).get(name)
-        pruned = not now or (now.base, now.floor) != (plan.base, plan.history.floor)
+        pruned = not now or (now.base, now.floor) != (plan.history.base, plan.history.floor)
         return pruned or isinstance(error, LostRaceError)
 
     def _count(self, plan: Plan, edit: Edit) -> None:
@@ -179,5 +206,6 @@ class Apply:
 
 
 def _bytes(plan: Plan) -> int:
-    stored = plan.base.size if plan.action is Action.LOAD else 0
+    base = plan.history.base
+    stored = base.size if base and plan.action is Action.LOAD else 0
     return stored + sum(part.chunk.extent.size for part in plan.span.parts)

@@ -67,7 +67,14 @@ class VerifyJob:
     kind: str = field(default="verify", init=False)
 
 
-Job = ApplyJob | SnapshotJob | FoldJob | VerifyJob
+@dataclass(frozen=True)
+class CompactJob:
+    sink: Sink
+    tables: tuple[str, ...]
+    kind: str = field(default="compact", init=False)
+
+
+Job = ApplyJob | SnapshotJob | FoldJob | VerifyJob | CompactJob
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
@@ -45,7 +44,7 @@ def _fold(spark: SparkSession, history: History, end: Position) -> None:
 
     attempt.begin(log)
     rows = edit.add.select(*edit.shape.values)
-    written = tasks.gather(rows.mapInArrow(partial(tasks.outcome, write), tasks.OUTCOME))
+    written = tasks.consume(rows, write)
     parts = tuple(part for task in written for part in task)
     new = replace(old, definition=definition, position=end, attempt=attempt.id, parts=parts)
     bases.add(log, new, attempt)

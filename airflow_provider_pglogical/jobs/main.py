@@ -11,13 +11,14 @@ from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical import documents
 from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.jobs import compact, fold, session, verify
 from airflow_provider_pglogical.jobs import description as d
-from airflow_provider_pglogical.jobs import fold, session, verify
 from airflow_provider_pglogical.jobs.apply import Apply
 from airflow_provider_pglogical.jobs.failures import failure
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.pipeline import PostgresSink, Sink
+from airflow_provider_pglogical.pipeline import DeltaSink, PostgresSink, Sink
 from airflow_provider_pglogical.sinks.base import SinkWriter
+from airflow_provider_pglogical.sinks.delta import DeltaWriter
 from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
 from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
 from airflow_provider_pglogical.spark import tasks
@@ -51,6 +52,9 @@ def _dispatch(spark: SparkSession, log: Log, job: d.Job, secrets: d.Secrets) -> 
         case d.ApplyJob():
             with _opened(spark, log, job.sink, secrets) as sink:
                 return Apply(spark, log, job, sink).run()
+        case d.CompactJob():
+            with _opened(spark, log, job.sink, secrets) as sink:
+                return compact.run(log, job, sink)
         case d.VerifyJob():
             with _opened(spark, log, job.apply.sink, secrets) as sink:
                 return verify.run(spark, log, job, sink)
@@ -61,7 +65,9 @@ def _opened(
 ) -> contextlib.closing[SinkWriter]:
     if isinstance(sink, PostgresSink):
         return contextlib.closing(PostgresWriter(spark, secrets.database(sink.conn_id), log.head()))
-    return contextlib.closing(IcebergWriter(spark, sink, secrets.catalog))
+    if isinstance(sink, DeltaSink):
+        return contextlib.closing(DeltaWriter(spark, sink))
+    return contextlib.closing(IcebergWriter(spark, sink, secrets.catalog, secrets.storage))
 
 
 def main(job_uri: str) -> int:

@@ -10,10 +10,10 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.jobs.description import ApplyJob
 from airflow_provider_pglogical.log.history import History, Span
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.log.records import Base, Watermark
+from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.pipeline import Selection, Sink, Table
-from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout, layout_for
 
@@ -22,13 +22,13 @@ class Action(enum.Enum):
     LOAD = "load"  # the whole table, from its base and the changes since
     MERGE = "merge"
     REPAIR = "repair"
+    APPEND = "append"  # to a changelog
 
 
 @dataclass(frozen=True)
 class Plan:
     action: Action
     history: History
-    base: Base
     previous: Watermark | None
     watermark: Watermark
     span: Span  # the changes to apply; for a repair, those that name the keys
@@ -68,7 +68,7 @@ def layouts(
 def ready(
     job: ApplyJob, histories: Mapping[str, History]
 ) -> tuple[dict[str, Layout], dict[str, str]]:
-    """`layouts`, for the job's tables that have a base."""
+    """`layouts`, for the job's tables that do not wait for a base."""
     found, problems = layouts(job.sink, job.selection, (h.definition for h in histories.values()))
     chosen = {
         name
@@ -76,7 +76,11 @@ def ready(
         if name in histories and job.selection.options(TableName.parse(name))
     }
     return (
-        {name: found[name] for name in found if name in chosen and histories[name].base},
+        {
+            name: found[name]
+            for name in found
+            if name in chosen and histories[name].ready_for(job.sink)
+        },
         {name: problems[name] for name in problems if name in chosen},
     )
 
@@ -93,15 +97,25 @@ def next_step(
 ) -> Plan | None:
     """A table starts from its own watermark, whatever the range's start."""
     log, base = history.log, history.base
-    assert base
+    origin = base.origin if base and not layout.changelog else Position(0, LSN(0))
     known = [each for each in (mark, receipt) if each and each.log_id == log.identity.id]
 
     def plan(action: Action, span: Span, position: Position) -> Plan:
         commit = mark.commit + 1 if mark else 1
         watermark = Watermark(
-            log.identity.id, owner(log), history.name, position, base.origin, commit, layout
+            log.identity.id, owner(log), history.name, position, origin, commit, layout
         )
-        return Plan(action, history, base, mark, watermark, span)
+        return Plan(action, history, mark, watermark, span)
+
+    if layout.changelog:
+        start = mark.position if mark and mark in known else history.floor.end
+        span = history.next_span(start, max(start, end))
+        return (
+            plan(Action.APPEND, span, span.end)
+            if span or mark not in known or not history.kept_since(start)
+            else None
+        )
+    assert base
 
     def load() -> Plan:
         position = max(end, base.position, *(each.position for each in known))
@@ -152,10 +166,13 @@ def _by_key(touched: Span, definition: Definition) -> bool:
 def batch_end(plans: Iterable[Plan], end: Position, max_bytes: int) -> Position:
     """Where a batch of about `max_bytes` of changes ends."""
     chunks = [
-        part.chunk for plan in plans for part in plan.span.parts if plan.action != Action.REPAIR
+        (plan.span.end.at(part.chunk.last_lsn + 1), part.chunk.extent.size)
+        for plan in plans
+        for part in plan.span.parts
+        if plan.action != Action.REPAIR
     ]
     size = 0
-    for chunk in sorted(chunks, key=lambda chunk: chunk.last_lsn):
-        if (size := size + chunk.extent.size) >= max_bytes:
-            return min(end, end.at(chunk.last_lsn + 1))
+    for after, more in sorted(chunks):
+        if (size := size + more) >= max_bytes:
+            return min(end, after)
     return end

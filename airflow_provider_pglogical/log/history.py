@@ -7,6 +7,7 @@ from typing import NamedTuple
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.records import Base, Chunk, Manifest, TableEntry, Truncation
+from airflow_provider_pglogical.pipeline import Sink
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.definition import Definition
@@ -78,14 +79,23 @@ class History:
             return None
         return base if base.position <= self.head.end else None
 
+    def ready_for(self, sink: Sink) -> bool:
+        """A changelog needs no base."""
+        return not self.definition.problem if sink.mode == "changelog" else self.base is not None
+
     def kept_since(self, start: Position) -> bool:
         """Whether every change from here on is still in the log."""
-        entry = self.floor.tables.get(self.name)
-        if entry is None or start >= self.floor.end:
-            return True
-        if entry.last_lsn is not None:
-            return self.floor.end.at(entry.last_lsn) < start
-        return entry.earlier is None or entry.earlier.end <= start
+        pruned = self.floor.link(self.name)
+        return pruned is None or pruned.end <= start
+
+    def next_span(self, start: Position, end: Position) -> Span:
+        """The first changes in this range, as far as they lie in one epoch."""
+        segments = list(self.segments(start, end))
+        if not segments:
+            return Span(end, end)
+        last = next(each for each in segments if each.end.epoch == segments[-1].end.epoch)
+        span = self.span(max(start, segments[-1].start), min(end, last.end))
+        return span if span or last is segments[0] else self.next_span(last.end, end)
 
     def span(self, start: Position, end: Position) -> Span:
         """Both ends lie in one epoch."""
@@ -105,7 +115,7 @@ class History:
     def segments(self, start: Position, end: Position) -> Iterator[Manifest]:
         """The kept segments in this range that change the table, newest first."""
         manifest = self.head
-        if end < manifest.end:
+        if start < end < manifest.end:
             manifest = self.log.search(manifest, lambda segment: segment.end >= end)
         while start < end and manifest.number > self.floor.number:
             if (entry := manifest.tables.get(self.name)) is None:

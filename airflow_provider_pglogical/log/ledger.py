@@ -19,7 +19,7 @@ from airflow_provider_pglogical.protocol import columnar, pglogical
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Piece
-from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.schema import evolution
 from airflow_provider_pglogical.schema.definition import Definition
 
@@ -67,9 +67,7 @@ class Ledger:
                 old.definition.last_attnum != definition.last_attnum
             ):
                 table.former.append(Former(old.definition, read_at))
-            table.earlier = old.earlier
-            if old.last_lsn is not None:
-                table.earlier = Link(previous.number, previous.end.at(old.last_lsn + 1))
+            table.earlier = previous.link(definition.name)
             reason = evolution.obstacle(old.definition, definition)
         if reason:
             self._doubt(table, reason, before=read_at)
@@ -174,6 +172,15 @@ class Ledger:
         if (found := lsns[unsent & (rows.operations == m.INSERT)]).size:
             reason = "a row entered its row filter without its large values"
             self._break(table, reason, at=int(found[-1]))
+
+
+def across_gap(previous: Manifest, start: Position) -> dict[str, TableEntry]:
+    """The entries of the manifest that opens an epoch."""
+    gap = Break("the source's history has a gap", start, start)
+    return {
+        name: TableEntry(entry.definition, gap, earlier=previous.link(name))
+        for name, entry in previous.tables.items()
+    }
 
 
 def _identifies(

@@ -6,15 +6,19 @@ from dataclasses import replace
 from airflow_provider_pglogical import documents
 from airflow_provider_pglogical.log.history import History
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.log.records import Receipt, Watermark
-from airflow_provider_pglogical.pipeline import PostgresSink, Sink
+from airflow_provider_pglogical.log.records import Compaction, Receipt, Watermark
+from airflow_provider_pglogical.pipeline import IcebergSink, PostgresSink, Sink
 from airflow_provider_pglogical.protocol.lsn import Position
 
 
 def read(log: Log, sink: Sink) -> Receipt:
     """A receipt does not speak for a sink that has been pointed elsewhere."""
-    place = sink.conn_id if isinstance(sink, PostgresSink) else sorted(sink.properties.items())
-    destination = documents.digest([sink.kind, place])
+    place: object
+    if isinstance(sink, IcebergSink):
+        place = sorted(sink.properties.items())
+    else:
+        place = sink.conn_id if isinstance(sink, PostgresSink) else sink.warehouse
+    destination = documents.digest([sink.kind, sink.mode, place])
     found = log.read(Receipt, _path(sink))
     return found if found and found.destination == destination else Receipt(destination)
 
@@ -24,7 +28,7 @@ def record(
     sink: Sink,
     watermarks: Mapping[str, Watermark] = {},
     errors: Mapping[str, str] = {},
-    maintained: Mapping[str, int] = {},
+    compacted: Mapping[str, Compaction] = {},
 ) -> None:
     """Two jobs may overwrite each other here, which only leaves a lower bound lower."""
     old = read(log, sink)
@@ -38,7 +42,7 @@ def record(
         old,
         watermarks=old.watermarks | newer,
         errors={**standing, **errors},
-        maintained={**old.maintained, **maintained},
+        compacted={**old.compacted, **compacted},
     )
     if new != old:
         log.put(_path(sink), new)
@@ -47,9 +51,10 @@ def record(
 def equal_at(history: History, mark: Watermark) -> Position:
     """A watermark, extended over what holds no change to its table."""
     base = history.base
-    if base is None or base.origin != mark.origin or not history.kept_since(mark.position):
+    follows = mark.layout.changelog or (base and base.origin == mark.origin)
+    if not (follows and history.kept_since(mark.position)):
         return mark.position
-    return max(mark.position, history.span(mark.position, history.head.end).first)
+    return max(mark.position, history.next_span(mark.position, history.head.end).first)
 
 
 def _path(sink: Sink) -> str:

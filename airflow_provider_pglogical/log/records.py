@@ -148,6 +148,13 @@ class Manifest:
     def changes(self) -> int:
         return sum(entry.changes for entry in self.tables.values())
 
+    def link(self, table: str) -> Link | None:
+        """The table's last changes, here or earlier."""
+        entry = self.tables.get(table)
+        if entry and entry.last_lsn is not None:
+            return Link(self.number, self.end.at(entry.last_lsn + 1))
+        return entry.earlier if entry else None
+
 
 @dataclass(frozen=True)
 class BasePart:
@@ -193,10 +200,16 @@ class Watermark:
 
 
 @dataclass(frozen=True)
+class Compaction:
+    commit: int
+    at: datetime
+
+
+@dataclass(frozen=True)
 class Receipt:
     """What a sink had when a job last looked. The sink may be further on."""
 
     destination: str
     watermarks: dict[str, Watermark] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
-    maintained: dict[str, int] = field(default_factory=dict)  # the commit at the last compaction
+    compacted: dict[str, Compaction] = field(default_factory=dict)

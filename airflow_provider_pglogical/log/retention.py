@@ -32,12 +32,17 @@ def _pins(log: Log, histories: Mapping[str, History], sinks: Sequence[Sink]) -> 
     for sink in sinks:
         marks = receipts.read(log, sink).watermarks
         for name, history in histories.items():
-            if base := history.base:
-                mark = marks.get(name)
-                loaded = mark and mark.origin == base.origin
-                position = receipts.equal_at(history, mark) if mark and loaded else base.position
-                if position < history.head.end:
-                    yield Pin(position, sink.name, name)
+            mark, base = marks.get(name), history.base
+            if mark and (mark.layout.changelog or (base and mark.origin == base.origin)):
+                position = receipts.equal_at(history, mark)
+            elif sink.mode == "changelog":
+                position = history.floor.end
+            elif base:
+                position = base.position
+            else:
+                continue  # its next base will be newer than all that is in the log
+            if position < history.head.end:
+                yield Pin(position, sink.name, name)
 
 
 def horizon(log: Log, head: Manifest, before: datetime, pin: Pin | None) -> Manifest:

@@ -17,16 +17,15 @@ def interval(context: Context) -> tuple[datetime | None, datetime | None]:
     )
     if end is None or (start is not None and start < end):
         return start, end
-    return previous_tick(coerce_to_core_timetable(context["dag"].timetable), end), end
+    return previous_tick(context["dag"].timetable, end), end
 
 
 def previous_tick(timetable: Any, time: datetime) -> datetime | None:
     """Airflow's timetables have no public way to look back."""
-    if hasattr(timetable, "_get_prev"):
-        ticks = [timetable._get_prev(time)]
-    elif hasattr(timetable, "event_dates"):
-        ticks = [date for date in timetable.event_dates if date < time]
-    else:
-        inner = getattr(timetable, "_timetables", None) or [getattr(timetable, "timetable", None)]
-        ticks = [previous_tick(each, time) for each in inner if each is not None]
-    return max(filter(None, ticks), default=None)
+    if hasattr(timetable, "timetable"):  # assets or time
+        return previous_tick(timetable.timetable, time)
+    if hasattr(timetable, "event_dates"):
+        return max((date for date in timetable.event_dates if date < time), default=None)
+    core = coerce_to_core_timetable(timetable)
+    parts = getattr(core, "_timetables", [core])
+    return max((part._get_prev(time) for part in parts if hasattr(part, "_get_prev")), default=None)

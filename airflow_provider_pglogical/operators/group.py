@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from airflow.sdk import TaskGroup, TriggerRule
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import BaseOperator, TaskGroup, TriggerRule
 
 from airflow_provider_pglogical.operators.sink import ApplyOperator, MaintainOperator
 from airflow_provider_pglogical.operators.source import (
@@ -15,7 +16,7 @@ from airflow_provider_pglogical.pipeline import Pipeline
 
 
 class ReplicationTaskGroup(TaskGroup):
-    """``slot >> negotiate >> capture >> snapshot >> apply_<sink> >> maintain``.
+    """``slot >> negotiate >> capture >> snapshot >> apply_<sink> >> maintain >> done``.
 
     Other arguments are ``TaskGroup``'s. Its ``group_id`` is the pipeline's name by default.
     """
@@ -27,12 +28,12 @@ class ReplicationTaskGroup(TaskGroup):
         negotiate = NegotiateOperator(task_id="negotiate", **shared)
         capture = CaptureOperator(task_id="capture", **shared)
         snapshot = SnapshotOperator(task_id="snapshot", **shared)
-        maintain = MaintainOperator(task_id="maintain", **shared)
-        slot >> negotiate >> capture >> snapshot >> maintain
+        slot >> negotiate >> capture >> snapshot
+        # Trouble with one table or one sink must hold up nothing else, and still fail the run.
+        shared["trigger_rule"] = TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
+        tasks: list[BaseOperator] = [capture, snapshot]
         for sink in pipeline.sinks:
-            # One table's failed snapshot must not hold up the others. It still fails the run.
-            rule = TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
-            apply = ApplyOperator(
-                task_id=f"apply_{sink.name}", sink=sink.name, trigger_rule=rule, **shared
-            )
-            [capture, snapshot] >> apply >> maintain
+            apply = ApplyOperator(task_id=f"apply_{sink.name}", sink=sink.name, **shared)
+            tasks.append([capture, snapshot] >> apply)
+        maintain = tasks >> MaintainOperator(task_id="maintain", **shared)
+        [*tasks[1:], maintain] >> EmptyOperator(task_id="done", dag=self.dag, task_group=self)

@@ -105,7 +105,7 @@ class ApplyOperator(PipelineOperator):
 
 
 class MaintainOperator(PipelineOperator):
-    """Prune the log, and sweep up after dead attempts."""
+    """Prune the log, sweep up after dead attempts, and compact lake tables."""
 
     step = "maintain"
 

@@ -5,6 +5,7 @@ Python follows the number of columns, not of rows.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,12 +38,10 @@ class Cells(NamedTuple):
         unchanged = self.kinds == UNCHANGED
         if not unchanged.any():
             return self
-        known = unchanged & old.sent
-        return Cells(
-            np.where(known, old.kinds, self.kinds),
-            np.where(known, old.starts, self.starts),
-            np.where(known, old.stops, self.stops),
-        )
+        return old.or_else(unchanged & old.sent, self)
+
+    def or_else(self, where: Mask, other: "Cells") -> "Cells":
+        return Cells(*map(partial(np.where, where), self, other))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from airflow_provider_pglogical.names import TableName
 
 NULL, UNCHANGED, TEXT, BINARY = b"nutb"
 INSERT, UPDATE, DELETE = b"IUD"
+OPERATIONS = {INSERT: "insert", UPDATE: "update", DELETE: "delete"}
 EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 UNIX_OFFSET = int(EPOCH.timestamp()) * 1_000_000
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import PostgresSink, Sink, Table
+from airflow_provider_pglogical.pipeline import DeltaSink, PostgresSink, Sink, Table
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.schema.definition import Column, Definition
 
@@ -22,6 +22,19 @@ _LAKE_TYPES = {
     oids.DATE: "date",
     oids.TIMESTAMP: "timestamp_ntz",
     oids.TIMESTAMPTZ: "timestamp",
+}
+# A changelog's columns, with their types in a lake and in PostgreSQL.
+_CHANGELOG = {
+    "_cdc_operation": ("string", "text"),
+    "_cdc_epoch": ("int", "integer"),
+    "_cdc_commit_lsn": ("bigint", "pg_lsn"),
+    "_cdc_position": ("bigint", "bigint"),
+    "_cdc_commit_time": ("timestamp", "timestamp with time zone"),
+    "_cdc_xid": ("bigint", "bigint"),
+    "_cdc_origin": ("string", "text"),
+    "_cdc_old": ("map<string,string>", "jsonb"),
+    "_cdc_new": ("map<string,string>", "jsonb"),
+    "_cdc_unchanged": ("array<string>", "jsonb"),
 }
 _RESERVED = re.compile(
     r"(_cdc_.*|_file|_pos|_partition|_spec_id|_deleted|_row_id|_last_updated_sequence_number)_*"
@@ -42,6 +55,7 @@ class Layout:
     key: tuple[int, ...]
     typed: bool  # false where values travel as PostgreSQL's text
     partition_by: tuple[str, ...] = ()
+    changelog: bool = False
 
     @property
     def key_fields(self) -> list[Field]:
@@ -87,16 +101,27 @@ def as_text(definition: Definition) -> Layout:
 
 def target_name(sink: Sink, name: TableName, options: Table) -> TableName:
     target = options.target(name)
+    if sink.mode == "changelog":
+        target = TableName(target.schema, f"{target.table}_changes")
+    if isinstance(sink, PostgresSink) and max(len(part.encode()) for part in target) > 63:
+        raise ConfigurationError(
+            f"PostgreSQL would cut the name {target} short. Shorten it with Table(sink_name=...)."
+        )
     return target if isinstance(sink, PostgresSink) else TableName(*map(_path_safe, target))
 
 
 def _path_safe(name: str) -> str:
     """Catalogs make folders of names, and readers parse those as URIs."""
-    return re.sub(r"[^\w-]", lambda found: f"_x{ord(found[0]):02X}", name)
+    return re.sub(r"[^\w-]", _escape, name)
 
 
 def layout_for(sink: Sink, definition: Definition, options: Table) -> Layout:
     target = str(target_name(sink, TableName.parse(definition.name), options))
+    if sink.mode == "changelog":
+        typed = not isinstance(sink, PostgresSink)
+        kinds = [(name, lake if typed else sql) for name, (lake, sql) in _CHANGELOG.items()]
+        fields = tuple(Field(number, *kind) for number, kind in enumerate(kinds, 1))
+        return Layout(target, fields, (), typed, changelog=True)
     if isinstance(sink, PostgresSink):
         return Layout(target, as_text(definition).fields, definition.key, typed=False)
     names = [column.name for column in definition.mirrored]
@@ -109,7 +134,24 @@ def layout_for(sink: Sink, definition: Definition, options: Table) -> Layout:
         Field(c.attnum, lake_name(c.name), options.column_types.get(c.name) or lake_type(c))
         for c in definition.mirrored
     )
+    if isinstance(sink, DeltaSink):
+        fields = _for_delta(fields)
     return Layout(target, fields, definition.key, True, tuple(options.partition_by))
+
+
+def _for_delta(fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """Delta refuses some characters in names, and names that differ only in case."""
+    named: dict[str, Field] = {}
+    for field in fields:
+        name = re.sub(r"[ ,;{}()\n\t=]", _escape, field.name)
+        while name.lower() in named:
+            name += "_"
+        named[name.lower()] = Field(field.attnum, name, field.type)
+    return tuple(named.values())
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"_x{ord(found[0]):02X}"
 
 
 def lake_name(name: str) -> str:

@@ -68,6 +68,13 @@ class SinkWriter(abc.ABC):
         """Remove what was only needed while writing."""
 
 
+def foreign_rows(table: str) -> PglogicalError:
+    return PglogicalError(
+        f"{table} holds rows that no pipeline wrote, and they would be lost. "
+        "Drop that table, or choose another name with Table(sink_name=...)."
+    )
+
+
 def never_written(target: str) -> PglogicalError:
     return PglogicalError(f"The sink has no table {target} of this pipeline. Run apply first.")
 

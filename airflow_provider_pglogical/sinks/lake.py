@@ -1,20 +1,40 @@
 """Between records and the columns of a lake table."""
 
+import zlib
 from collections.abc import Callable
 from functools import reduce
 from operator import or_
 
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical import documents
+from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.schema.layout import RESCUED, Layout
+from airflow_provider_pglogical.sinks.base import read_watermark
 from airflow_provider_pglogical.spark import fold, records
 from airflow_provider_pglogical.spark.records import COPIES, Shape
 from airflow_provider_pglogical.spark.replay import Edit
 from airflow_provider_pglogical.spark.sql import literal, quoted
 
+STATE = "pglogical.state"
 _MAP = "map<string,string>"
 _ROW, _COPIES = "_cdc_row", "_cdc_copies"
+
+
+def stamp(watermark: Watermark) -> dict[str, str]:
+    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
+    state = zlib.compress(documents.dumps(watermark)).hex()
+    return {"pglogical.watermark": str(watermark.position), STATE: state}
+
+
+def unstamp(state: str, table: str) -> Watermark:
+    return read_watermark(zlib.decompress(bytes.fromhex(state)), table)
+
+
+def set_properties(properties: dict[str, str]) -> str:
+    pairs = ", ".join(f"{literal(key)} = {literal(text)}" for key, text in properties.items())
+    return f"SET TBLPROPERTIES ({pairs})"
 
 
 def column_names(layout: Layout) -> list[str]:
@@ -47,11 +67,12 @@ def whole_row(layout: Layout, *table: str) -> str:
     return fold.fingerprint(quoted(*table, name) for name in column_names(layout))
 
 
-def rows_to_add(edit: Edit, table: Callable[[], DataFrame]) -> DataFrame | None:
+def rows_to_add(spark: SparkSession, edit: Edit, table: Callable[[], DataFrame]) -> DataFrame:
     """What to append once `removal` is done. `table` reads the rows as they were before that."""
     shape, layout = edit.shape, edit.shape.layout
     if edit.add is None:
-        return None
+        nulls = (F.lit(None).cast(kind).alias(name) for name, kind in column_types(layout).items())
+        return spark.range(0).select(*nulls)
     if shape.unsent:
         return present(fold.fill(edit.add, shape, _as_records(table(), edit)), shape)
     rows = present(edit.add, shape)

@@ -50,6 +50,8 @@ def server_problems(connection: Connection, pipeline: Pipeline, new_slots: int) 
             f"The server is PostgreSQL {major(connection)}. Version 13 is needed, and 16 for a "
             "standby. Upgrade it, or connect to the primary."
         )
+    if pipeline.failover and major(connection) < 17:
+        yield f"failover needs PostgreSQL 17, and this is {major(connection)}. Turn it off."
     if server.wal_level != "logical":
         yield _setting(f"wal_level is {server.wal_level}, not logical", "wal_level = logical")
     if new_slots and server.slots + new_slots > server.max_slots:

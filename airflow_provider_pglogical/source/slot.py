@@ -87,6 +87,7 @@ def create(connection: Connection, pipeline: Pipeline) -> LSN:
     options = ""
     if isinstance(pipeline.plugin, PgOutput) and pipeline.plugin.two_phase:
         options += ", twophase => true" if major(connection) >= 15 else ""
+    options += ", failover => true" if pipeline.failover else ""
     query = f"SELECT lsn::text FROM pg_create_logical_replication_slot(%s, %s{options})"
     with awaiting_writers(connection, connection, pipeline.snapshot_lock_timeout):
         return LSN.parse(scalar(connection, query, pipeline.slot, pipeline.plugin.kind))

@@ -76,10 +76,16 @@ def typed(text: pa.LargeBinaryArray, kind: str, column: Column) -> Converted:
     values = _leniently(_parser(arrow_type(kind), column.base_oid == oids.BYTEA), text)
     if values.null_count == text.null_count:
         return Converted(values)
-    lost = pc.if_else(values.is_null(), text, None)
-    readable = _leniently(partial(pc.cast, target_type=pa.string()), lost)
-    digits = pc.if_else(lost.is_valid(), binary.hexadecimal(lost).cast(pa.string()), None)
-    return Converted(values, pc.coalesce(readable, digits))
+    return Converted(values, readable(pc.if_else(values.is_null(), text, None)))
+
+
+def readable(text: pa.LargeBinaryArray) -> pa.StringArray:
+    """As strings; what is not UTF-8, in hexadecimal."""
+    strings = _leniently(partial(pc.cast, target_type=pa.string()), text)
+    if strings.null_count == text.null_count:
+        return strings
+    digits = pc.if_else(text.is_valid(), binary.hexadecimal(text).cast(pa.string()), None)
+    return pc.coalesce(strings, digits)
 
 
 def _parser(kind: pa.DataType, is_bytea: bool) -> _Parser:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.spark import tasks
 from airflow_provider_pglogical.spark.records import (
     COPIES,
     FRESH,
@@ -68,7 +69,7 @@ def _with_identity(rows: DataFrame, shape: Shape) -> DataFrame:
     arrival = F.max(F.when(F.col(FRESH), F.col(ORDINAL))).over(so_far)
     rows = rows.withColumn("stay", F.coalesce(arrival, -1 - F.min(ORDINAL).over(so_far)))
     links = rows.where(F.col(GONE) & F.col(MOVED)).select(ORDINAL, "stay")
-    firsts = links.repartition(1).mapInArrow(_first_stays, "stay bigint, first bigint")
+    firsts = tasks.mapped(links.repartition(1), _first_stays, "stay bigint, first bigint")
     return rows.join(firsts, "stay", "left").withColumn("identity", F.coalesce("first", "stay"))
 
 

@@ -65,7 +65,7 @@ def apply(
     else:
         logger.info("Sink %s has nothing to apply", sink.name)
         report = ApplyReport(failures={name: Failure(text) for name, text in problems.items()})
-    waiting = [name for name in job.tables or found if not found[name].base]
+    waiting = [name for name in job.tables or found if not found[name].ready_for(sink)]
     for name in waiting:
         logger.warning("%s waits for a base, and stays at its watermark", name)
     for name, table in report.tables.items():

@@ -25,7 +25,6 @@ from airflow_provider_pglogical.steps.runtime import Runtime
 
 Change = dict[str, Any]
 UNCHANGED = {"unchanged": True}
-_OPERATIONS = {m.INSERT: "insert", m.UPDATE: "update", m.DELETE: "delete"}
 _QUEUED = {"T": "truncate", "Q": "ddl", "S": "sequence"}
 
 
@@ -156,7 +155,7 @@ class _Reader:
             )
             tuples = {"old": row.old, "new": row.new}
             values = {k: self._values(relation, v) for k, v in tuples.items() if v is not None}
-            yield {"operation": _OPERATIONS[row.operation], "table": name, **values}
+            yield {"operation": m.OPERATIONS[row.operation], "table": name, **values}
         elif entry := pglogical.queue_entry(relation, row, self.dialect.encoding):
             change = {"operation": _QUEUED.get(entry.kind, "queued")}
             table = entry.truncated

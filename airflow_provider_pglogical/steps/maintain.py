@@ -1,14 +1,17 @@
-"""Keep the log from growing without end."""
+"""Keep the log from growing without end, and lake tables fast."""
 
 import logging
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
-from airflow_provider_pglogical.jobs.description import Failure, FoldJob
-from airflow_provider_pglogical.log import retention
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.jobs.description import CompactJob, Failure, FoldJob
+from airflow_provider_pglogical.jobs.failures import failure
+from airflow_provider_pglogical.log import receipts, retention
 from airflow_provider_pglogical.log.history import histories
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.log.records import Manifest
+from airflow_provider_pglogical.log.records import Compaction, Manifest
+from airflow_provider_pglogical.pipeline import PostgresSink, Sink
 from airflow_provider_pglogical.steps.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -17,6 +20,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Maintained:
     pruned_segments: int = 0
+    compacted: dict[str, list[str]] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
@@ -24,7 +28,36 @@ def maintain(runtime: Runtime) -> Maintained:
     report = Maintained()
     retention.sweep(runtime.log)
     _prune(runtime, report)
+    for sink in runtime.pipeline.sinks:
+        if not isinstance(sink, PostgresSink) and (tables := _due(runtime, sink)):
+            _compact(runtime, CompactJob(sink, tables), report)
     return report
+
+
+def _due(runtime: Runtime, sink: Sink) -> tuple[str, ...]:
+    """After so many commits, and daily in any case, since snapshots expire by age."""
+    every, log = runtime.pipeline.compact_every, runtime.log
+    receipt, never = receipts.read(log, sink), Compaction(0, log.identity.created_at)
+    yesterday = datetime.now(UTC) - timedelta(days=1)
+
+    def due(name: str) -> bool:
+        last = receipt.compacted.get(name, never)
+        return every is not None and (
+            receipt.watermarks[name].commit - last.commit >= every or last.at < yesterday
+        )
+
+    healthy = receipt.watermarks.keys() & log.head().tables.keys() - receipt.errors.keys()
+    return tuple(sorted(filter(due, healthy)))
+
+
+def _compact(runtime: Runtime, job: CompactJob, report: Maintained) -> None:
+    logger.info("Compacting %s in sink %s", ", ".join(job.tables), job.sink.name)
+    try:
+        failures = runtime.run(job, dict[str, Failure], job.sink)
+    except PglogicalError as error:
+        failures = dict.fromkeys(job.tables, failure(error))
+    report.compacted[job.sink.name] = [name for name in job.tables if name not in failures]
+    report.failures |= {f"{name} in {job.sink.name}": each for name, each in failures.items()}
 
 
 def _prune(runtime: Runtime, report: Maintained) -> None:

@@ -7,12 +7,17 @@ from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from airflow_provider_pglogical import documents
-from airflow_provider_pglogical.errors import PglogicalError, TransientError, raise_all
+from airflow_provider_pglogical.errors import (
+    ConfigurationError,
+    PglogicalError,
+    TransientError,
+    raise_all,
+)
 from airflow_provider_pglogical.jobs import description as d
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline, PostgresSink, Sink
+from airflow_provider_pglogical.pipeline import IcebergSink, Pipeline, PostgresSink, Sink
 from airflow_provider_pglogical.source.connection import Database
 
 T = TypeVar("T")
@@ -69,8 +74,24 @@ class Runtime:
             )
         return log
 
+    def check_spark(self) -> None:
+        self.check_placement()
+        self.launcher.check()
+
+    def check_placement(self) -> None:
+        lakes = [
+            sink.warehouse for sink in self.pipeline.sinks if not isinstance(sink, PostgresSink)
+        ]
+        here = [path for path in (self.pipeline.log_uri, *lakes) if path and path.startswith("/")]
+        if here and self.launcher.remote:
+            raise ConfigurationError(
+                f"{here[0]} is on this machine, but Spark ({self.pipeline.spark_conn_id}) runs on "
+                f"others. Use object storage, or write file://{here[0]} if every node mounts it."
+            )
+
     def run(self, job: d.Job, result: type[T], sink: Sink | None = None) -> T:
         """The result comes back through the log, since a driver may be on another machine."""
+        self.check_placement()
         folder = f"jobs/{uuid.uuid4().hex}"
         path, secrets, crash = f"{folder}/job.json", self.secrets(job, sink), None
         self.log.put(path, d.Description(job))
@@ -96,7 +117,7 @@ class Runtime:
         for user in (job, sink):
             if isinstance(user, d.SnapshotJob | PostgresSink):
                 secrets.databases[user.conn_id] = self.connections.postgres(user.conn_id)
-        if sink and sink.conn_id and not isinstance(sink, PostgresSink):
+        if isinstance(sink, IcebergSink) and sink.conn_id:
             secrets.catalog.update(self.connections.properties(sink.conn_id))
         return secrets
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from airflow_provider_pglogical.errors import GapError, PglogicalError, raise_all
 from airflow_provider_pglogical.jobs import plan
-from airflow_provider_pglogical.log import retention
+from airflow_provider_pglogical.log import ledger, retention
 from airflow_provider_pglogical.log.log import IDENTITY
 from airflow_provider_pglogical.log.records import Identity, Manifest
 from airflow_provider_pglogical.pipeline import PostgresSink
@@ -76,7 +76,7 @@ def check(runtime: Runtime) -> list[str]:
             pass
 
     targets = (partial(target, s) for s in runtime.pipeline.sinks if isinstance(s, PostgresSink))
-    steps: list[Callable[[], None]] = [source, *targets, runtime.launcher.check]
+    steps: list[Callable[[], None]] = [source, *targets, runtime.check_spark]
     for step in steps:
         try:
             step()
@@ -96,6 +96,8 @@ def create(runtime: Runtime) -> Manifest:
         survey, head = _survey(runtime, connection), log.find_head()
         findings = survey.findings
         raise_all(findings.server if head else findings.all)
+        if not head:
+            runtime.check_placement()
         for problem in findings.all:
             logger.warning("%s", problem)
         # Nothing may be published on a server that is not the log's.
@@ -168,16 +170,11 @@ def _open_epoch(runtime: Runtime) -> None:
         slot.drop(connection, pipeline.slot)
         _publish(survey)
         start = Position(head.end.epoch + 1, _create_slot(runtime, connection))
+        now, entries = datetime.now(UTC), ledger.across_gap(head, start)
         first = Manifest(
-            head.number + 1,
-            start,
-            start,
-            datetime.now(UTC),
-            head.reached,
-            source,
-            head.next_ordinal,
+            head.number + 1, start, start, now, head.reached, source, head.next_ordinal
         )
-        log.append(first)
+        log.append(replace(first, tables=entries, dropped=head.dropped))
 
 
 def droppable(runtime: Runtime) -> list[str]:

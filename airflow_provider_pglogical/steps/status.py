@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from airflow_provider_pglogical.log import receipts, retention
 from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.records import Receipt
+from airflow_provider_pglogical.pipeline import Sink
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
@@ -55,7 +56,7 @@ def status(runtime: Runtime) -> Status:
     tables = []
     for sink in pipeline.sinks:
         receipt = receipts.read(log, sink)
-        tables += [_table(sink.name, history, receipt) for history in found.values()]
+        tables += [_table(sink, history, receipt) for history in found.values()]
         for name in head.dropped:
             mark = receipt.watermarks.get(name)
             tables.append(TableStatus(sink.name, name, "dropped", mark.position if mark else None))
@@ -68,14 +69,14 @@ def status(runtime: Runtime) -> Status:
     return Status(pipeline.name, now, slot, kept, tables)
 
 
-def _table(sink: str, history: History, receipt: Receipt) -> TableStatus:
+def _table(sink: Sink, history: History, receipt: Receipt) -> TableStatus:
     name, mark = history.name, receipt.watermarks.get(history.name)
     watermark = receipts.equal_at(history, mark) if mark else None
     if problem := history.definition.problem or receipt.errors.get(name):
-        return TableStatus(sink, name, "stopped", watermark, problem)
-    if not history.base:
+        return TableStatus(sink.name, name, "stopped", watermark, problem)
+    if not history.ready_for(sink):
         reason = f"It needs a base, since {history.entry.last_break.reason}."
-        return TableStatus(sink, name, "waiting", watermark, reason)
+        return TableStatus(sink.name, name, "waiting", watermark, reason)
     return TableStatus(
-        sink, name, "current" if watermark == history.head.end else "behind", watermark
+        sink.name, name, "current" if watermark == history.head.end else "behind", watermark
     )

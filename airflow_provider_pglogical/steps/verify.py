@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.jobs.description import Comparison, Failure, VerifyJob, VerifyReport
 from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.capture import capture
@@ -17,7 +18,11 @@ def verify(
     runtime: Runtime, only: str | None = None, tables: Sequence[str] = ()
 ) -> dict[str, VerifyReport]:
     """Take snapshots, bring each sink up to their LSN, and compare."""
-    sinks = [runtime.pipeline.sink(only)] if only else runtime.pipeline.sinks
+    chosen = [runtime.pipeline.sink(only)] if only else runtime.pipeline.sinks
+    if not (sinks := [sink for sink in chosen if sink.mode == "mirror"]):
+        raise ConfigurationError(
+            "There is no mirror to compare: a changelog has no equal in the source."
+        )
     capture(runtime)
     names = runtime.followed(tables) or tuple(runtime.log.head().tables)
     failures = dict.fromkeys(

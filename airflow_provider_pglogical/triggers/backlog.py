@@ -49,13 +49,13 @@ class BacklogTrigger(BaseEventTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # Airflow starts the trigger anew after an event, so what it fired for is kept outside.
         store, key = self.asset_state_store, f"pglogical_backlog_{self._slot.name}"
-        if store:
+        if store is not None:
             self._fired = await asyncio.to_thread(store.get, key)
         while True:
             try:
                 if found := await off_the_loop(self._slot.conn_id, self._look):
                     self._fired = found["end_lsn"]
-                    if store:
+                    if store is not None:
                         await asyncio.to_thread(store.set, key, self._fired)
                     yield TriggerEvent(found)
             except PglogicalError as error:

@@ -1,17 +1,11 @@
 """DAGs run through `dag.test()`, and commands through the real `airflow`."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support import airflow
-
-
-@pytest.fixture(scope="session")
-def metadata_database():
-    subprocess.run(["airflow", "db", "migrate"], check=True, capture_output=True, timeout=300)
 
 
 @pytest.fixture

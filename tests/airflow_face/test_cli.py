@@ -29,7 +29,10 @@ def test_check_sync_status_and_drop(rig, request, place):
     else:
         env = os.environ
         request.getfixturevalue("metadata_database")
-        assert "no Airflow connection 'source'" in command("pglogical", "check", file, env=env, status=1).stdout
+        assert (
+            "no Airflow connection 'source'"
+            in command("pglogical", "check", file, env=env, status=1).stdout
+        )
         command("connections", "add", "source", "--conn-uri", rig.uris["source"], env=env)
         request.addfinalizer(lambda: command("connections", "delete", "source", env=env))
 
@@ -60,7 +63,10 @@ def test_inspect_status_and_one_clear_error(rig):
     assert text.count("\n") == 1
     waiting = json.loads(command("pglogical", "inspect", file, "--slot", "--json", env=env).stdout)
     assert (waiting["operation"], waiting["old"]["id"]) == ("delete", "2")
-    assert "iceberg  public.u  -          behind" in command("pglogical", "status", file, env=env).stdout
+    assert (
+        "iceberg  public.u  -          behind"
+        in command("pglogical", "status", file, env=env).stdout
+    )
     failed = command("pglogical", "inspect", file, "--start", "0/x", env=env, status=1)
     assert failed.stderr.startswith("error: '0/x' is not an LSN.")
     assert failed.stderr.count("\n") == 1
@@ -71,7 +77,9 @@ def test_a_terminal_shows_progress(rig):
     rig.sql(TABLE)
     ours, theirs = pty.openpty()
     arguments = ["airflow", "pglogical", "sync", write_file(rig, rig.folder)]
-    with subprocess.Popen(arguments, env=environment(rig) | {"TERM": "xterm"}, stderr=theirs) as process:
+    with subprocess.Popen(
+        arguments, env=environment(rig) | {"TERM": "xterm"}, stderr=theirs
+    ) as process:
         os.close(theirs)
         shown = b""
         while b"a base of 1 rows" not in shown:
@@ -82,7 +90,9 @@ def test_a_terminal_shows_progress(rig):
 
 
 def test_a_file_must_have_one_pipeline_or_name_it(rig):
-    file = write_file(rig, rig.folder, "import dataclasses\nother = dataclasses.replace(pipeline, name='b')")
+    file = write_file(
+        rig, rig.folder, "import dataclasses\nother = dataclasses.replace(pipeline, name='b')"
+    )
     assert load_pipeline(f"{file}:other").name == "b"
     for argument, text, message in [
         (file, None, "has the pipelines pipeline, other. Pick one"),

@@ -26,7 +26,9 @@ def now():
 def test_the_task_group_reports_ranges_counts_assets_and_metrics(rig, dags, monkeypatch):
     sent = {}
     for kind in ("gauge", "timing", "incr"):
-        monkeypatch.setattr(metrics.stats, kind, lambda n, v=None, count=None, **_: sent.update({n: v or count}))
+        monkeypatch.setattr(
+            metrics.stats, kind, lambda n, v=None, count=None, **_: sent.update({n: v or count})
+        )
     rig.sql(TABLES)
     dags.define()
     assert dags.run().xcom("snapshot")["rows"] == {"public.t": 5, 'public."{{ ds }}"': 0}
@@ -37,7 +39,10 @@ def test_the_task_group_reports_ranges_counts_assets_and_metrics(rig, dags, monk
     report = dated.xcom("apply_iceberg")
     assert dated.xcom("capture")["changes"] == {"public.t": 3}
     assert dated.xcom("negotiate")["parameters"]["proto_version"] == "1"
-    assert (report["tables"]["public.t"]["updates"], report["tables"]["public.t"]["deletes"]) == (2, 0)
+    assert (report["tables"]["public.t"]["updates"], report["tables"]["public.t"]["deletes"]) == (
+        2,
+        0,
+    )
     assert sent[f"pglogical.{rig.name}.apply.iceberg.updates"] == 2
     assert sent[f"pglogical.{rig.name}.slot.lag_bytes"] > 0
     assert sent[f"pglogical.{rig.name}.capture.duration"] > timedelta(0)
@@ -61,7 +66,9 @@ def test_the_trigger_form_repairs_a_span_and_takes_new_bases(rig, dags):
     end = rig.lsn()
     rig.sync("UPDATE t SET n = 1 WHERE id = 2")
     rig.tamper("DELETE FROM t")
-    dags.run(now(), range_start=start.isoformat(), range_end=str(end), tables=["T", ""], repair=True)
+    dags.run(
+        now(), range_start=start.isoformat(), range_end=str(end), tables=["T", ""], repair=True
+    )
     rig.assert_equal("t", where="id = 1")
     assert dags.run(resnapshot=["t"]).xcom("snapshot")["rows"] == {"public.t": 5}
     rig.assert_equal()
@@ -82,13 +89,19 @@ def test_operators_alone(rig, dags):
     rig.sql("UPDATE t SET n = 1")
     edge = rig.lsn()
     rig.sql("DELETE FROM t")
-    dags.define("""
+    dags.define(
+        """
         capture = CaptureOperator(task_id="capture", pipeline=pipeline, end_lsn="{{ dag_run.conf.edge }}")
         capture >> DropSlotOperator(task_id="drop", pipeline=pipeline)
-    """, "schedule=None, default_args={'retries': 2, 'retry_delay': timedelta(0)}")
+    """,
+        "schedule=None, default_args={'retries': 2, 'retry_delay': timedelta(0)}",
+    )
     assert dags.run(expect="failed", edge="soon").instance("capture").try_number == 1
     run = dags.run(edge=str(edge))
-    assert (run.xcom("capture")["end"], run.xcom("capture")["changes"]) == (f"1:{edge}", {"public.t": 5})
+    assert (run.xcom("capture")["end"], run.xcom("capture")["changes"]) == (
+        f"1:{edge}",
+        {"public.t": 5},
+    )
     assert (len(run.xcom("drop")), rig.files()) == (3, set())
 
 
@@ -97,7 +110,10 @@ def test_operators_alone(rig, dags):
     [
         ("*/5 * * * *", timedelta(minutes=5)),
         (timedelta(hours=2), timedelta(hours=2)),
-        (sdk.MultipleCronTriggerTimetable("0 12 * * *", "0 9 * * *", timezone="UTC"), timedelta(hours=3)),
+        (
+            sdk.MultipleCronTriggerTimetable("0 12 * * *", "0 9 * * *", timezone="UTC"),
+            timedelta(hours=3),
+        ),
         (sdk.EventsTimetable([TICK - timedelta(days=1), TICK]), timedelta(days=1)),
         (
             sdk.AssetOrTimeSchedule(
@@ -125,7 +141,9 @@ def test_the_example_dags(rig, dags, monkeypatch):
     for file in [shutil.copy(file, dags.folder) for file in standalone.DAGS.glob("*.py")]:
         found |= {dag.dag_id: dag for dag in _dags_of(file)}
 
-    assert dags.run(dag=found["shop_alert"], expect="failed").xcom("unhealthy")["state"] == "missing"
+    assert (
+        dags.run(dag=found["shop_alert"], expect="failed").xcom("unhealthy")["state"] == "missing"
+    )
     for names in (["shop_cdc"], ["shop_capture", "shop_apply"], ["shop_on_backlog"]):
         rig.sql("INSERT INTO orders (customer_id, amount) VALUES (1, 1)")
         date = now()

@@ -1,7 +1,5 @@
 import asyncio
 import contextlib
-import threading
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -23,7 +21,9 @@ def poke(rig, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_SOURCE", rig.uris["source"])
     rig.configure(tables=["t"])
     rig.start(TABLE)
-    return lambda kind, **options: kind(task_id="s", pipeline=rig.pipeline, **options).poke({}).xcom_value
+    return lambda kind, **options: (
+        kind(task_id="s", pipeline=rig.pipeline, **options).poke({}).xcom_value
+    )
 
 
 def test_an_idle_source_is_not_late(rig, poke):
@@ -55,7 +55,10 @@ def test_freshness_follows_the_watermark(rig, poke):
     rig.sql(INSERT)
     targets = [datetime.now(UTC), str(rig.lsn())]
     for step in (rig.capture, rig.apply):
-        assert [poke(FreshnessSensor, table="t", target=target) for target in targets] == [None, None]
+        assert [poke(FreshnessSensor, table="t", target=target) for target in targets] == [
+            None,
+            None,
+        ]
         step()
     assert all(poke(FreshnessSensor, table="t", target=target) for target in targets)
     later = datetime.now(UTC)
@@ -93,10 +96,14 @@ def test_the_backlog_trigger_fires_once_per_backlog(rig, poke):
 
     async def events():
         """What a trigger that was just started fires within a few looks."""
-        _, arguments = BacklogTrigger(pipeline=rig.pipeline, min_changes=3, poke_interval=0).serialize()
+        _, arguments = BacklogTrigger(
+            pipeline=rig.pipeline, min_changes=3, poke_interval=0
+        ).serialize()
         trigger, looks, fired = BacklogTrigger(**arguments), iter(range(3)), []
         trigger.asset_state_store, look = memory, trigger._look
-        trigger._look = lambda connections: look(connections) if next(looks, None) is not None else 1 / 0
+        trigger._look = lambda connections: (
+            look(connections) if next(looks, None) is not None else 1 / 0
+        )
         with contextlib.suppress(ZeroDivisionError):
             async for event in trigger.run():
                 fired.append(event.payload["changes"])

@@ -1,6 +1,5 @@
 """A real scheduler, triggerer and API server, with pgbench writing."""
 
-import os
 import shutil
 import time
 from datetime import UTC, datetime, timedelta
@@ -50,7 +49,9 @@ class Driver:
         return wait_for(done, f"{count} runs of {dag} with {wanted}", 600, pause=2)
 
     def task(self, run, task, rest=""):
-        return self.api("GET", f"/dags/{run['dag_id']}/dagRuns/{run['dag_run_id']}/taskInstances/{task}{rest}")
+        return self.api(
+            "GET", f"/dags/{run['dag_id']}/dagRuns/{run['dag_run_id']}/taskInstances/{task}{rest}"
+        )
 
 
 def test_backfills_sensors_and_the_page(rig):
@@ -68,7 +69,9 @@ def test_backfills_sensors_and_the_page(rig):
             for dag in ("backlog", "wait", "changed"):
                 airflow.unpause(dag)
             waiting = airflow.api("POST", "/dags/wait/dagRuns", logical_date=None)
-            wait_for(lambda: driver.task(waiting, "fresh")["state"] == "deferred", "deferral", 200, 1)
+            wait_for(
+                lambda: driver.task(waiting, "fresh")["state"] == "deferred", "deferral", 200, 1
+            )
             driver.wait("backlog", 1)
             time.sleep(10)  # several more looks at the same backlog
             assert len(driver.runs("backlog")) == 1
@@ -79,27 +82,50 @@ def test_backfills_sensors_and_the_page(rig):
             last_tick = first_tick + timedelta(minutes=3)
             driver.wait("cdc", 1, logical_date=f"{last_tick:%FT%TZ}")
             touched = rig.query(
-                "SELECT aid FROM pgbench_history WHERE mtime AT TIME ZONE 'Asia/Kolkata' < %s", last_tick
+                "SELECT aid FROM pgbench_history WHERE mtime AT TIME ZONE 'Asia/Kolkata' < %s",
+                last_tick,
             )
             keys = ", ".join(str(aid) for (aid,) in touched)
             wait_for(lambda: _damage(rig, keys), "a moment between two commits", 120)
 
-            dates = {"from_date": (first_tick - timedelta(minutes=2)).isoformat(), "to_date": last_tick.isoformat()}
-            options = {"run_backwards": True, "reprocess_behavior": "completed", "max_active_runs": 2}
+            dates = {
+                "from_date": (first_tick - timedelta(minutes=2)).isoformat(),
+                "to_date": last_tick.isoformat(),
+            }
+            options = {
+                "run_backwards": True,
+                "reprocess_behavior": "completed",
+                "max_active_runs": 2,
+            }
             airflow.api("POST", "/backfills", dag_id="cdc", **dates, **options)
             backfills = driver.wait("cdc", 6, run_type="backfill")
-        reports = [driver.task(run, apply, "/xcomEntries/return_value")["value"] for run in backfills]
+        reports = [
+            driver.task(run, apply, "/xcomEntries/return_value")["value"] for run in backfills
+        ]
         assert [each["end"] for each in reports[:-1]] == [each["start"] for each in reports[1:]]
         assert reports[0]["start"] == reports[0]["end"]
         assert reports[-1]["tables"]["public.pgbench_accounts"]["repaired"]
-        assert any(run["start_date"] > backfills[-1]["start_date"] for run in driver.runs("cdc", run_type="scheduled"))
+        assert any(
+            run["start_date"] > backfills[-1]["start_date"]
+            for run in driver.runs("cdc", run_type="scheduled")
+        )
 
         cleared = backfills[-1]
         tries = driver.task(cleared, apply)["try_number"]
-        airflow.api("POST", "/dags/cdc/clearTaskInstances", dry_run=False, only_failed=False, dag_run_id=cleared["dag_run_id"], task_ids=[apply])
+        airflow.api(
+            "POST",
+            "/dags/cdc/clearTaskInstances",
+            dry_run=False,
+            only_failed=False,
+            dag_run_id=cleared["dag_run_id"],
+            task_ids=[apply],
+        )
         wait_for(lambda: driver.task(cleared, apply)["try_number"] > tries, "the next try", 300, 1)
         driver.wait("cdc", 6, run_type="backfill")
-        assert driver.task(cleared, apply, "/xcomEntries/return_value")["value"]["end"] == reports[-1]["end"]
+        assert (
+            driver.task(cleared, apply, "/xcomEntries/return_value")["value"]["end"]
+            == reports[-1]["end"]
+        )
         last = airflow.api("POST", "/dags/cdc/dagRuns", logical_date=None)
         driver.wait("cdc", 1, dag_run_id=last["dag_run_id"])
         rig.assert_equal("pgbench_accounts")
@@ -113,8 +139,8 @@ def _damage(rig, keys):
     from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
 
     # The file-system catalog needs its writers to take turns, this one included.
-    writer = IcebergWriter(rig.spark().newSession(), rig.pipeline.sinks[0], {})
-    with writer._locked(writer._table("public.pgbench_accounts")):
+    writer = IcebergWriter(rig.spark().newSession(), rig.pipeline.sinks[0], {}, {})
+    with writer._locked("public.pgbench_accounts"):
         rig.tamper(
             f"DELETE FROM pgbench_accounts WHERE aid IN ({keys}) AND aid % 2 = 0",
             f"UPDATE pgbench_accounts SET abalance = -1 WHERE aid IN ({keys})",

@@ -75,6 +75,11 @@ def test_other_plugins_and_transports(make_rig, plugin, transport):
 
 
 @pytest.mark.slow
+def test_the_cases_in_delta(make_rig):
+    replay(make_rig(sinks=["delta"]), [name for name in CASES if name != "odd_names"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(13, 19))
 def test_every_server_version(make_rig, version):
     with Server(tools.postgres_bin(version)) as server:

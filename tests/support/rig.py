@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import re
+import shutil
 from dataclasses import replace
 
 import psycopg
+from deltalake import DeltaTable
 from psycopg.conninfo import conninfo_to_dict
 
-from airflow_provider_pglogical import IcebergSink, PgLogical, Pipeline, PostgresSink
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PgLogical, Pipeline, PostgresSink
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source.capture import Bounds
 from airflow_provider_pglogical.steps import apply, capture, inspect, slot, snapshot, status, sync
@@ -43,6 +45,7 @@ class Rig:
         known = {
             "iceberg": IcebergSink(warehouse=str(folder / "lake")),
             "postgres": PostgresSink(conn_id="target"),
+            "delta": DeltaSink(warehouse=str(folder / "delta")),
         }
         defaults = {"name": self.name, "tables": ["public.*"], "log_uri": str(folder / "log")}
         sinks = [known[sink] if isinstance(sink, str) else sink for sink in sinks]
@@ -91,6 +94,9 @@ class Rig:
 
     def storage(self, conn_id):
         return self.storage_options
+
+    def properties(self, conn_id):
+        return {"jdbc.user": "postgres"}
 
     @property
     def runtime(self):
@@ -145,10 +151,18 @@ class Rig:
     # The sinks
 
     def iceberg(self, table, schema="public"):
-        escaped = (re.sub(r"[^\w-]", lambda c: f"_x{ord(c[0]):02X}", n) for n in (schema, table))
-        return iceberg_table(self.folder.joinpath("lake", *escaped))
+        return iceberg_table(self._folder("lake", schema, table))
 
-    def rows(self, table, schema="public"):
+    def delta(self, table, schema="public"):
+        return DeltaTable(self._folder("delta", schema, table))
+
+    def _folder(self, warehouse, *names):
+        escaped = (re.sub(r"[^\w-]", lambda c: f"_x{ord(c[0]):02X}", name) for name in names)
+        return self.folder.joinpath(warehouse, *escaped)
+
+    def rows(self, table, schema="public", sink=None):
+        if isinstance(sink or self.pipeline.sinks[-1], DeltaSink):
+            return self.delta(table, schema).to_pyarrow_table()
         return self.iceberg(table, schema).scan().to_arrow()
 
     def lake_sql(self, *statements):
@@ -164,8 +178,14 @@ class Rig:
         for sink in self.pipeline.sinks:
             if isinstance(sink, PostgresSink):
                 self.target(";".join(statements))
-            else:
+            elif isinstance(sink, IcebergSink):
                 self.lake_sql(*statements)
+            elif statements == ("DROP TABLE t",):
+                shutil.rmtree(self._folder("delta", "public", "t"))
+            else:
+                name = f" delta.`{self._folder('delta', 'public', 't')}` "
+                for statement in statements:
+                    self.spark().sql(statement.replace(" t ", name))
 
     def assert_equal(self, *only, there=None, **how):
         with self.connect() as source:
@@ -177,4 +197,4 @@ class Rig:
                         oracle.assert_postgres_equal(source, target, table, there, **how)
                 else:
                     schema, name = there or table
-                    oracle.assert_lake_equal(source, self.rows(name, schema), table, **how)
+                    oracle.assert_lake_equal(source, self.rows(name, schema, sink), table, **how)

@@ -2,15 +2,23 @@
 
 from pyspark.sql import SparkSession
 
-from airflow_provider_pglogical import IcebergSink
+from airflow_provider_pglogical import DeltaSink, IcebergSink
 from airflow_provider_pglogical.hooks import packaging
 from airflow_provider_pglogical.jobs import main
 
 
+def conf_for(*sinks):
+    needs = [packaging.needs(sink, packages=True) for sink in sinks]
+    return {key: value for each in needs for key, value in each.conf.items()} | {
+        "spark.jars.packages": ",".join(package for each in needs for package in each.packages),
+        packaging.EXTENSIONS: ",".join(each.conf[packaging.EXTENSIONS] for each in needs),
+    }
+
+
 def start_session(folder):
-    needs = packaging.needs(IcebergSink(warehouse="/lake"), packages=True)
-    conf = needs.conf | {
-        "spark.jars.packages": ",".join(needs.packages),
+    conf = conf_for(IcebergSink(warehouse="/lake"), DeltaSink(warehouse="/lake"))
+    conf["spark.jars.packages"] += f",{packaging.POSTGRES_JDBC}"
+    conf |= {
         "spark.driver.memory": "3g",
         "spark.driver.host": "127.0.0.1",
         "spark.ui.enabled": "false",

@@ -6,7 +6,6 @@ snapshot expiry, and the branch on which that snapshot was made stays until the 
 
 import re
 import uuid
-import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,14 +13,14 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical import documents
 from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.sinks.base import LostRaceError, read_watermark
+from airflow_provider_pglogical.sinks.base import LostRaceError
+from airflow_provider_pglogical.sinks.lake import STATE, set_properties, stamp, unstamp
 from airflow_provider_pglogical.spark.sql import literal, quoted
 
-POSITION, STATE, SNAPSHOT = "pglogical.watermark", "pglogical.state", "pglogical.snapshot-id"
+SNAPSHOT = "pglogical.snapshot-id"
 _BRANCH = re.compile(r"pglogical_(\d+)_\w+")
 
 
@@ -35,16 +34,6 @@ class State:
     def settled(self) -> bool:
         """The properties speak of the current snapshot."""
         return self.properties.get(SNAPSHOT) == str(self.snapshot)
-
-
-def stamp(watermark: Watermark) -> dict[str, str]:
-    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
-    state = zlib.compress(documents.dumps(watermark)).hex()
-    return {POSITION: str(watermark.position), STATE: state}
-
-
-def _watermark(state: str, table: str) -> Watermark:
-    return read_watermark(zlib.decompress(bytes.fromhex(state)), table)
 
 
 class IcebergTable:
@@ -63,8 +52,7 @@ class IcebergTable:
         return self.spark.sql(f"CALL {quoted(self.catalog)}.system.{procedure}({listed})").collect()
 
     def set_properties(self, properties: dict[str, str]) -> None:
-        pairs = ", ".join(f"{literal(key)} = {literal(text)}" for key, text in properties.items())
-        self.alter(f"SET TBLPROPERTIES ({pairs})")
+        self.alter(set_properties(properties))
 
     def state(self) -> State | None:
         """None if there is no such table."""
@@ -76,7 +64,7 @@ class IcebergTable:
             raise
         properties = {row.key: row.value for row in rows}
         current = properties["current-snapshot-id"]
-        copy = _watermark(properties[STATE], self.name) if STATE in properties else None
+        copy = unstamp(properties[STATE], self.name) if STATE in properties else None
         state = State(int(current) if current.isdigit() else None, copy, properties)
         return state if state.settled else replace(state, watermark=self._from_history(state))
 
@@ -89,7 +77,7 @@ class IcebergTable:
         snapshot = snapshots.get(state.snapshot)
         while snapshot:
             if snapshot.state:
-                return _watermark(snapshot.state, self.name)
+                return unstamp(snapshot.state, self.name)
             snapshot = snapshots.get(snapshot.parent_id)
         copy = state.watermark
         if copy and any(commit > copy.commit for commit in self._branches().values()):

@@ -1,24 +1,28 @@
 """Edit a table on a branch, and publish the branch if nobody else has committed meanwhile."""
 
 import contextlib
-import fcntl
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 from pyspark.sql import Column, DataFrame, DataFrameWriterV2, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical import documents
-from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.pipeline import IcebergSink, Table, local_path
 from airflow_provider_pglogical.schema.layout import RESCUED, lake_name
 from airflow_provider_pglogical.sinks import lake
-from airflow_provider_pglogical.sinks.base import LostRaceError, SinkWriter, Write, never_written
+from airflow_provider_pglogical.sinks.base import (
+    LostRaceError,
+    SinkWriter,
+    Write,
+    foreign_rows,
+    never_written,
+)
 from airflow_provider_pglogical.sinks.iceberg import schema
-from airflow_provider_pglogical.sinks.iceberg.table import IcebergTable, State, stamp
-from airflow_provider_pglogical.source.connection import wait_until
+from airflow_provider_pglogical.sinks.iceberg.table import IcebergTable, State
+from airflow_provider_pglogical.sinks.lake import stamp
+from airflow_provider_pglogical.sinks.locking import locked
 from airflow_provider_pglogical.spark.sql import quoted
 
 _DEFAULTS = {
@@ -27,14 +31,28 @@ _DEFAULTS = {
     "write.update.mode": "merge-on-read",
     "write.metadata.delete-after-commit.enabled": "true",
 }
+_S3 = {
+    "access_key_id": "s3.access-key-id",
+    "secret_access_key": "s3.secret-access-key",
+    "session_token": "s3.session-token",
+    "endpoint": "s3.endpoint",
+    "region": "client.region",
+}
 
 
 class IcebergWriter(SinkWriter):
-    def __init__(self, spark: SparkSession, sink: IcebergSink, secrets: dict[str, str]) -> None:
+    def __init__(
+        self,
+        spark: SparkSession,
+        sink: IcebergSink,
+        secrets: dict[str, str],
+        storage: dict[str, Any],
+    ) -> None:
         self._spark, self._sink = spark, sink
         prefix = f"spark.sql.catalog.{sink.name}"
         spark.conf.set(prefix, "org.apache.iceberg.spark.SparkCatalog")
-        for key, value in (secrets | sink.properties | {"cache-enabled": "false"}).items():
+        properties = _storage_properties(sink, storage) | secrets | sink.properties
+        for key, value in (properties | {"cache-enabled": "false"}).items():
             spark.conf.set(f"{prefix}.{key}", value)
 
     def watermark(self, target: str) -> Watermark | None:
@@ -43,7 +61,7 @@ class IcebergWriter(SinkWriter):
 
     def write(self, write: Write) -> None:
         table = self._table(write.layout.target)
-        with self._locked(table):
+        with self._locked(write.layout.target):
             state = table.state()
             if (state.watermark if state else None) != write.previous:
                 raise LostRaceError(f"{table.name} has had another commit. Retry.")
@@ -52,10 +70,7 @@ class IcebergWriter(SinkWriter):
 
     def _commit(self, table: IcebergTable, state: State | None, write: Write) -> int | None:
         if state and not write.previous and not table.read().isEmpty():
-            raise PglogicalError(
-                f"{table.name} holds rows that no pipeline wrote, and they would be lost. "
-                "Drop that table, or choose another name with Table(sink_name=...)."
-            )
+            raise foreign_rows(table.name)
         branch = None
         try:
             if state is None or _needs_new_schema(table, write):
@@ -86,7 +101,7 @@ class IcebergWriter(SinkWriter):
             properties | {**write.options.properties} | stamp(write.watermark)
         ).items():
             writer = writer.tableProperty(key, value)
-        if partitions := _partitions(write.options):
+        if partitions := [] if write.layout.changelog else _partitions(write.options):
             writer = writer.partitionedBy(*partitions)
         writer.replace() if replace else writer.create()
 
@@ -114,11 +129,7 @@ class IcebergWriter(SinkWriter):
         self._stamped(rows, branch, write).append()
 
     def _rows(self, table: IcebergTable, write: Write) -> DataFrame:
-        rows = lake.rows_to_add(write.edit, table.read)
-        if rows is not None:
-            return rows
-        nulls = (F.lit(None).cast(t).alias(n) for n, t in lake.column_types(write.layout).items())
-        return self._spark.range(0).select(*nulls)
+        return lake.rows_to_add(self._spark, write.edit, table.read)
 
     def _stamped(self, rows: DataFrame, name: str, write: Write) -> DataFrameWriterV2:
         summary = {f"snapshot-property.{k}": v for k, v in stamp(write.watermark).items()}
@@ -133,30 +144,36 @@ class IcebergWriter(SinkWriter):
         rows = self._spark.sql(f"SELECT * FROM {table.name} VERSION AS OF {state.snapshot}")
         yield state.watermark, rows
 
+    def maintain(self, target: str) -> None:
+        table = self._table(target)
+        with self._locked(target):
+            if not (state := table.state()) or not state.watermark:
+                return
+            table.settle(state.watermark, state.snapshot, {})  # its snapshot is about to expire
+            table.call("rewrite_data_files", "options => map('remove-dangling-deletes', 'true')")
+            table.call("expire_snapshots")
+            listing = ["prefix_listing => true"] if self._sink.object_stores else []
+            table.call("remove_orphan_files", *listing)
+
     def _table(self, target: str) -> IcebergTable:
         return IcebergTable(self._spark, self._sink.name, target)
 
-    @contextlib.contextmanager
-    def _locked(self, table: IcebergTable) -> Iterator[None]:
-        """In the file-system catalog, two commits at once can both believe that they won."""
-        if not self._sink.file_system:
-            yield
-            return
-        warehouse = Path(local_path(self._sink.properties["warehouse"]) or "")
-        warehouse.mkdir(parents=True, exist_ok=True)
-        with (warehouse / f".pglogical-{documents.digest(table.target)}.lock").open("a") as file:
+    def _locked(self, target: str) -> contextlib.AbstractContextManager[None]:
+        sink = self._sink
+        return locked(
+            local_path(sink.properties["warehouse"]) if sink.file_system else None, target
+        )
 
-            def acquired() -> bool:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    return True
-                return False
 
-            if not wait_until(acquired, timeout=3600):
-                raise TransientError(
-                    f"Another job has held {table.name} for an hour. End it, and retry."
-                )
-            yield
+def _storage_properties(sink: IcebergSink, log_options: dict[str, Any]) -> dict[str, str]:
+    """Unless told otherwise, a warehouse on S3 is reached as the log is."""
+    if not sink.object_stores:
+        return {}
+    properties = {"io-impl": "org.apache.iceberg.io.ResolvingFileIO"}
+    if "aws" in sink.object_stores:
+        properties |= {_S3[key]: str(value) for key, value in log_options.items() if key in _S3}
+        properties |= {"s3.path-style-access": "true"} if "endpoint" in log_options else {}
+    return properties
 
 
 def _needs_new_schema(table: IcebergTable, write: Write) -> bool:
@@ -166,7 +183,7 @@ def _needs_new_schema(table: IcebergTable, write: Write) -> bool:
     return (
         not write.previous
         or write.previous.layout.partition_by != write.layout.partition_by
-        or schema.column_types(table) != lake.column_types(write.layout)
+        or [*schema.column_types(table).items()] != [*lake.column_types(write.layout).items()]
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 
 import pyarrow as pa
@@ -35,9 +34,8 @@ def stage(database: Database, connection: Connection, name: str, edit: Edit) -> 
     rows = 0
     for gone, frame in ((False, edit.add), (True, edit.remove)):
         if frame is not None:
-            load = partial(tasks.outcome, _Loader(database, name, gone).load)
-            loads = frame.withColumn(GONE, F.lit(gone)).mapInArrow(load, tasks.OUTCOME)
-            rows += sum(tasks.gather(loads))
+            flagged = frame.withColumn(GONE, F.lit(gone))
+            rows += sum(tasks.consume(flagged, _Loader(database, name, gone).load))
     connection.execute(f"ANALYZE {name} ({', '.join([GONE, *shape.keys])})")
     return Staging(name, rows)
 

@@ -1,0 +1,170 @@
+"""One row per change. Values are text under the names they had, so no DDL can get in the way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from airflow_provider_pglogical.log import files
+from airflow_provider_pglogical.log.history import Part, Span
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.writer import described
+from airflow_provider_pglogical.protocol import arrays, columnar, oids
+from airflow_provider_pglogical.protocol import messages as m
+from airflow_provider_pglogical.protocol.binary import PRINTERS
+from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.schema.definition import Column
+from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.spark import convert, records, tasks
+from airflow_provider_pglogical.spark.records import Shape
+from airflow_provider_pglogical.spark.replay import Edit
+from airflow_provider_pglogical.spark.survey import Survey
+
+_CONTEXT = ["commit_lsn", "position", "commit_time", "xid", "origin"]
+_SCHEMA = """operation string, commit_lsn bigint, position bigint, commit_time bigint, xid bigint,
+    origin string, old map<string,string>, new map<string,string>, unchanged array<string>"""
+
+
+def edit(
+    spark: SparkSession, store: Store, span: Span, layout: Layout, excluded: frozenset[str]
+) -> Edit:
+    reader = _Reader(store, span.start.lsn, span.end.lsn, excluded)
+    counts = np.sum([[0] * 3, *tasks.each(spark, span.parts, reader.count, tasks=8)], axis=0)
+    rows = tasks.produce(spark, span.parts, reader.rows, _SCHEMA, tasks=8)
+    if span.truncations:
+        listed = [
+            (
+                "truncate",
+                int(t.commit_lsn),
+                t.position,
+                t.commit_time,
+                t.xid,
+                t.origin,
+                None,
+                None,
+                None,
+            )
+            for t in span.truncations
+        ]
+        rows = rows.union(spark.createDataFrame(listed, _SCHEMA))
+    return Edit(Shape(layout), _finished(rows, span, layout), survey=Survey(*counts.tolist()))
+
+
+def _finished(rows: DataFrame, span: Span, layout: Layout) -> DataFrame:
+    time = F.timestamp_micros(F.col("commit_time") + m.UNIX_OFFSET)
+    rows = rows.withColumns({"epoch": F.lit(span.end.epoch), "commit_time": time})
+    if not layout.typed:
+        lsn = F.col("commit_lsn")
+        rows = rows.withColumns(
+            {name: F.to_json(name) for name in ("old", "new", "unchanged")}
+            | {
+                "commit_lsn": F.format_string("%X/%X", F.shiftright(lsn, 32), lsn % (1 << 32)),
+                "commit_time": F.concat(F.col("commit_time").cast("string"), F.lit("+00")),
+            }
+        )
+        rows = rows.select(*(F.col(name).cast("string") for name in rows.columns))
+    return rows.select(
+        *(F.col(f.name.removeprefix("_cdc_")).alias(records.value(f.attnum)) for f in layout.fields)
+    )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    store: Store
+    start: LSN
+    end: LSN
+    excluded: frozenset[str]
+
+    def count(self, part: Part) -> list[int]:
+        kinds = arrays.first_bytes(self._changes(part)["message"])
+        return [int((kinds == kind).sum()) for kind in m.OPERATIONS]
+
+    def rows(self, part: Part) -> Iterator[pa.RecordBatch]:
+        changes = self._changes(part)
+        if not len(changes) or not (sent := described(changes, part.dialect)):
+            return
+        attributes, lsns = sent.relation.attributes, changes["commit_lsn"].to_numpy()
+        rows = columnar.decode(changes["message"], len(attributes), part.dialect, lsns)
+        columns = {
+            index: column
+            for index, attribute in enumerate(attributes)
+            if (column := self._column(part, index, attribute))
+        }
+        names = pa.array([attributes[index].name for index in columns], pa.string())
+
+        def texts(tuples: list[columnar.Cells]) -> list[pa.Array]:
+            raw = (
+                convert.to_text(
+                    rows.values(tuples[i]), tuples[i].kinds, column, part.dialect.encoding
+                )
+                for i, column in columns.items()
+            )
+            return list(map(convert.readable, raw))
+
+        # A row whose key did not change has no old tuple, and its new one has that key.
+        before = [
+            old.or_else(rows.has_old, new) for old, new in zip(rows.old, rows.new, strict=True)
+        ]
+        full = sent.relation.identity == "f"
+        in_old = np.stack(
+            [before[i].sent | (full & (before[i].kinds == m.NULL)) for i in columns], 1
+        )
+        in_old &= rows.has_old[:, None] | [attributes[i].is_key for i in columns]
+        in_old &= (rows.operations != m.INSERT)[:, None]
+        kinds = np.stack([rows.new[index].kinds for index in columns], 1)
+        unsent = kinds == m.UNCHANGED
+        operations = pa.array(list(m.OPERATIONS.values())).take(
+            (rows.operations == m.UPDATE) + 2 * (rows.operations == m.DELETE)
+        )
+        yield pa.record_batch(
+            {
+                "operation": operations,
+                **{name: changes[name] for name in _CONTEXT},
+                "old": _maps(names, texts(before), in_old, rows.operations == m.INSERT),
+                "new": _maps(
+                    names, texts(rows.new), (kinds != 0) & ~unsent, rows.operations == m.DELETE
+                ),
+                "unchanged": pa.ListArray.from_arrays(
+                    _offsets(unsent), names.take(unsent.nonzero()[1])
+                ),
+            }
+        )
+
+    def _changes(self, part: Part) -> pa.RecordBatch:
+        batch = files.read(self.store, part.chunk.extent)
+        first, stop = batch["commit_lsn"].to_numpy().searchsorted([self.start, self.end])
+        return batch[first:stop]
+
+    def _column(self, part: Part, index: int, attribute: m.Attribute) -> Column | None:
+        """Only binary values need the type. Those of a type that is not known stay bytes."""
+        by_name = {column.name: column for column in part.definition.columns}
+        attnums = part.chunk.attnums
+        known = (
+            part.definition.by_attnum.get(attnums[index])
+            if attnums
+            else by_name.get(attribute.name)
+        )
+        if attribute.name in self.excluded or (known and not known.mirrored):
+            return None
+        if known and attribute.type_oid in (None, known.type_oid):
+            return known
+        oid = attribute.type_oid if attribute.type_oid in PRINTERS else oids.BYTEA
+        return Column(0, attribute.name, oid, "", oid, -1)
+
+
+def _offsets(present: arrays.Mask) -> pa.Array:
+    return pa.array(np.concatenate([[0], present.sum(axis=1).cumsum()]), pa.int32())
+
+
+def _maps(
+    names: pa.Array, columns: list[pa.Array], present: arrays.Mask, null: arrays.Mask
+) -> pa.Array:
+    """`present` has a row for each change and a column for each name."""
+    row, column = present.nonzero()
+    values = pa.concat_arrays(columns).take(column * len(present) + row)
+    return pa.MapArray.from_arrays(
+        _offsets(present), names.take(column), values, mask=pa.array(null)
+    )

@@ -1,0 +1,1 @@
+"""Measurements. Each result is checked against the source."""

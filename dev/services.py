@@ -1,0 +1,134 @@
+"""Object storage, a Spark cluster and a Spark Connect server, each on loopback."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import httpx
+import pyspark
+from pyarrow.fs import S3FileSystem
+
+from dev import tools
+from dev.process import Guarded, free_port, listening
+
+SPARK_HOME = Path(pyspark.__file__).parent
+LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_HOME": str(SPARK_HOME)}
+
+
+@contextlib.contextmanager
+def s3(folder):
+    """MinIO with a bucket `lake`. Yields obstore's options."""
+    port, secret = free_port(), secrets.token_hex(12)
+    env = {"MINIO_ROOT_USER": "tests", "MINIO_ROOT_PASSWORD": secret, "HOME": str(folder)}
+    env |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "PATH": os.environ["PATH"]}
+    program = tools.conda("minio-server") / "bin/minio"
+    command = [program, "server", "--address", f"127.0.0.1:{port}", folder / "minio"]
+    with contextlib.closing(Guarded(command, folder / "minio.log", env=env)) as server:
+        server.wait_for(lambda: listening(port), "MinIO")
+        endpoint = f"http://127.0.0.1:{port}"
+        place = {
+            "endpoint_override": endpoint,
+            "region": "us-east-1",
+            "allow_bucket_creation": True,
+        }
+        S3FileSystem(access_key="tests", secret_key=secret, **place).create_dir("lake")
+        yield {
+            "endpoint": endpoint,
+            "region": "us-east-1",
+            "access_key_id": "tests",
+            "secret_access_key": secret,
+        }
+
+
+def worker_python():
+    """A Python with what executors need, and with neither Airflow nor this package."""
+    home = tools.CACHE / "executor"
+    needed = [
+        f"{name}=={version(name)}"
+        for name in ("numpy", "pandas", "pyarrow", "obstore", "psycopg", "psycopg-binary")
+    ]
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+    install = [
+        Path(sys.executable).parent / "uv",
+        "pip",
+        "install",
+        "-q",
+        "--native-tls",
+        "--compile-bytecode",
+    ]
+    subprocess.run([*install, "--python", home / "bin/python", *needed], check=True)
+    return home / "bin/python"
+
+
+class Cluster(contextlib.ExitStack):
+    """A standalone master and two workers."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.port, self._ui = folder, free_port(), free_port()
+        self.workers = []
+
+    def __enter__(self):
+        super().__enter__()
+        master = self._daemon(
+            "master.Master", "master", "--port", self.port, "--webui-port", self._ui
+        )
+        master.wait_for(lambda: listening(self._ui), "Spark's master")
+        for name in ("worker1", "worker2"):
+            options = [
+                "--cores",
+                1,
+                "--memory",
+                "2g",
+                "--webui-port",
+                free_port(),
+                "-d",
+                self.folder / name,
+            ]
+            self.workers.append(
+                self._daemon("worker.Worker", name, *options, f"spark://127.0.0.1:{self.port}")
+            )
+        master.wait_for(lambda: self.state()["aliveworkers"] == 2, "Spark's workers")
+        return self
+
+    def state(self):
+        return httpx.get(f"http://127.0.0.1:{self._ui}/json/", trust_env=False).json()
+
+    def _daemon(self, main, name, *options):
+        command = [
+            SPARK_HOME / "bin/spark-class",
+            f"org.apache.spark.deploy.{main}",
+            "--host",
+            "127.0.0.1",
+        ]
+        env = (
+            os.environ | LOOPBACK | {"SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false"}
+        )
+        env["SPARK_LOCAL_DIRS"] = str(self.folder / f"scratch-{name}")
+        process = Guarded([*command, *options], self.folder / f"{name}.log", env=env)
+        return self.enter_context(contextlib.closing(process))
+
+
+@contextlib.contextmanager
+def spark_connect(folder, conf):
+    """Yields the server's port."""
+    port = free_port()
+    conf = conf | {
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": port,
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.memory": "2g",
+        "spark.ui.enabled": "false",
+        "spark.log.level": "WARN",
+    }
+    command = [SPARK_HOME / "bin/spark-submit", "--master", "local[2]"]
+    command += [part for key, value in conf.items() for part in ("--conf", f"{key}={value}")]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    env = os.environ | LOOPBACK | {"PYSPARK_PYTHON": str(worker_python())}
+    with contextlib.closing(Guarded(command, folder / "connect.log", env=env)) as server:
+        server.wait_for(lambda: listening(port), "Spark Connect", seconds=180)
+        yield port

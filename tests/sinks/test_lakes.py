@@ -1,0 +1,143 @@
+"""What only the lake sinks do."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from pyiceberg.table import StaticTable
+
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Table
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.sinks.iceberg.table import IcebergTable
+from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
+from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
+from tests.support import oracle
+
+
+class Killed(BaseException):
+    """Like a kill, it is not caught, so nothing is cleaned up."""
+
+
+def expire_everything(rig):
+    later = (datetime.now(UTC) + timedelta(days=2)).strftime("%F %T")
+    rig.lake_sql(
+        "CALL lake.system.rewrite_data_files('public.t', options => map('rewrite-all', 'true'))",
+        f"CALL lake.system.expire_snapshots('public.t', TIMESTAMP '{later}')",
+    )
+
+
+def test_partitioning_properties_and_routine_compaction(rig):
+    properties = {"write.merge.mode": "copy-on-write", "history.expire.max-snapshot-age-ms": "1"}
+    table = Table("t", partition_by=["day(at)", "bucket(2, id)"], properties=properties)
+    rig.configure(tables=[table], compact_every=7)
+    rig.sync("CREATE TABLE t (id int PRIMARY KEY, at timestamptz DEFAULT '2030-01-01 12:00+00')")
+    assert [str(field.transform) for field in rig.iceberg("t").spec().fields] == [
+        "day",
+        "bucket[2]",
+    ]
+    for first in range(0, 50, 10):
+        rig.sync(f"INSERT INTO t SELECT generate_series({first}, {first} + 9)")
+    assert len(rig.iceberg("t").scan().plan_files()) == 10
+    rig.check("DELETE FROM t WHERE id = 1")
+    compacted = rig.iceberg("t")
+    assert [task.delete_files for task in compacted.scan().plan_files()] == [set(), set()]
+    assert len(compacted.snapshots()) == 1
+    assert not rig.check("DELETE FROM t WHERE id = 2")["public.t"].loaded
+
+
+def test_the_watermark_outlives_other_peoples_compaction_and_expiry(rig):
+    rig.sync(TOASTED)
+    rig.sync(SWAP)
+    files = [file for task in rig.iceberg("t").scan().plan_files() for file in task.delete_files]
+    assert {file.content.name for file in files} == {"POSITION_DELETES"}
+    expire_everything(rig)
+    forget_receipts(rig)
+    assert rig.check() == {}
+
+
+@pytest.mark.parametrize(
+    ("step", "expire"), [("publish", False), ("settle", False), ("settle", True)]
+)
+def test_a_job_that_dies_within_a_commit_leaves_no_branch(rig, monkeypatch, step, expire):
+    def die(*_):
+        raise Killed
+
+    rig.sync(TOASTED)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(IcebergTable, step, die)
+        rig.sync(SWAP)
+    assert len(rig.iceberg("t").refs()) == 2
+    if expire:
+        expire_everything(rig)
+    rig.check()
+    assert list(rig.iceberg("t").refs()) == ["main"]
+
+
+@pytest.mark.parametrize("step", ["_edit", "_stamped"])
+def test_in_a_jdbc_catalog_the_fence_holds_without_a_lock(rig, monkeypatch, step):
+    catalog = {"type": "jdbc", "uri": f"jdbc:postgresql://127.0.0.1:{rig.server.port}/postgres"}
+    sink = IcebergSink(
+        name=rig.name, warehouse=str(rig.folder / "lake"), catalog=catalog, conn_id="jdbc"
+    )
+    rig.configure(sinks=[sink])
+    rig.sync(TOASTED)
+    first = rig.capture(SWAP)
+    rig.capture("UPDATE t SET n = 7 WHERE id < 3")
+    real = getattr(IcebergWriter, step)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(IcebergWriter, step, real)
+        rig.apply()
+        return real(*arguments)
+
+    monkeypatch.setattr(IcebergWriter, step, overtaken)
+    assert rig.apply(end=first.end.lsn).tables == {}
+    query = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = %s"
+    table = StaticTable.from_metadata(rig.server.query(query, rig.name)[0][0])
+    with rig.connect() as source:
+        oracle.assert_lake_equal(source, table.scan().to_arrow(), ("public", "t"))
+    assert list(table.refs()) == ["main"]
+
+
+def test_someone_elses_table_is_not_overwritten(rig):
+    rig.lake_sql("CREATE TABLE t USING iceberg AS SELECT 1 AS theirs")
+    with pytest.raises(PglogicalError, match="holds rows that no pipeline wrote"):
+        rig.sync(TOASTED)
+    assert rig.rows("t").to_pylist() == [{"theirs": 1}]
+
+
+def test_a_sink_that_is_down_holds_up_neither_the_slot_nor_the_others(make_rig):
+    rig = make_rig(sinks=["postgres", "iceberg"])
+    rig.sync(TOASTED)
+    rig.server.query(f"ALTER DATABASE {rig.name}_target CONNECTION LIMIT 0")
+    rig.server.query(f"CREATE ROLE {rig.name} LOGIN")
+    working, rig.uris["target"] = rig.uris["target"], rig.server.uri(f"{rig.name}_target", rig.name)
+    with pytest.raises(TransientError, match=r"^sink postgres: Could not connect"):
+        rig.sync(SWAP)
+    assert rig.confirmed() == rig.log.head().end.lsn
+    assert rig.rows("t").sort_by("id")["big"][0].as_py()[0] == "2"
+    rig.uris["target"] = working
+    rig.check()
+
+
+def test_delta_mirrors_and_escapes_what_it_cannot_name(make_rig):
+    rig = make_rig(sinks=["delta"], compact_every=2)
+    rig.sync(TOASTED + 'CREATE TABLE odd (id int PRIMARY KEY, "a b" int, "A" int, a int)')
+    rig.sync(SWAP + "ALTER TABLE t ADD x int; DELETE FROM t WHERE id = 9")
+    rig.assert_equal("t")
+    assert rig.rows("odd").column_names == ["id", "a_x20b", "A", "a_", "_cdc_rescued"]
+    assert "MERGE" in [commit["operation"] for commit in rig.delta("t").history()]
+    rig.configure(sinks=[DeltaSink(warehouse="s3://lake/delta")])
+    with pytest.raises(PglogicalError, match="default log store"):
+        rig.sync()
+
+
+@pytest.mark.slow
+def test_of_200_tables_only_those_that_changed_are_looked_at(rig, monkeypatch):
+    names = [f"t{number}" for number in range(200)]
+    rig.sync("".join(f"CREATE TABLE {name} (id int PRIMARY KEY);" for name in names))
+    assert len(rig.check("".join(f"INSERT INTO {name} VALUES (1);" for name in names))) == 200
+    assert rig.launcher.jobs == 2
+    looked, state = set(), IcebergTable.state
+    monkeypatch.setattr(IcebergTable, "state", lambda t: (looked.add(t.target.table), state(t))[1])
+    rig.check("".join(f"DELETE FROM {name};" for name in names[:5]))
+    assert looked == set(names[:5])

@@ -1,0 +1,273 @@
+"""Whatever happens to the source, the pipeline carries on exactly, or says what is missing."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from airflow_provider_pglogical import PglogicalError, SlotHealthSensor
+from airflow_provider_pglogical.errors import GapError, TransientError
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.writer import SegmentWriter
+from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.steps import sync
+from dev import postgres, tools
+from dev.postgres import Server
+from dev.process import wait_for
+
+TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v text);"
+INSERT = "INSERT INTO t (v) VALUES (random());"
+NOISE = "CREATE TEMP TABLE n (); SELECT pg_logical_emit_message(true, '', repeat('x', 1000000)), pg_switch_wal();"
+RANGE = "[0-9A-F]+/[0-9A-F]+"
+
+
+@pytest.fixture
+def own(make_rig):
+    """A pipeline on a server that the test may break."""
+    with Server() as server:
+        rig = make_rig(server)
+        rig.start(TABLE + INSERT)
+        yield rig
+
+
+def stops_and_recovers(rig, message):
+    head = rig.log.head()
+    with pytest.raises(GapError, match=message):
+        rig.sync(INSERT)
+    assert rig.log.head() == head
+    sync.resnapshot(rig.runtime)
+    assert rig.log.head().end.epoch == 2
+    rig.check("DELETE FROM t WHERE id = 1")
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (
+            "SELECT pg_drop_replication_slot('{0}')",
+            f"is gone, and with it the changes from {RANGE} on",
+        ),
+        (
+            "SELECT pg_replication_slot_advance('{0}', pg_current_wal_lsn())",
+            f"{RANGE} to {RANGE} is missing",
+        ),
+        (
+            "SELECT pg_drop_replication_slot('{0}'); SELECT pg_create_logical_replication_slot('{0}', 'pgoutput')",
+            "made again by someone else",
+        ),
+        ("DROP PUBLICATION {0}", "publication .* does not exist"),
+    ],
+    ids=["dropped", "advanced", "made-again", "publication-dropped"],
+)
+def test_a_slot_that_someone_else_touched(rig, script, message):
+    rig.sync(TABLE + INSERT)
+    rig.sql(INSERT + script.format(rig.name))
+    stops_and_recovers(rig, message)
+
+
+def test_a_lost_slot(own, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_SOURCE", own.uris["source"])
+    sensor = SlotHealthSensor(task_id="s", pipeline=own.pipeline, min_headroom_bytes=10**9)
+    own.sql("ALTER SYSTEM SET max_slot_wal_keep_size = '16MB'; SELECT pg_reload_conf();")
+    assert (
+        "will be lost after"
+        in wait_for(lambda: sensor.poke({}).xcom_value, "the limit")["problems"][0]
+    )
+    own.sql(4 * (INSERT + "SELECT pg_switch_wal();") + "CHECKPOINT")
+    assert sensor.poke({}).xcom_value["state"] == "lost"
+    stops_and_recovers(own, f"gave up slot .* {RANGE} to {RANGE} is missing")
+
+
+def test_after_a_crash_the_slot_falls_back_and_nothing_comes_twice(own):
+    for _ in range(3):
+        own.capture(INSERT)
+    own.server.stop()
+    own.server.start()
+    assert own.confirmed() < own.log.head().end.lsn
+    own.capture(INSERT)
+    assert [change["new"]["id"] for change in own.changes()][:3] == ["2", "3", "4"]
+    assert len(own.changes()) == 4
+
+
+@pytest.mark.parametrize("wal_since", ["", 3 * NOISE], ids=["lower-lsns", "other-transactions"])
+def test_a_server_restored_from_a_file_copy(own, wal_since):
+    server = own.server
+    server.stop()
+    subprocess.run(["cp", "-a", server.data, server.folder / "backup"], check=True)
+    server.start()
+    own.sync(INSERT + NOISE + INSERT)
+    server.stop()
+    shutil.rmtree(server.data)
+    (server.folder / "backup").rename(server.data)
+    server.start()
+    own.sql(INSERT + wal_since.replace("CREATE TEMP TABLE n ();", ""))
+    stops_and_recovers(own, "as after a restore")
+
+
+@pytest.mark.parametrize("transport", ["sql", "stream"])
+def test_a_connection_cut_in_the_middle_of_a_read(make_rig, monkeypatch, transport):
+    rig = make_rig(transport=transport)
+    rig.start(TABLE)
+    rig.sql("INSERT INTO t (v) SELECT repeat('x', 1000) FROM generate_series(1, 60000)")
+    before, files, add = rig.confirmed(), rig.files(), SegmentWriter.add
+    readers = """
+        SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE datname = current_database() AND query ~ '^(COPY|START_REPLICATION)'
+    """
+    with monkeypatch.context() as patch, pytest.raises(TransientError):
+        patch.setattr(SegmentWriter, "add", lambda *a: (rig.query(readers), add(*a)))
+        rig.capture()
+    assert (rig.confirmed(), rig.files()) == (before, files)
+    assert rig.capture().changes == {"public.t": 60000}
+
+
+@pytest.mark.parametrize("folder", ["data", "segments"])
+def test_a_full_disk_leaves_the_slot_where_it_was(rig, monkeypatch, folder):
+    from airflow_provider_pglogical.log import store
+
+    def full(root, path, *rest, real=store._write_durably, **options):
+        if path.startswith(folder):
+            raise OSError(28, "No space left on device")
+        real(root, path, *rest, **options)
+
+    rig.start(TABLE)
+    before = rig.confirmed()
+    with monkeypatch.context() as patch, pytest.raises(TransientError, match="No space left"):
+        patch.setattr(store, "_write_durably", full)
+        rig.capture(INSERT)
+    assert rig.confirmed() == before
+    assert rig.capture().changes == {"public.t": 1}
+
+
+def test_of_two_captures_that_both_read_a_window_one_stores_it(rig, monkeypatch):
+    rig.start(TABLE)
+    monkeypatch.setattr(slot, "try_lock", lambda *_: True)
+    create = Store.create
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Store, "create", create)
+        rig.capture()
+        return create(*arguments)
+
+    monkeypatch.setattr(Store, "create", overtaken)
+    with pytest.raises(TransientError, match="Another capture wrote segment"):
+        rig.capture(INSERT)
+    assert len(rig.changes()) == len(rig.log.store.list("data")) == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.unlink(), "is missing"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "cut short or altered"),
+        (
+            lambda file: file.write_text(file.read_text().replace('"inserts":1', '"inserts":0')),
+            "altered",
+        ),
+        (
+            lambda file: file.write_text(file.read_text().replace('"format":1', '"format":7')),
+            "format version 7",
+        ),
+    ],
+    ids=["missing", "cut", "altered", "newer"],
+)
+def test_a_damaged_or_newer_manifest_is_refused(rig, damage, message):
+    rig.start(TABLE)
+    rig.capture(INSERT)
+    damage(max(rig.folder.glob("log/segments/*")))
+    with pytest.raises(PglogicalError, match=message):
+        rig.apply()
+    assert rig.launcher.jobs == 0
+
+
+def test_tls_with_verify_full(make_rig):
+    server = Server(ssl="on")
+    key, certificate = server.data / "server.key", server.data / "server.crt"
+    request = [
+        "req",
+        "-x509",
+        "-nodes",
+        "-subj",
+        "/CN=127.0.0.1",
+        "-keyout",
+        key,
+        "-out",
+        certificate,
+    ]
+    subprocess.run(
+        ["openssl", *request], user=postgres.USER or None, check=True, capture_output=True
+    )
+    with server:
+        rig = make_rig(server, transport="stream")
+        rig.uris["source"] += f"?sslmode=verify-full&sslrootcert={certificate}"
+        rig.start(TABLE + INSERT)
+        assert rig.capture("INSERT INTO t SELECT generate_series(2, 30000)").changes == {
+            "public.t": 29999
+        }
+        rig.uris["source"] = rig.uris["source"].replace("@127.0.0.1", "@localhost")
+        with pytest.raises(PglogicalError, match="does not match host name"):
+            rig.capture()
+
+
+def standby_of(primary, **settings):
+    primary.query("SELECT pg_create_physical_replication_slot('standby', true)")
+    standby = Server(
+        primary.programs,
+        copy_of=primary,
+        primary_conninfo=f"host=127.0.0.1 port={primary.port} user=postgres dbname=postgres",
+        primary_slot_name="standby",
+        hot_standby_feedback="on",
+        **settings,
+    )
+    (standby.data / "standby.signal").touch()
+    return standby
+
+
+def catch_up(standby, rig):
+    query, lsn = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", str(rig.lsn())
+    wait_for(lambda: standby.query(query, lsn)[0][0], "the standby")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("behind", [False, True], ids=["caught-up", "behind"])
+def test_a_failover_slot_across_a_promotion(make_rig, behind):
+    with Server(tools.postgres_bin(17)) as primary, standby_of(primary) as standby:
+        rig = make_rig(primary, failover=True)
+        rig.sync(TABLE + INSERT)
+
+        def synced():
+            rig.capture(INSERT + "SELECT pg_log_standby_snapshot()")
+            catch_up(standby, rig)
+            standby.query("SELECT pg_sync_replication_slots()")
+            return standby.query("SELECT FROM pg_replication_slots WHERE synced AND NOT temporary")
+
+        wait_for(synced, "the slot's copy")
+        rig.sync(INSERT)
+        rig.sql(INSERT)
+        catch_up(standby, rig)
+        standby.query("SELECT pg_promote()")
+        if behind:
+            rig.sync(INSERT)
+        primary.stop()
+        rig.server, rig.uris["source"] = standby, standby.uri(rig.name)
+        if behind:
+            stops_and_recovers(rig, f"timeline 2, which lacks {RANGE} to {RANGE}")
+        else:
+            report = rig.check(INSERT)["public.t"]
+            assert (report.loaded, report.inserts, rig.log.head().source.timeline) == (False, 2, 2)
+
+
+@pytest.mark.slow
+def test_reading_from_a_standby(make_rig):
+    with Server(tools.postgres_bin(16)) as primary, standby_of(primary) as standby:
+        rig = make_rig(primary)
+        rig.sql(f"{TABLE}{INSERT} CREATE PUBLICATION {rig.name} FOR TABLE t")
+        rig.uris["source"] = standby.uri(rig.name)
+        # A new slot on a standby waits for the primary to list its running transactions.
+        (rig.folder / "tick.sql").write_text("SELECT pg_log_standby_snapshot()")
+        with primary.pgbench(rig.name, "-R", 5, "-f", rig.folder / "tick.sql"):
+            for script in ("", INSERT + "DELETE FROM t WHERE id = 1"):
+                rig.sql(script)
+                catch_up(standby, rig)
+                rig.check()
+        assert rig.query("SELECT FROM pg_replication_slots WHERE slot_type = 'logical'") == []
