@@ -54,7 +54,9 @@ def main():
             server.query(f"CREATE DATABASE {database}")
             os.environ[f"AIRFLOW_CONN_{database.upper()}"] = server.uri(database)
         sinks = [IcebergSink(warehouse=f"{folder}/lake"), PostgresSink(conn_id="target")]
-        pipeline = Pipeline(name="bench", conn_id="source", tables=["orders"], log_uri=f"{folder}/log", sinks=sinks)
+        pipeline = Pipeline(
+            name="bench", conn_id="source", tables=["orders"], log_uri=f"{folder}/log", sinks=sinks
+        )
         server.script(Path(__file__).with_name("orders.sql").read_text(), "source")
         measure(pipeline, "sync")
         server.script(f"CALL load_orders({millions}); VACUUM; CHECKPOINT", "source")
@@ -66,11 +68,17 @@ def main():
         for step in ("capture", "iceberg", "postgres"):
             seconds, peak = measure(pipeline, step)
             title = step if step == "capture" else f"apply to {step}"
-            print(f"{title:24}{seconds:6.1f} s {seconds / floor:6.1f} x   {peak / 1e6:.0f} MB in the task")
+            print(f"{title:24}{seconds:6.1f} s {seconds / floor:6.1f} x {peak / 1e6:6.0f} MB")
 
-        (want,), rows = server.query(TOTALS, database="source"), iceberg_table(folder / "lake/public/orders").scan().to_arrow()
+        (want,), rows = (
+            server.query(TOTALS, database="source"),
+            iceberg_table(folder / "lake/public/orders").scan().to_arrow(),
+        )
         assert server.query(TOTALS, database="target") == [want]
-        assert (len(rows), *(pc.sum(rows[name]).as_py() for name in ("id", "amount", "paid"))) == want
+        assert (
+            len(rows),
+            *(pc.sum(rows[name]).as_py() for name in ("id", "amount", "paid")),
+        ) == want
         size = sum(file.stat().st_size for file in folder.glob("log/data/*/*"))
         print(f"Both sinks have the source's totals. The log holds {size / 1e6:.0f} MB.")
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import shutil
 import subprocess
@@ -39,6 +40,7 @@ def spark():
     session = start_session(HOME)
     yield session
     session.stop()
+    logging.getLogger("py4j").disabled = logging.getLogger("py4j.clientserver").disabled = True
 
 
 @pytest.fixture(scope="session")

@@ -141,8 +141,8 @@ class IgnoresConditions(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.send_response(200)
         self.send_header("ETag", '"1"')
-        self.send_header("Content-Length", "0")
         self.end_headers()
+        self.wfile.write(b"<DeleteResult><Deleted><Key>any</Key></Deleted></DeleteResult>")
 
     do_PUT = do_DELETE = do_POST = answer
 

@@ -1,5 +1,6 @@
 """A pipeline's runtime inside Airflow."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from airflow_provider_pglogical.hooks import packaging
@@ -10,12 +11,16 @@ from airflow_provider_pglogical.jobs.description import Secrets
 from airflow_provider_pglogical.pipeline import Pipeline, Sink
 from airflow_provider_pglogical.steps.runtime import Runtime
 
+Through = Callable[[str, Callable[[], None]], None]  # is given a job, and the usual way to run it
+
 
 class SparkLauncher:
     """The Spark connection is not looked at until a job needs it."""
 
-    def __init__(self, pipeline: Pipeline, connections: AirflowConnections) -> None:
-        self._pipeline, self._connections = pipeline, connections
+    def __init__(
+        self, pipeline: Pipeline, connections: AirflowConnections, through: Through | None
+    ) -> None:
+        self._pipeline, self._connections, self._through = pipeline, connections, through
         self._started = False
 
     @cached_property
@@ -35,15 +40,22 @@ class SparkLauncher:
         self._route.check()
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
-        self.check()
-        self._started = True
-        self._route.launch(job_uri, secrets, sink)
+        def usual() -> None:
+            self.check()
+            self._started = True
+            self._route.launch(job_uri, secrets, sink)
+
+        self._through(job_uri, usual) if self._through else usual()
 
     def kill(self) -> None:
         if self._started:
             self._route.kill()
 
 
-def runtime_for(pipeline: Pipeline, connections: AirflowConnections | None = None) -> Runtime:
+def runtime_for(
+    pipeline: Pipeline,
+    connections: AirflowConnections | None = None,
+    through: Through | None = None,
+) -> Runtime:
     connections = connections or AirflowConnections()
-    return Runtime(pipeline, connections, SparkLauncher(pipeline, connections))
+    return Runtime(pipeline, connections, SparkLauncher(pipeline, connections, through))

@@ -14,6 +14,7 @@ from airflow_provider_pglogical.jobs.failures import each_table, failure
 from airflow_provider_pglogical.jobs.plan import Action, Plan
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.history import History, histories
+from airflow_provider_pglogical.log.ledger import JOINED
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.pipeline import Table
@@ -156,7 +157,12 @@ class Apply:
         history, mark, store = plan.history, plan.watermark, self._log.store
         if plan.action is Action.APPEND:
             excluded = frozenset(options.exclude_columns)
-            edit = changelog.edit(self._spark, store, plan.span, mark.layout, excluded)
+            last = history.entry.last_break
+            unmarked = (
+                plan.previous.origin != mark.origin if plan.previous else last.reason != JOINED
+            )
+            gap = last if unmarked else None
+            edit = changelog.edit(self._spark, store, plan.span, mark.layout, excluded, gap)
             return replace(edit, replace=plan.previous is None)
         replay, base = (
             Replay(self._spark, Decoder(store, history.definition, mark.layout)),

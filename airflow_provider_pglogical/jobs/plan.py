@@ -13,7 +13,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.records import Watermark
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.pipeline import Selection, Sink, Table
-from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout, layout_for
 
@@ -97,7 +97,7 @@ def next_step(
 ) -> Plan | None:
     """A table starts from its own watermark, whatever the range's start."""
     log, base = history.log, history.base
-    origin = base.origin if base and not layout.changelog else Position(0, LSN(0))
+    origin = base.origin if base and not layout.changelog else history.entry.last_break.after
     known = [each for each in (mark, receipt) if each and each.log_id == log.identity.id]
 
     def plan(action: Action, span: Span, position: Position) -> Plan:
@@ -109,10 +109,11 @@ def next_step(
 
     if layout.changelog:
         start = mark.position if mark and mark in known else history.floor.end
+        complete = mark and mark in known and mark.origin == origin
         span = history.next_span(start, max(start, end))
         return (
             plan(Action.APPEND, span, span.end)
-            if span or mark not in known or not history.kept_since(start)
+            if span or not complete or not history.kept_since(start)
             else None
         )
     assert base

@@ -35,7 +35,7 @@ def add(log: Log, base: Base, attempt: files.Attempt) -> None:
 def newest(log: Log) -> dict[str, Base]:
     paths = {found.rpartition("/")[0]: found for found in sorted(log.store.list("bases"))}
     with ThreadPoolExecutor(16) as pool:
-        bases = pool.map(lambda found: log.read(Base, found), paths.values())
+        bases = pool.map(lambda found: log.read_replaceable(Base, found), paths.values())
     return {base.definition.name: base for base in bases if base}
 
 

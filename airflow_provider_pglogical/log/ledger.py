@@ -1,9 +1,9 @@
 """Work out each table's entry in a new manifest: its changes, and whether they can be followed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
+import pyarrow as pa
 
 from airflow_provider_pglogical import documents
 from airflow_provider_pglogical.log.records import (
@@ -15,12 +15,12 @@ from airflow_provider_pglogical.log.records import (
     TableEntry,
     Truncation,
 )
-from airflow_provider_pglogical.protocol import columnar, pglogical
 from airflow_provider_pglogical.protocol import messages as m
+from airflow_provider_pglogical.protocol import pglogical
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.schema import evolution
+from airflow_provider_pglogical.schema import evolution, values
 from airflow_provider_pglogical.schema.definition import Definition
 
 JOINED = "it joined the pipeline"
@@ -29,11 +29,19 @@ JOINED = "it joined the pipeline"
 @dataclass
 class _Table:
     definition: Definition
+    old: Definition | None
     former: list[Former] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     truncated: dict[Truncation, set[int]] = field(default_factory=dict)  # with the relations named
     last_break: Break | None = None
     earlier: Link | None = None
+
+    def former_at(self, lsn: int) -> list[Former]:
+        return [each for each in self.former if each.until > lsn]
+
+    def history_at(self, lsn: int) -> list[Definition]:
+        """The definitions that a row committed here or later may lie between."""
+        return [*(each.definition for each in self.former_at(lsn)), self.definition]
 
 
 class Ledger:
@@ -46,10 +54,10 @@ class Ledger:
         read_at: LSN,
         dialect: Dialect,
     ) -> None:
-        self._start, self._dialect = previous.end, dialect
+        self._start, self._dialect, self._read_at = previous.end, dialect, read_at
+        self._with_changes: set[int | str] = set()
         self._tables = {
-            name: self._continue(previous, definition, read_at)
-            for name, definition in definitions.items()
+            name: self._continue(previous, definition) for name, definition in definitions.items()
         }
         self._places = {
             place: (table, oid)
@@ -57,8 +65,9 @@ class Ledger:
             for place, oid in table.definition.places.items()
         }
 
-    def _continue(self, previous: Manifest, definition: Definition, read_at: LSN) -> _Table:
-        table, old = _Table(definition), previous.tables.get(definition.name)
+    def _continue(self, previous: Manifest, definition: Definition) -> _Table:
+        old = previous.tables.get(definition.name)
+        table = _Table(definition, old.definition if old else None)
         reason: str | None = JOINED
         if old:
             table.last_break = old.last_break
@@ -66,11 +75,11 @@ class Ledger:
             if old.definition.columns != definition.columns or (
                 old.definition.last_attnum != definition.last_attnum
             ):
-                table.former.append(Former(old.definition, read_at))
+                table.former.append(Former(old.definition, self._read_at))
             table.earlier = previous.link(definition.name)
             reason = evolution.obstacle(old.definition, definition)
         if reason:
-            self._doubt(table, reason, before=read_at)
+            self._doubt(table, reason, before=self._read_at)
         return table
 
     def admit(self, piece: Piece) -> bool:
@@ -81,8 +90,9 @@ class Ledger:
                     place[0].truncated.setdefault(truncation, set()).add(place[1])
             return True
         place = self._places.get(piece.described.relation.place)
-        if place and place[0].definition.filtered:
-            self._check_inserts(place[0], piece, piece.described.relation)
+        self._with_changes.add(piece.described.relation.place)
+        if place and (reason := self._fault(*place, piece.described.relation, piece.changes)):
+            self._break(place[0], reason, at=piece.changes["commit_lsn"][-1].as_py())
         return self.follows(piece.described.relation)
 
     def follows(self, relation: m.Relation) -> bool:
@@ -94,9 +104,8 @@ class Ledger:
         if (place := self._places.get(relation.place)) is None:
             return False
         table, oid = place
-        former = [each for each in table.former if each.until > chunk.first_lsn]
-        history = [*(each.definition for each in former), table.definition]
-        attnums = evolution.locate(relation, oid, history)
+        former = table.former_at(chunk.first_lsn)
+        attnums = evolution.locate(relation, oid, table.history_at(chunk.first_lsn))
         if attnums is None:
             attnums = evolution.locate(relation, oid, [table.definition])
             reason = "its columns changed in a way that the stream leaves in doubt"
@@ -113,6 +122,19 @@ class Ledger:
         for table in self._tables.values():
             self._break(table, reason, at=commit_lsn)
 
+    def hidden_partitions(self, relations: Iterable[int]) -> list[int]:
+        """Unknown relations that were described but had no changes: theirs came as their root's."""
+        if not any(table.definition.via_root for table in self._tables.values()):
+            return []
+        return [
+            oid for oid in relations if oid not in self._places and oid not in self._with_changes
+        ]
+
+    def break_via_root(self, commit_lsn: int) -> None:
+        for table in self._tables.values():
+            if table.definition.via_root:
+                self._break(table, "a partition came and went", at=commit_lsn)
+
     def entries(self) -> dict[str, TableEntry]:
         return {name: self._entry(table) for name, table in self._tables.items()}
 
@@ -123,6 +145,12 @@ class Ledger:
                 whole.append(truncation)
             else:
                 self._break(table, "a partition was truncated", at=truncation.commit_lsn)
+        if table.old and (
+            leaf := evolution.maybe_unlogged(table.old, table.definition, truncated=bool(whole))
+        ):
+            self._doubt(
+                table, f"{leaf.name} may have been unlogged for a time", before=self._read_at
+            )
         assert table.last_break
         return TableEntry(
             table.definition,
@@ -147,7 +175,7 @@ class Ledger:
         old = table.last_break
         if old and old.before > self._start:  # a base must be later than both
             after, before = max(old.after, new.after), max(old.before, new.before)
-            new = Break(old.reason, after, before, new.definition_digest or old.definition_digest)
+            new = Break(new.reason, after, before, new.definition_digest or old.definition_digest)
         table.last_break = new
 
     def _truncations(self, piece: Piece) -> Iterator[tuple[int | str, Truncation]]:
@@ -163,15 +191,11 @@ class Ledger:
                 if entry and entry.truncated:
                     yield entry.truncated, truncation
 
-    def _check_inserts(self, table: _Table, piece: Piece, relation: m.Relation) -> None:
-        """An update that enters a row filter arrives as an insert, still without large values."""
-        lsns = piece.changes["commit_lsn"].to_numpy()
-        width = len(relation.attributes)
-        rows = columnar.decode(piece.changes["message"], width, self._dialect, lsns)
-        unsent = np.any([cells.kinds == m.UNCHANGED for cells in rows.new], axis=0)
-        if (found := lsns[unsent & (rows.operations == m.INSERT)]).size:
-            reason = "a row entered its row filter without its large values"
-            self._break(table, reason, at=int(found[-1]))
+    def _fault(
+        self, table: _Table, oid: int, relation: m.Relation, changes: pa.RecordBatch
+    ) -> str | None:
+        history = table.history_at(changes["commit_lsn"][0].as_py())
+        return values.fault(changes, relation, oid, history, self._dialect)
 
 
 def across_gap(previous: Manifest, start: Position) -> dict[str, TableEntry]:

@@ -1,6 +1,7 @@
 """Where the log keeps its documents, and how they are found without listing the segments."""
 
 import json
+import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log.records import FORMAT, Identity, Manifest
 from airflow_provider_pglogical.log.store import Store
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 IDENTITY = "log.json"
 
@@ -29,11 +31,17 @@ def require_format(version: int, what: str) -> None:
         )
 
 
-def damaged(store: Store, path: str, how: str) -> PglogicalError:
-    return PglogicalError(
-        f"The log's file {store.uri}/{path} is {how}. Restore it from a backup, or run "
-        "`airflow pglogical resnapshot FILE` to go on from fresh snapshots."
+class DamagedError(PglogicalError):
+    """A file of the log is not as it was written."""
+
+
+def damaged(store: Store, path: str, how: str) -> DamagedError:
+    way_out = (
+        "run `airflow pglogical resnapshot FILE` to go on from fresh snapshots"
+        if path.startswith("data/")
+        else "run `airflow pglogical drop FILE`, after which the pipeline starts afresh"
     )
+    return DamagedError(f"The log's file {store.uri}/{path} is {how}. Restore it, or {way_out}.")
 
 
 class Log:
@@ -54,6 +62,14 @@ class Log:
         if not intact:
             raise damaged(self.store, path, "cut short or altered")
         return documents.restore(kind, envelope["body"])
+
+    def read_replaceable(self, kind: type[T], path: str) -> T | None:
+        """For a document that the pipeline makes again if it is absent."""
+        try:
+            return self.read(kind, path)
+        except DamagedError:
+            logger.warning("Ignoring %s/%s, which is damaged", self.store.uri, path)
+            return None
 
     def put(self, path: str, document: object) -> None:
         self.store.put(path, _envelope(document))
@@ -76,7 +92,7 @@ class Log:
 
     def find_head(self) -> Manifest | None:
         """The newest segment. The hint may lag, so look beyond it."""
-        hint = self.read(_Hint, "head.json")
+        hint = self.read_replaceable(_Hint, "head.json")
         head = self.segment(max(hint.number, self.floor())) if hint else self._find(self.floor())
         while head and (following := self._find(head.number + 1)):
             head = following

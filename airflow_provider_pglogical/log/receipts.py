@@ -19,7 +19,7 @@ def read(log: Log, sink: Sink) -> Receipt:
     else:
         place = sink.conn_id if isinstance(sink, PostgresSink) else sink.warehouse
     destination = documents.digest([sink.kind, sink.mode, place])
-    found = log.read(Receipt, _path(sink))
+    found = log.read_replaceable(Receipt, _path(sink))
     return found if found and found.destination == destination else Receipt(destination)
 
 

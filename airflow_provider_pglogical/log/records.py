@@ -124,6 +124,9 @@ class Source:
     database: str
     slot: str
 
+    def same_database(self, other: "Source") -> bool:
+        return (self.system_id, self.database) == (other.system_id, other.database)
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -193,7 +196,7 @@ class Watermark:
     owner: str  # tells a pipeline that was dropped and made again from another pipeline
     table: str
     position: Position
-    origin: Position  # of the base that the rows came from
+    origin: Position  # of the base that the rows came from; in a changelog, of the last break
     commit: int  # counts our commits to this table
     layout: Layout
     format: int = FORMAT

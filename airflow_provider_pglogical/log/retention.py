@@ -83,13 +83,14 @@ def sweep(log: Log) -> None:
     stored = sorted(log.store.list("bases"))
     newest = {path.rpartition("/")[0]: path for path in stored}
     for path, written in log.store.list("attempts").items():
-        if attempt := log.read(files.Attempt, path):
+        if attempt := log.read_replaceable(files.Attempt, path):
             _settle(log, attempt, newest, abandoned=written < long_ago)
     followed = {bases.folder(name) for name in log.head().tables}
     for path in stored:
         folder = path.rpartition("/")[0]
-        if (path != newest[folder] or folder not in followed) and (base := log.read(Base, path)):
-            log.store.delete_folder(files.folder(base.attempt))
+        if path != newest[folder] or folder not in followed:
+            if base := log.read_replaceable(Base, path):
+                log.store.delete_folder(files.folder(base.attempt))
             log.store.delete([path])
     _expire(log, "jobs", long_ago)
     _expire(log, SCRATCH, datetime.now(UTC) - timedelta(hours=1))
@@ -105,7 +106,7 @@ def _settle(log: Log, attempt: files.Attempt, newest: dict[str, str], *, abandon
     elif attempt.table and attempt.origin and attempt.position:
         path = bases.path(attempt.table, attempt.origin, attempt.position)
         overtaken = newest.get(bases.folder(attempt.table), "") >= path
-        winner = log.read(Base, path)
+        winner = log.read_replaceable(Base, path)
     if winner and winner.attempt == attempt.id:
         attempt.keep(log)
     elif overtaken or (abandoned and attempt.segment is None):

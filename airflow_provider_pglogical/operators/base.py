@@ -1,5 +1,7 @@
 """What all operators share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator, Context
@@ -32,12 +34,23 @@ class PipelineOperator(BaseOperator):
     def execute(self, context: Context) -> Any:
         from airflow_provider_pglogical.hooks.runtime import runtime_for
 
-        self._runtime = runtime_for(self.pipeline)
+        self._runtime = runtime_for(self.pipeline, through=partial(self._launch, context))
         try:
             with failing_for_good(), metrics.timed(self.pipeline, self.step):
                 return documents.plain(self.run_step(self._runtime, context))
         finally:
             self._runtime = None
+
+    def launch(self, job_uri: str, context: Context) -> None:
+        """Run a Spark job to its end. Override this to hand the job to a managed Spark."""
+        self._usual_launch()
+
+    def _launch(self, context: Context, job_uri: str, usual: Callable[[], None]) -> None:
+        self._usual_launch = usual
+        try:
+            self.launch(job_uri, context)
+        finally:
+            del self._usual_launch
 
     def conclude(self, runtime: "Runtime", context: Context, report: Any) -> None:
         """Publish the status page's data, then fail for the tables that did."""

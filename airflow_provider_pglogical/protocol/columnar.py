@@ -5,7 +5,6 @@ Python follows the number of columns, not of rows.
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +40,11 @@ class Cells(NamedTuple):
         return old.or_else(unchanged & old.sent, self)
 
     def or_else(self, where: Mask, other: "Cells") -> "Cells":
-        return Cells(*map(partial(np.where, where), self, other))
+        return Cells(
+            np.where(where, self.kinds, other.kinds),
+            np.where(where, self.starts, other.starts),
+            np.where(where, self.stops, other.stops),
+        )
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Framer:
         self.commits: list[m.Commit] | None = None  # set a list to have them collected
         self._dialect, self._window, self._local_only = dialect, window, local_only
         self._pglogical = isinstance(dialect, PgLogicalDialect)
-        self._relations: dict[int, Described] = {}
+        self.relations: dict[int, Described] = {}
         self._origins: dict[str | None, int] = {None: 0}
         self._begin: m.Begin | None = None
         self._origin = self._position = self._previous_kind = 0
@@ -82,10 +82,10 @@ class Framer:
             raw = bytes(view[low:high])
             message = self._dialect.parse(raw)
             if isinstance(message, m.Relation):
-                known = self._relations.get(message.id)
+                known = self.relations.get(message.id)
                 if known is None or known.data != raw:
                     yield from self._pieces(messages, kinds)
-                self._relations[message.id] = Described(raw, message)
+                self.relations[message.id] = Described(raw, message)
             else:
                 self._control(message, index, kinds)
             self._previous_kind = raw[0]
@@ -106,7 +106,7 @@ class Framer:
                     raise misplaced("a transaction begins inside another")
                 if self._pglogical and not self.startup:
                     raise misplaced("the startup message must come first")
-                if self._window.admits(message.commit_lsn):
+                if self._window.admits(message.commit_lsn, message.xid):
                     self._begin, self._origin, self._position = message, 0, 0
             case m.Commit():
                 if not self._begin or self._begin.commit_lsn != message.commit_lsn:
@@ -174,7 +174,7 @@ class Framer:
         order = np.argsort(ids, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
             first = rows[0]
-            described = self._relations.get(int(ids[first]))
+            described = self.relations.get(int(ids[first]))
             if described is None and ids[first] != -1:
                 found = "a row is cut short, or comes before its relation's metadata"
                 raise ProtocolError(found, bytes([kinds[index[first]]]), 1, LSN(lsn[first]))

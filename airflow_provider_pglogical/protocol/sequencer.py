@@ -98,11 +98,13 @@ class Sequencer:
                 self._streams.pop(xid, None)
             case m.StreamAbort(xid, subxid) if xid in self._streams:
                 self._streams[xid].aborted.append(subxid)
-            case m.StreamCommit(xid, lsn, end_lsn, time) if self._window.admits(lsn):
+            case m.StreamCommit(xid, lsn, end_lsn, time) if self._window.admits(lsn, xid):
                 yield arrays.pack([pgoutput.begin(lsn, time, xid)])
                 yield from map(self._noted, self._stream(xid, data))
                 yield arrays.pack([pgoutput.commit(lsn, end_lsn, time)])
-            case m.TwoPhase() if self._window.admits(message.lsn):
+            case m.TwoPhase(kind, lsn, _, _, xid) if self._window.admits(
+                lsn, xid if kind == b"K" else None
+            ):
                 yield from self._two_phase(message, data)
             case m.RollbackPrepared():
                 self.prepared.pop(message.xid, None)

@@ -3,6 +3,22 @@
 from dataclasses import dataclass
 
 
+@dataclass(frozen=True)
+class Visibility:
+    """Which transactions a snapshot does not see. Xids have 32 bits here, and wrap around."""
+
+    xmax: int
+    running: frozenset[int]
+
+    @classmethod
+    def parse(cls, snapshot: str) -> "Visibility":
+        _, xmax, running = snapshot.split(":")
+        return cls(int(xmax), frozenset(int(xid) % 2**32 for xid in running.split(",") if xid))
+
+    def hides(self, xid: int) -> bool:
+        return xid in self.running or (xid - self.xmax) % 2**32 < 2**31
+
+
 @dataclass
 class Window:
     """The transactions with `start <= commit_lsn < end`, while they are being read."""
@@ -10,11 +26,19 @@ class Window:
     start: int
     end: int
     max_changes: int | None = None
+    visibility: Visibility | None = None
     closed: bool = False  # every transaction below `end` has been seen
+    held_back: bool = False  # closed at a commit that is not visible yet
     reached: int = 0  # the end of the last whole transaction
 
-    def admits(self, lsn: int) -> bool:
-        """Both transports can overshoot. The first record beyond the end closes the window."""
+    def admits(self, lsn: int, xid: int | None = None) -> bool:
+        """Both transports can overshoot. The first record beyond the end closes the window.
+
+        So does a commit that the catalog was read without, as one that waits for a standby: the
+        DDL in it would be missed.
+        """
+        if xid is not None and self.visibility and not self.closed and self.visibility.hides(xid):
+            self.end, self.held_back = min(self.end, lsn), lsn < self.end
         self.closed |= lsn >= self.end
         return not self.closed
 

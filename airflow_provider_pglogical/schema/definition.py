@@ -16,6 +16,7 @@ class Column:
     is_array: bool = False
     version: str = ""  # xmin of the pg_attribute row
     type_versions: tuple[str, ...] = ()  # enum labels and composite fields, which shape the text
+    labels: tuple[str, ...] = ()  # if it is a plain enum
     missing: str | None = None  # its value in rows that are older than the column
     mirrored: bool = True  # false if the server sends it, but it is generated or excluded
 
@@ -32,6 +33,8 @@ class Leaf:
     born_attached: bool = False  # it never held a row outside the table
     publishing: str = ""  # xmins of the rows that publish it
     row_filter: str | None = None
+    toast_oid: int = 0  # a rewrite by ALTER TABLE replaces it; VACUUM FULL and TRUNCATE do not
+    stays_logged: bool = False  # PostgreSQL sees to that for a table that a publication lists
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.messages import Attribute, Relation
-from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
 
 _SAME_TEXT = {oids.TEXT, oids.VARCHAR}
 
@@ -17,6 +17,29 @@ _SAME_TEXT = {oids.TEXT, oids.VARCHAR}
 def obstacle(old: Definition, new: Definition) -> str | None:
     """What may have changed rows between these definitions without a message, if anything."""
     return None if old == new else next(_obstacles(old, new), None)
+
+
+def maybe_unlogged(old: Definition, new: Definition, *, truncated: bool) -> Leaf | None:
+    """A leaf that may have been SET UNLOGGED and back, with nothing sent of the time between."""
+    before = {leaf.oid: leaf for leaf in old.leaves}
+    for leaf in new.leaves:
+        was = before.get(leaf.oid)
+        if was and was.filenode != leaf.filenode and not leaf.stays_logged:
+            explained = was.toast_oid == leaf.toast_oid if was.toast_oid else truncated
+            if not explained:
+                return leaf
+    return None
+
+
+def doubtful_types(history: Sequence[Definition]) -> list[Column]:
+    """Columns with labels or fields that are new, and may have had other names in between."""
+    oldest = history[0].by_attnum
+    return [
+        column
+        for column in history[-1].mirrored
+        if column.type_versions
+        != (oldest[column.attnum].type_versions if column.attnum in oldest else ())
+    ]
 
 
 def _obstacles(old: Definition, new: Definition) -> Iterator[str]:

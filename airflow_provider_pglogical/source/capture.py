@@ -20,7 +20,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.window import Window
 from airflow_provider_pglogical.source import continuity, negotiation, slot, tables
-from airflow_provider_pglogical.source.connection import Connection, Database
+from airflow_provider_pglogical.source.connection import Connection, Database, scalar
 from airflow_provider_pglogical.source.reading import (
     NoBinaryError,
     SpillError,
@@ -80,8 +80,9 @@ class Capture:
         transport = self._choose_transport(end)
         # Even an empty window is stored: it dates the log, and records the catalog.
         while self._head.end.lsn < end or (not segments and end == self.now):
+            window = self._window(end, bounds, transport)
             try:
-                self._head = self._store(self._window(end, bounds, transport), transport)
+                self._head = self._store(window, transport)
             except NoBinaryError as error:
                 if not self._agreement.binary:
                     raise
@@ -98,6 +99,11 @@ class Capture:
                     *(head.start.lsn, head.end.lsn, transport),
                     *(f"{head.changes:,}", f"{end - head.end.lsn:,}"),
                 )
+                if window.held_back:
+                    logger.info(
+                        "The next commit is not visible yet, and waits for the next capture"
+                    )
+                    break
         return segments
 
     def _catch_up_slot(self) -> None:
@@ -118,7 +124,7 @@ class Capture:
     def _window(self, end: LSN, bounds: Bounds, transport: Transport) -> Window:
         start, (changes, size) = self._head.end.lsn, _DEFAULT_BOUNDS[transport]
         end = min(end, LSN(start + (bounds.max_bytes or size)))
-        return Window(start, end, bounds.max_changes or changes)
+        return Window(start, end, bounds.max_changes or changes, self._tables.visibility)
 
     def _store(self, window: Window, transport: Transport) -> Manifest:
         head, log, agreement = self._head, self._log, self._agreement
@@ -134,14 +140,21 @@ class Capture:
                 for described, chunk in writer.finish()
                 if not (described and ledger.file(described.relation, chunk))
             )
-            for commit in reader.sequencer.unmatched:
-                ledger.break_all("a transaction was prepared before capture began", commit.lsn)
+            self._note_strangers(reader, ledger)
             manifest = self._manifest(reader, ledger, writer, messages)
         if not log.append(manifest):
             writer.discard()
             raise TransientError(f"Another capture wrote segment {manifest.number} first. Retry.")
         writer.keep()
         return manifest
+
+    def _note_strangers(self, reader: WindowReader, ledger: Ledger) -> None:
+        for commit in reader.sequencer.unmatched:
+            ledger.break_all("a transaction was prepared before capture began", commit.lsn)
+        hidden = ledger.hidden_partitions(reader.framer.relations)
+        query = "SELECT count(*) FROM pg_class WHERE oid = ANY(%s::oid[]) AND relispartition"
+        if hidden and scalar(self._connection, query, hidden) < len(hidden):
+            ledger.break_via_root(reader.window.end - 1)
 
     def _manifest(
         self,

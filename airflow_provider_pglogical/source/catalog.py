@@ -27,6 +27,7 @@ class Class(NamedTuple):
     is_partition: bool
     identity: str
     filenode: int
+    toast_oid: int
     last_attnum: int
     name_version: str  # its row type is renamed and moved with it, and otherwise left alone
 
@@ -64,6 +65,7 @@ class Shape(NamedTuple):
     typmod: int
     is_array: bool
     versions: tuple[str, ...]
+    labels: tuple[str, ...] = ()
 
 
 _ROOTS = """
@@ -80,7 +82,7 @@ _CLASSES = """
         JOIN pg_class c ON c.oid = inhrelid AND relispartition
     )
     SELECT tree.*, nspname, relname, relnamespace, relkind, relpersistence = 'p', relispartition,
-           relreplident, relfilenode, relnatts, t.xmin::text
+           relreplident, relfilenode, reltoastrelid, relnatts, t.xmin::text
     FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
     JOIN pg_type t ON t.oid = reltype
     ORDER BY c.oid
@@ -112,7 +114,8 @@ _TYPES = """
               UNION ALL
               SELECT t.oid || ':' || md5(string_agg(attnum || ' ' || atttypid, ',' ORDER BY attnum))
               FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 HAVING count(*) > 0
-        ) AS versions
+        ) AS versions,
+        ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid) AS labels
     FROM pg_type t WHERE oid = ANY(%s::oid[])
 """
 
@@ -166,8 +169,10 @@ class Catalog:
         if row.typtype == "d":
             return self.shape(row.typbasetype, row.typtypmod)
         if row.element and not (element := self.shape(row.element, typmod)).is_array:
-            return element._replace(is_array=True)
-        return Shape(oids.TEXT if row.typtype == "e" else oid, typmod, False, versions)
+            return element._replace(is_array=True, labels=())
+        return Shape(
+            oids.TEXT if row.typtype == "e" else oid, typmod, False, versions, tuple(row.labels)
+        )
 
     def _versions(self, oid: int) -> set[str]:
         row = self._types[oid]

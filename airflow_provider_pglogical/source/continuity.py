@@ -26,10 +26,11 @@ def identify(database: Database, slot: str, head: Manifest | None = None) -> Sou
         if head is None or source == head.source:
             return source
         was = head.source
-        if (system_id, name) != (was.system_id, was.database):
+        if not source.same_database(was):
             raise GapError(
                 f"The log was captured from database {was.database} of system {was.system_id}, "
-                f"but connection {database.conn_id!r} leads to {name} of system {system_id}."
+                f"but connection {database.conn_id!r} leads to {name} of system {system_id}. "
+                "Correct the connection, unless the database has really moved, as in an upgrade."
             )
         fork = _forks(connection, source.timeline).get(was.timeline)
     if fork is None or fork < head.end.lsn:

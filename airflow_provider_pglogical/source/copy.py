@@ -18,6 +18,10 @@ BATCH_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
 
 
+class OversizedError(PglogicalError):
+    """A row is larger than the pipeline takes."""
+
+
 def start(connection: Connection, command: str) -> None:
     connection.pgconn.send_query(command.encode())
     while connection.pgconn.flush():
@@ -44,9 +48,9 @@ def batches(connection: Connection, patience: float | None = None) -> Iterator[p
             elif size < 0 or not _wait(connection, patience):
                 break
         if size > MAX_ROW_BYTES:
-            raise PglogicalError(
+            raise OversizedError(
                 f"A row of {size:,} bytes exceeds the limit of {MAX_ROW_BYTES:,}. Leave its column "
-                "out with Table(exclude_columns=...), then run `airflow pglogical resnapshot FILE`."
+                "out with Table(exclude_columns=...), or its table with exclude_tables."
             )
         if size < 0:
             while _result(connection):

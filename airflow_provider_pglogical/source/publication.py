@@ -68,7 +68,7 @@ class Publication(Publisher):
     def planned(self, ancestry: Sequence[Class]) -> Coverage:
         return Coverage(generated=major(self.connection) >= 18)
 
-    def publish(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
+    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
         name, version = quote(self.names[0]), major(self.connection)
         commands = []
         if not self.existing():
@@ -87,9 +87,6 @@ class Publication(Publisher):
                 columns = ", ".join(map(quote, sorted(lists[table.oid] or ())))
                 target = TableName.parse(table.name).sql + (f" ({columns})" if columns else "")
                 commands.append(f"ALTER PUBLICATION {name} ADD TABLE ONLY {target}")
-        with self.connection.transaction():
-            for command in commands:
-                self.connection.execute(command)
         return commands
 
     def drop(self, identity: Identity) -> None:
@@ -106,7 +103,8 @@ class Publication(Publisher):
     def _combined(self, found: list[Coverage], table: TableName) -> Coverage:
         if not found:
             fix = f"ALTER PUBLICATION {spell(self.names[0])} ADD TABLE ONLY {table.sql};"
-            return Coverage(problem=f"It is not in the publication. Have its owner run: {fix}")
+            why = " yet, and the slot step's log says why" if self.owned else ""
+            return Coverage(problem=f"It is not in the publication{why}. Its owner can run: {fix}")
         version = " ".join(each.version for each in found)
         found = [each for each in found if each.via_root] or found
         if len({each.columns for each in found}) > 1:
@@ -148,11 +146,14 @@ def _coverage(
     elif level not in (0, len(ancestry) - 1):
         problem = f"Publication {name} sends it as {ancestry[level].name}. Publish its root."
     versions = [publication.version, *(row.version for row in listed if row)]
+    # A table may have left its schema and come back. A new partition has had no such chance.
+    versions += [ancestry[levels[-1]].name_version] if by_schema[levels[-1]] else []
     return Coverage(
         version="+".join([*versions, *sorted(set(filter(None, by_schema)))]),
         columns=_columns(entry) if entry else None,
         row_filter=entry.row_filter if entry else None,
         via_root=level > 0,
+        listed=bool(listed[0]),
         generated=bool(
             publication.generated or (entry and entry.columns and publication.generated is not None)
         ),

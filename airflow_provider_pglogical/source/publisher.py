@@ -19,6 +19,7 @@ class Coverage(NamedTuple):
     row_filter: str | None = None
     via_root: bool = False
     generated: bool = False  # stored generated columns are sent
+    listed: bool = False  # by its own name, in a publication
     problem: str | None = None
 
 
@@ -36,6 +37,7 @@ class Publisher(abc.ABC):
     """Unless others are named, the pipeline has its own, which follows its `tables`."""
 
     noun: ClassVar[str]
+    blocks_writers: ClassVar[bool] = False  # while a table is being added
 
     def __init__(
         self, connection: Connection, pipeline: Pipeline, named: Sequence[str], log: Identity | None
@@ -58,11 +60,11 @@ class Publisher(abc.ABC):
 
     @abc.abstractmethod
     def planned(self, ancestry: Sequence[Class]) -> Coverage:
-        """How `publish` would publish a table."""
+        """How the pipeline's own would publish a table."""
 
     @abc.abstractmethod
-    def publish(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
-        """Make the pipeline's own hold `tables`, leaving `leave` as they are. Say what changed."""
+    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
+        """The SQL that makes the pipeline's own hold `tables`, and leaves `leave` as they are."""
 
     @abc.abstractmethod
     def drop(self, identity: Identity) -> None:

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.protocol.sequencer import Sequencer
 from airflow_provider_pglogical.protocol.window import Window
 from airflow_provider_pglogical.source import transports
 from airflow_provider_pglogical.source.connection import Database
+from airflow_provider_pglogical.source.copy import OversizedError
 from airflow_provider_pglogical.source.slot import copy_slot
 
 Transport = Literal["sql", "stream"]
@@ -110,5 +111,13 @@ def _sorted() -> Iterator[None]:
             f"The server could not hold a peek: {error.diag.message_primary}. "
             "Use transport='stream' or 'auto', or smaller windows."
         ) from None
+    except OversizedError as error:
+        raise GapError(str(error)) from None
+    except (
+        psycopg.errors.UntranslatableCharacter,
+        psycopg.errors.CharacterNotInRepertoire,
+    ) as error:
+        found = f"The slot holds text that has no form in UTF-8: {error.diag.message_primary}."
+        raise GapError(f"{found} Correct that value at the source.") from None
     except psycopg.errors.UndefinedObject as error:
         raise GapError(f"The slot cannot be read: {error.diag.message_primary}.") from None

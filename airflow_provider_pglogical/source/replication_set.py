@@ -1,14 +1,13 @@
 """The node and the replication sets of the pglogical extension."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 from airflow_provider_pglogical.log.records import Identity
 from airflow_provider_pglogical.names import TableName, spell
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source.catalog import Class
-from airflow_provider_pglogical.source.connection import literal, scalar, set_lock_timeout
+from airflow_provider_pglogical.source.connection import literal, scalar
 from airflow_provider_pglogical.source.publisher import Cover, Coverage, Publisher, Wanted
 
 _LOCAL_SETS = """
@@ -34,6 +33,7 @@ _READABLE = """
 
 class ReplicationSet(Publisher):
     noun = "replication set"
+    blocks_writers = True
 
     def existing(self) -> set[str]:
         if not scalar(self.connection, _READABLE):
@@ -97,7 +97,7 @@ class ReplicationSet(Publisher):
         )
         return Coverage(generated=True, problem=problem if leaf.identity == "f" else None)
 
-    def publish(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
+    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[str]:
         name, commands = literal(self.names[0]), []
         if self.lacks_node():
             # Subscribers would use the DSN. There are none.
@@ -114,10 +114,6 @@ class ReplicationSet(Publisher):
                 listed = ", ".join(map(literal, sorted(columns or ())))
                 option = f", columns := ARRAY[{listed}]" if listed else ""
                 commands.append(self._call("add", literal(TableName.parse(leaf.name).sql) + option))
-        # Adding a table locks writers out, so wait only briefly, and hold one lock at a time.
-        set_lock_timeout(self.connection, timedelta(seconds=1))
-        for command in commands:
-            self.connection.execute(command)
         return commands
 
     def drop(self, identity: Identity) -> None:

@@ -96,11 +96,15 @@ def block_ranges(connection: Connection, oid: int) -> list[str]:
 
 
 def ranges(connection: Connection, table: Definition) -> list[Range]:
-    return [
-        Range(table.name, leaf.oid, blocks)
-        for leaf in table.leaves
-        for blocks in block_ranges(connection, leaf.oid)
-    ]
+    """A leaf that is locked now is left whole, so that only its own reader waits for it."""
+    set_lock_timeout(connection, timedelta(seconds=2))
+    found = []
+    for leaf in table.leaves:
+        blocks = ["true"]
+        with contextlib.suppress(psycopg.errors.LockNotAvailable):
+            blocks = block_ranges(connection, leaf.oid)
+        found += [Range(table.name, leaf.oid, each) for each in blocks]
+    return found
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from airflow_provider_pglogical.log.records import Identity
 from airflow_provider_pglogical.pipeline import PgOutput, Pipeline, Selection, Table
+from airflow_provider_pglogical.protocol.window import Visibility
 from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
 from airflow_provider_pglogical.source.catalog import Attribute, Catalog, Class, Index, find_tables
-from airflow_provider_pglogical.source.connection import Connection, major
+from airflow_provider_pglogical.source.connection import Connection, major, scalar
 from airflow_provider_pglogical.source.publication import Publication
 from airflow_provider_pglogical.source.publisher import Cover, Coverage, Publisher, Wanted
 from airflow_provider_pglogical.source.replication_set import ReplicationSet
@@ -18,6 +19,7 @@ from airflow_provider_pglogical.source.replication_set import ReplicationSet
 class Tables(NamedTuple):
     found: list[Wanted]
     refused: dict[str, str]
+    visibility: Visibility
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -58,7 +60,9 @@ def read(connection: Connection, selection: Selection, cover: Cover) -> Tables:
         assert options
         leaves = {c: cover(catalog.ancestry(c)) for c in catalog.trees[oid] if c.kind != "p"}
         found.append(_Table(catalog, root, leaves, options, major(connection)).wanted())
-    return Tables(found, refused)
+    return Tables(
+        found, refused, Visibility.parse(scalar(connection, "SELECT pg_current_snapshot()::text"))
+    )
 
 
 @dataclass
@@ -115,6 +119,7 @@ class _Table:
             shape.is_array,
             attribute.version,
             shape.versions,
+            shape.labels,
             next((text for text in missing if text is not None), None) if mirrored else None,
             mirrored,
         )
@@ -131,6 +136,8 @@ class _Table:
             and all(any(a.original for a in self._attributes(p)) for p in partitions),
             self.leaves[leaf].version,
             self.leaves[leaf].row_filter,
+            leaf.toast_oid,
+            self.leaves[leaf].listed,
         )
 
     def _names(self, member: Class, index: Index) -> set[str]:

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.log import files
 from airflow_provider_pglogical.log.history import Part, Span
+from airflow_provider_pglogical.log.records import Break
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.writer import described
 from airflow_provider_pglogical.protocol import arrays, columnar, oids
@@ -29,33 +30,46 @@ _SCHEMA = """operation string, commit_lsn bigint, position bigint, commit_time b
 
 
 def edit(
-    spark: SparkSession, store: Store, span: Span, layout: Layout, excluded: frozenset[str]
+    spark: SparkSession,
+    store: Store,
+    span: Span,
+    layout: Layout,
+    excluded: frozenset[str],
+    gap: Break | None,
 ) -> Edit:
+    """`gap` is something that changed the table without a message."""
     reader = _Reader(store, span.start.lsn, span.end.lsn, excluded)
     counts = np.sum([[0] * 3, *tasks.each(spark, span.parts, reader.count, tasks=8)], axis=0)
     rows = tasks.produce(spark, span.parts, reader.rows, _SCHEMA, tasks=8)
-    if span.truncations:
-        listed = [
-            (
-                "truncate",
-                int(t.commit_lsn),
-                t.position,
-                t.commit_time,
-                t.xid,
-                t.origin,
-                None,
-                None,
-                None,
-            )
-            for t in span.truncations
-        ]
-        rows = rows.union(spark.createDataFrame(listed, _SCHEMA))
-    return Edit(Shape(layout), _finished(rows, span, layout), survey=Survey(*counts.tolist()))
+    marks: list[tuple[object, ...]] = [
+        (
+            span.end.epoch,
+            "truncate",
+            int(t.commit_lsn),
+            t.position,
+            t.commit_time,
+            t.xid,
+            t.origin,
+            None,
+            None,
+            None,
+        )
+        for t in span.truncations
+    ]
+    if gap:
+        epoch, lsn = gap.after
+        marks.append(
+            (epoch, "gap", int(lsn), -1, None, None, None, None, {"reason": gap.reason}, None)
+        )
+    rows = rows.select(F.lit(span.end.epoch).alias("epoch"), "*")
+    if marks:
+        rows = rows.union(spark.createDataFrame(marks, f"epoch int, {_SCHEMA}"))
+    return Edit(Shape(layout), _finished(rows, layout), survey=Survey(*counts.tolist()))
 
 
-def _finished(rows: DataFrame, span: Span, layout: Layout) -> DataFrame:
+def _finished(rows: DataFrame, layout: Layout) -> DataFrame:
     time = F.timestamp_micros(F.col("commit_time") + m.UNIX_OFFSET)
-    rows = rows.withColumns({"epoch": F.lit(span.end.epoch), "commit_time": time})
+    rows = rows.withColumn("commit_time", time)
     if not layout.typed:
         lsn = F.col("commit_lsn")
         rows = rows.withColumns(

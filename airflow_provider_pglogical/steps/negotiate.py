@@ -26,7 +26,10 @@ def negotiate(runtime: Runtime) -> Agreement:
         proposal = negotiation.propose(
             connection, pipeline.name, pipeline.plugin, definitions.values()
         )
-        version, recorded = connection.info.server_version, log.read(_Recorded, AGREEMENT)
+        version, recorded = (
+            connection.info.server_version,
+            log.read_replaceable(_Recorded, AGREEMENT),
+        )
         if not recorded or (recorded.server_version, recorded.proposal) != (version, proposal):
             found = slot.released(connection, pipeline.slot)
             ours = continuity.require_slot(connection, pipeline.slot, found, log.head())

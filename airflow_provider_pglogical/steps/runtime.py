@@ -98,7 +98,7 @@ class Runtime:
         try:
             try:
                 self.launcher.launch(f"{self.log.store.uri}/{path}", secrets, sink)
-            except TransientError as error:
+            except Exception as error:  # a job that has failed may still have said why
                 crash = error
             found = self.log.read(d.Result, d.result_path(path))
         finally:

@@ -1,22 +1,25 @@
 """Check the server, publish the tables, and create the slot; or undo all that."""
 
+import contextlib
 import logging
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from airflow_provider_pglogical.errors import GapError, PglogicalError, raise_all
+import psycopg
+
+from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError, raise_all
 from airflow_provider_pglogical.jobs import plan
 from airflow_provider_pglogical.log import ledger, retention
-from airflow_provider_pglogical.log.log import IDENTITY
+from airflow_provider_pglogical.log.log import IDENTITY, DamagedError
 from airflow_provider_pglogical.log.records import Identity, Manifest
 from airflow_provider_pglogical.pipeline import PostgresSink
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.source import checks, continuity, slot, tables
 from airflow_provider_pglogical.source.checks import Findings
-from airflow_provider_pglogical.source.connection import Connection
+from airflow_provider_pglogical.source.connection import Connection, set_lock_timeout
 from airflow_provider_pglogical.source.publisher import Publisher
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.negotiate import AGREEMENT
@@ -106,7 +109,7 @@ def create(runtime: Runtime) -> Manifest:
             continuity.require_slot(connection, pipeline.slot, survey.slot, head)
         elif not log.find_identity():
             _claim(runtime, survey)
-        _publish(survey)
+        _publish(survey, running=head is not None)
         if head:
             return head
         # A slot cannot decode changes that are older than its publication, so it comes second.
@@ -134,13 +137,35 @@ def _claim(runtime: Runtime, survey: _Survey) -> None:
         raise PglogicalError(f"Another pipeline has just taken {pipeline.log_uri}. Choose another.")
 
 
-def _publish(survey: _Survey) -> None:
-    if survey.publisher.owned and not survey.findings.publishing:
-        troubled, found = survey.findings.tables, survey.tables.found
-        healthy = [each for each in found if each.definition.name not in troubled]
-        left = [each.definition for each in found if each.definition.name in troubled]
-        for command in survey.publisher.publish(healthy, left):
+def publish(runtime: Runtime) -> bool:
+    """Bring the pipeline's own publication up to date, and say whether it changed."""
+    with slot.exclusively(runtime.source, runtime.pipeline.slot) as connection:
+        return _publish(_survey(runtime, connection), running=True)
+
+
+def _publish(survey: _Survey, *, running: bool) -> bool:
+    """A new publication is made whole or not at all. In a running one, tables go singly."""
+    publisher, troubled, found = survey.publisher, survey.findings.tables, survey.tables.found
+    if not publisher.owned:
+        return False
+    healthy = [each for each in found if each.definition.name not in troubled]
+    left = [each.definition for each in found if each.definition.name in troubled]
+    commands, changed = publisher.commands(healthy, left), False
+    if not (running or publisher.blocks_writers):
+        commands = [";\n".join(commands)] if commands else []
+    else:
+        set_lock_timeout(publisher.connection, timedelta(seconds=1))
+    for command in commands:
+        try:
+            publisher.connection.execute(command)
+        except psycopg.DatabaseError as error:
+            if not running or not error.sqlstate:
+                raise
+            logger.warning("Left for the next run: %s (%s)", command, error.diag.message_primary)
+        else:
             logger.info("%s", command)
+            changed = True
+    return changed
 
 
 def _create_slot(runtime: Runtime, connection: Connection) -> LSN:
@@ -154,7 +179,7 @@ def recover(runtime: Runtime) -> bool:
     try:
         create(runtime)
         capture(runtime)
-    except GapError as gap:
+    except (GapError, ProtocolError) as gap:
         logger.warning("Starting a new epoch. %s", gap.found)
         _open_epoch(runtime)
         return True
@@ -165,10 +190,20 @@ def _open_epoch(runtime: Runtime) -> None:
     pipeline, log = runtime.pipeline, runtime.log
     with slot.exclusively(runtime.source, pipeline.slot) as connection:
         survey, head = _survey(runtime, connection), log.head()
-        raise_all([*survey.findings.server, *survey.findings.publishing])
+        raise_all(survey.findings.server)
         source = continuity.identify(runtime.source, pipeline.slot)
+        if not source.same_database(head.source):
+            if survey.slot and not pipeline.adopt_slot:
+                raise PglogicalError(
+                    f"Connection {pipeline.conn_id!r} leads to another database than the log's, "
+                    f"whose slot {pipeline.slot} may be someone else's. Correct the connection; "
+                    "or, if the database has really moved, drop that slot first."
+                )
+            logger.warning(
+                "Slot %s stays on the old server, if that still runs. Drop it there.", pipeline.slot
+            )
         slot.drop(connection, pipeline.slot)
-        _publish(survey)
+        _publish(survey, running=True)
         start = Position(head.end.epoch + 1, _create_slot(runtime, connection))
         now, entries = datetime.now(UTC), ledger.across_gap(head, start)
         first = Manifest(
@@ -201,9 +236,12 @@ def _creations(
     pipeline, store = runtime.pipeline, runtime.log.store
     if (identity := runtime.log.find_identity()) is None:
         return
-    if head := runtime.log.find_head():
+    head = None
+    with contextlib.suppress(DamagedError):
+        head = runtime.log.find_head()
+    if head:
         source = continuity.identify(runtime.source, pipeline.slot)
-        if (source.system_id, source.database) != (head.source.system_id, head.source.database):
+        if not source.same_database(head.source):
             raise PglogicalError(
                 f"Connection {pipeline.conn_id!r} leads to {source}, but the log was captured "
                 f"from {head.source}. Correct the connection, or delete the log by hand."

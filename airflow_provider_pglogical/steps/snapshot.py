@@ -17,6 +17,7 @@ from airflow_provider_pglogical.source import checks, snapshot
 from airflow_provider_pglogical.source.catalog import find_tables
 from airflow_provider_pglogical.source.connection import Connection, Database, try_lock
 from airflow_provider_pglogical.source.snapshot import Copied, Copying, Range
+from airflow_provider_pglogical.steps import slot
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.runtime import Runtime
 
@@ -43,6 +44,11 @@ def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
             capture(runtime)
         asked = set(log.head().tables if ALL in again else runtime.followed(again))
         for takes in range(_TAKES + 1):
+            # A table that is newer than the slot step is only unpublished.
+            if any(e.definition.problem for e in log.head().tables.values()) and slot.publish(
+                runtime
+            ):
+                capture(runtime)
             wanted = _claim(runtime, connection, asked - report.rows.keys(), report)
             if takes == _TAKES or not wanted:
                 break

@@ -161,3 +161,20 @@ def _dags_of(file):
     bag = DagBag(file)
     assert not bag.import_errors
     return bag.dags.values()
+
+
+def test_another_launcher_can_be_handed_the_job(rig, dags):
+    rig.start(TABLES)
+    dags.define("""
+        class Elsewhere(ApplyOperator):
+            def launch(self, job_uri, context):
+                from pyspark.sql import SparkSession
+                from airflow_provider_pglogical.jobs import description, main
+                main.run(SparkSession.builder.getOrCreate().newSession(), job_uri, description.Secrets())
+
+        Elsewhere(task_id="apply", pipeline=pipeline)
+    """)
+    rig.spark()
+    assert dags.run().xcom("apply")["tables"]["public.t"]["inserts"] == 5
+    assert rig.launcher.jobs == 0
+    rig.assert_equal()

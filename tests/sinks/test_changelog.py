@@ -57,7 +57,12 @@ def test_changes_appear_once_through_backfills_ddl_and_a_gap(any_sink):
     sync.resnapshot(rig.runtime)
     rig.sync("INSERT INTO t VALUES (4, '', 'four')")
 
-    rows = changelog(rig)
+    gaps = [(row[0], row[8]["reason"]) for row in changelog(rig) if row[6] == "gap"]
+    assert [(epoch, reason[:10]) for epoch, reason in gaps] == [
+        (1, "column 'x'"),
+        (2, "the source"),
+    ]
+    rows = [row for row in changelog(rig) if row[6] != "gap"]
     assert [row[6:] for row in rows] == [
         ("insert", None, {"id": "1", "big": BIG}, []),
         ("insert", None, {"id": "2", "big": None}, []),

@@ -99,6 +99,7 @@ def test_in_a_jdbc_catalog_the_fence_holds_without_a_lock(rig, monkeypatch, step
 
 
 def test_someone_elses_table_is_not_overwritten(rig):
+    (rig.folder / "lake/public").mkdir(parents=True)
     rig.lake_sql("CREATE TABLE t USING iceberg AS SELECT 1 AS theirs")
     with pytest.raises(PglogicalError, match="holds rows that no pipeline wrote"):
         rig.sync(TOASTED)

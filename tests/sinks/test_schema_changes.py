@@ -18,7 +18,7 @@ PARTED = """
 """
 TYPED = """
     CREATE TYPE {t}_e AS ENUM ('x'); CREATE TYPE {t}_c AS (a int);
-    CREATE TABLE {t} (id int PRIMARY KEY, e {t}_e[], c {t}_c); INSERT INTO {t} VALUES (1, '{{x}}', '(1)');
+    CREATE TABLE {t} (id int PRIMARY KEY, e {t}_e[], c {t}_c, one {t}_e); INSERT INTO {t} VALUES (1, '{{x}}', '(1)');
 """
 WRITE = "INSERT INTO {t} (id) SELECT max(id) + 1 FROM {t};"
 # Whether the sinks change in place, load again from the log, or need the source.
@@ -38,7 +38,11 @@ CHANGES = {
         IN_PLACE,
         "ALTER TABLE {t} RENAME TO x; DELETE FROM x WHERE id = 1; ALTER TABLE x RENAME TO {t}",
     ),
-    "new_label": (TYPED, IN_PLACE, "ALTER TYPE {t}_e ADD VALUE 'y'"),
+    "new_label": (
+        TYPED,
+        IN_PLACE,
+        "ALTER TYPE {t}_e ADD VALUE 'y'; UPDATE {t} SET one = 'y', e = NULL",
+    ),
     "new_partition": (
         PARTED,
         IN_PLACE,
@@ -66,6 +70,17 @@ CHANGES = {
         NEW_BASE,
         "ALTER PUBLICATION {p} DROP TABLE {t}; DELETE FROM {t} WHERE id = 1;"
         "ALTER PUBLICATION {p} ADD TABLE {t}",
+    ),
+    "unlogged": (
+        PARTED,
+        NEW_BASE,
+        "ALTER TABLE {t}_1 SET UNLOGGED; DELETE FROM {t}_1; ALTER TABLE {t}_1 SET LOGGED",
+    ),
+    "vacuumed_partition": (PARTED, IN_PLACE, "VACUUM FULL {t}_1"),
+    "misspelt_label": (
+        TYPED,
+        NEW_BASE,
+        "ALTER TYPE {t}_e ADD VALUE 'yy'; UPDATE {t} SET one = 'yy'; ALTER TYPE {t}_e RENAME VALUE 'yy' TO 'y'",
     ),
     "renamed_label": (TYPED, NEW_BASE, "ALTER TYPE {t}_e RENAME VALUE 'x' TO 'y'"),
     "new_field": (TYPED, NEW_BASE, "ALTER TYPE {t}_c ADD ATTRIBUTE b int"),
@@ -182,11 +197,27 @@ def test_row_filters_column_lists_and_publishing_via_the_root(make_rig):
     """)
     for script, loads in [
         (
-            "UPDATE t SET id = 0 WHERE id = 1; DELETE FROM t WHERE id IN (4, 9); UPDATE p SET id = 12 - id",
+            "UPDATE t SET id = 0 WHERE id = 1; DELETE FROM t WHERE id IN (4, 9); UPDATE p SET id = 14 - id",
             False,
         ),
         ("UPDATE t SET id = 50 WHERE id = 5; TRUNCATE p_1", True),
+        (
+            "UPDATE t SET id = 60 WHERE id = 6; CREATE TABLE p_3 PARTITION OF p DEFAULT;"
+            "INSERT INTO p VALUES (99); DROP TABLE p_3",
+            True,
+        ),
     ]:
         assert [table.loaded for table in rig.sync(script).values()] == [loads, loads]
         rig.assert_equal("t", names=["id", "big"], where="id < 3 OR id > 7")
         rig.assert_equal("p")
+
+
+def test_a_table_that_left_a_published_schema_for_a_time_needs_a_base(rig):
+    rig.start(
+        PLAIN.format(t="t")
+        + f"CREATE SCHEMA w; CREATE PUBLICATION {rig.name} FOR TABLES IN SCHEMA public"
+    )
+    rig.capture(
+        "ALTER TABLE t SET SCHEMA w; DELETE FROM w.t WHERE id = 1; ALTER TABLE w.t SET SCHEMA public"
+    )
+    assert rig.snapshot().rows == {"public.t": 1}

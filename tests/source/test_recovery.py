@@ -2,15 +2,18 @@
 
 import shutil
 import subprocess
+import threading
 
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, SlotHealthSensor
 from airflow_provider_pglogical.errors import GapError, TransientError
+from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.writer import SegmentWriter
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.steps import sync
+from airflow_provider_pglogical.steps.slot import drop
 from dev import postgres, tools
 from dev.postgres import Server
 from dev.process import wait_for
@@ -271,3 +274,49 @@ def test_reading_from_a_standby(make_rig):
                 catch_up(standby, rig)
                 rig.check()
         assert rig.query("SELECT FROM pg_replication_slots WHERE slot_type = 'logical'") == []
+
+
+def test_a_commit_that_waits_for_a_standby_is_not_captured_before_its_ddl_shows(own):
+    own.sync(
+        "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1)"
+    )
+    own.sql(
+        "ALTER SYSTEM SET synchronous_standby_names = 'absent'; SELECT pg_reload_conf(), pg_sleep(0.5)"
+    )
+    script = "BEGIN; CREATE TABLE p2 PARTITION OF p DEFAULT; INSERT INTO p VALUES (2); COMMIT"
+    writer = threading.Thread(target=own.sql, args=[script])
+    writer.start()
+    wait_for(
+        lambda: own.query("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"), "the commit"
+    )
+    assert own.capture().end.lsn < own.lsn()
+    own.sql("ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()")
+    writer.join(60)
+    assert own.check()["public.p"].inserts == 1
+
+
+def test_resnapshot_does_not_take_the_slot_of_another_database(own, make_rig):
+    theirs = make_rig(name=own.name)
+    theirs.start(TABLE)
+    own.uris["source"], before = theirs.uris["source"], theirs.confirmed()
+    with pytest.raises(PglogicalError, match="may be someone else's"):
+        sync.resnapshot(own.runtime)
+    assert theirs.confirmed() == before
+
+
+def test_resnapshot_gets_past_a_value_that_cannot_be_read(make_rig):
+    rig = make_rig(encoding="WIN1252")
+    rig.start(TABLE + INSERT)
+    rig.sql("UPDATE t SET v = chr(129); UPDATE t SET v = 'mended'")
+    stops_and_recovers(rig, "no form in UTF-8")
+
+
+def test_documents_that_can_be_made_again_are(make_rig):
+    rig = make_rig(sinks=[])
+    rig.sync(TABLE + INSERT)
+    for pattern in ("head.json", "agreement.json", "bases/*/*"):
+        next(rig.folder.glob(f"log/{pattern}")).write_text("{")
+    rig.sync()
+    assert [base.rows for base in bases.newest(rig.log).values()] == [1]
+    max(rig.folder.glob("log/segments/*")).write_text("{")
+    assert len(drop(rig.runtime)) == 3

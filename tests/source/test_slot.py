@@ -161,3 +161,19 @@ def test_an_open_transaction_times_a_snapshot_out_and_is_named(rig):
         with pytest.raises(TransientError, match=f"pid {writer.info.backend_pid} .*'nightly'"):
             rig.snapshot("t")
     assert rig.snapshot("t").rows == {"public.t": 1}
+
+
+def test_a_locked_table_holds_up_neither_the_slot_nor_other_tables(make_rig):
+    rig = make_rig(sinks=[], snapshot_lock_timeout=timedelta(seconds=1))
+    rig.start(TABLE)
+    rig.sql(
+        "CREATE TABLE busy (id int PRIMARY KEY); CREATE TABLE free (id int PRIMARY KEY); INSERT INTO t VALUES (1)"
+    )
+    with rig.connect(autocommit=False) as holder:
+        holder.execute("LOCK busy IN SHARE UPDATE EXCLUSIVE MODE")
+        with pytest.raises(
+            PglogicalError, match=r"^public\.busy: It is not in the publication yet"
+        ):
+            rig.sync()
+    assert (published(rig), len(rig.changes())) == (["free", "t"], 1)
+    assert rig.snapshot().rows == {"public.busy": 0}

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from airflow_provider_pglogical import IcebergSink
 from airflow_provider_pglogical.source import snapshot
 from airflow_provider_pglogical.steps import verify
 from dev.process import wait_for
@@ -96,6 +97,10 @@ def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_se
 
 def test_executors_copy_the_ranges_where_spark_has_other_machines(rig):
     rig.launcher.remote = True
+    rig.configure(
+        log_uri=f"file://{rig.folder}/log",
+        sinks=[IcebergSink(warehouse=f"file://{rig.folder}/lake")],
+    )
     rig.start(TABLE)
     assert rig.launcher.jobs == 1
     rig.check()

@@ -10,15 +10,15 @@ from psycopg.conninfo import conninfo_to_dict
 
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.source import slot
-from airflow_provider_pglogical.source.publication import Publication
 from airflow_provider_pglogical.steps import capture
+from airflow_provider_pglogical.steps import slot as setting_up
 from airflow_provider_pglogical.steps import sync as steps
 from airflow_provider_pglogical.steps.runtime import Runtime
 
 DURABLE = [
     (Store, "_write"),
     (Store, "delete"),
-    (Publication, "publish"),
+    (setting_up, "_publish"),
     (slot, "create"),
     (slot, "advance"),
 ]

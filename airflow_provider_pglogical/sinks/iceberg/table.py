@@ -9,7 +9,7 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pyspark.errors import AnalysisException
+from pyspark.errors import AnalysisException, UnsupportedOperationException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -21,6 +21,7 @@ from airflow_provider_pglogical.sinks.lake import STATE, set_properties, stamp, 
 from airflow_provider_pglogical.spark.sql import literal, quoted
 
 SNAPSHOT = "pglogical.snapshot-id"
+UNKNOWN = Position(0, LSN(0))
 _BRANCH = re.compile(r"pglogical_(\d+)_\w+")
 
 
@@ -62,6 +63,11 @@ class IcebergTable:
             if error.getCondition() == "TABLE_OR_VIEW_NOT_FOUND":
                 return None
             raise
+        except UnsupportedOperationException as error:
+            # Spark looks for a view next, which an older JDBC catalog refuses to do.
+            if "view support" in str(error):
+                return None
+            raise
         properties = {row.key: row.value for row in rows}
         current = properties["current-snapshot-id"]
         copy = unstamp(properties[STATE], self.name) if STATE in properties else None
@@ -82,7 +88,7 @@ class IcebergTable:
         copy = state.watermark
         if copy and any(commit > copy.commit for commit in self._branches().values()):
             # That branch may have been published. An origin that no base has forces a reload.
-            return replace(copy, origin=Position(0, LSN(0)))
+            return replace(copy, origin=UNKNOWN)
         return copy
 
     def branch(self, state: State, watermark: Watermark) -> str:
@@ -108,6 +114,13 @@ class IcebergTable:
         for name, commit in self._branches().items():
             if commit <= watermark.commit:
                 self.drop_branch(name)
+
+    def settled_state(self) -> State | None:
+        """Finish what a job that died after its commit left undone."""
+        state = self.state()
+        if state and state.watermark and not state.settled and state.watermark.origin != UNKNOWN:
+            self.settle(state.watermark, state.snapshot, {})
+        return state
 
     def drop_branch(self, name: str) -> None:
         self.alter(f"DROP BRANCH IF EXISTS {name}")

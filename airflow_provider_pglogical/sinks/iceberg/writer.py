@@ -56,7 +56,8 @@ class IcebergWriter(SinkWriter):
             spark.conf.set(f"{prefix}.{key}", value)
 
     def watermark(self, target: str) -> Watermark | None:
-        state = self._table(target).state()
+        with self._locked(target):
+            state = self._table(target).settled_state()
         return state.watermark if state else None
 
     def write(self, write: Write) -> None:
@@ -147,9 +148,8 @@ class IcebergWriter(SinkWriter):
     def maintain(self, target: str) -> None:
         table = self._table(target)
         with self._locked(target):
-            if not (state := table.state()) or not state.watermark:
+            if not (state := table.settled_state()) or not state.watermark:
                 return
-            table.settle(state.watermark, state.snapshot, {})  # its snapshot is about to expire
             table.call("rewrite_data_files", "options => map('remove-dangling-deletes', 'true')")
             table.call("expire_snapshots")
             listing = ["prefix_listing => true"] if self._sink.object_stores else []

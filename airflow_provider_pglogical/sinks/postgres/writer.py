@@ -1,6 +1,7 @@
 """One transaction per batch applies every staged table, with its watermark."""
 
 import contextlib
+import logging
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from airflow_provider_pglogical.source.connection import (
     try_lock,
 )
 from airflow_provider_pglogical.spark import convert, tasks
+
+logger = logging.getLogger(__name__)
 
 _SET_UP = """
     CREATE TABLE _cdc.watermarks (
@@ -210,7 +213,7 @@ def _apply(connection: Connection, write: Write, staging: Staging, quiet: bool) 
         )
     else:
         if write.edit.replace:
-            connection.execute(f"DELETE FROM {target.rows}")  # readers would see TRUNCATE early
+            _empty(target, write)
         if new_key:
             target.drop_key()
         target.evolve(old, emptied=write.edit.replace)
@@ -222,6 +225,17 @@ def _apply(connection: Connection, write: Write, staging: Staging, quiet: bool) 
     connection.execute(
         _WRITE, [mark.layout.target, target.name.sql, created, str(mark.position), state]
     )
+
+
+def _empty(target: Target, write: Write) -> None:
+    # Readers that are under way would see a TRUNCATE.
+    deleted = target.connection.execute(f"DELETE FROM {target.rows}").rowcount
+    if deleted and not write.previous:
+        if write.layout.changelog:
+            raise base.foreign_rows(str(target.name))
+        logger.warning(
+            "The first load of %s replaces the %d rows that it had", target.name, deleted
+        )
 
 
 def _key_names(layout: Layout) -> list[str]:
