@@ -1,31 +1,84 @@
 """Keep lakehouse tables and other databases equal to PostgreSQL, from Apache Airflow.
 
-Names load on first use: Airflow imports this package before it is configured, and Spark's nodes
-have no Airflow at all.
+The names that need Airflow load on first use: Airflow imports this package before it is
+configured, and Spark's nodes have no Airflow at all.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
+
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.pipeline import (
+    DeltaSink,
+    IcebergSink,
+    PgLogical,
+    PgOutput,
+    Pipeline,
+    PostgresSink,
+    SparkOptions,
+    Table,
+)
+
+if TYPE_CHECKING:
+    from airflow_provider_pglogical.operators.assets import table_asset
+    from airflow_provider_pglogical.operators.group import ReplicationTaskGroup
+    from airflow_provider_pglogical.operators.sink import (
+        ApplyOperator,
+        MaintainOperator,
+        VerifyOperator,
+    )
+    from airflow_provider_pglogical.operators.source import (
+        CaptureOperator,
+        CreateSlotOperator,
+        DropSlotOperator,
+        NegotiateOperator,
+        SnapshotOperator,
+    )
+    from airflow_provider_pglogical.sensors.sensors import (
+        FreshnessSensor,
+        SlotHealthSensor,
+        SlotLagSensor,
+    )
+    from airflow_provider_pglogical.triggers.backlog import BacklogTrigger
 
 __version__ = "0.1.0"
+__all__ = [
+    "ApplyOperator",
+    "BacklogTrigger",
+    "CaptureOperator",
+    "CreateSlotOperator",
+    "DeltaSink",
+    "DropSlotOperator",
+    "FreshnessSensor",
+    "IcebergSink",
+    "MaintainOperator",
+    "NegotiateOperator",
+    "PgLogical",
+    "PgOutput",
+    "PglogicalError",
+    "Pipeline",
+    "PostgresSink",
+    "ReplicationTaskGroup",
+    "SlotHealthSensor",
+    "SlotLagSensor",
+    "SnapshotOperator",
+    "SparkOptions",
+    "Table",
+    "VerifyOperator",
+    "table_asset",
+]
+_LAZY_MODULES = (
+    "operators.assets",
+    "operators.source",
+    "operators.sink",
+    "operators.group",
+    "sensors.sensors",
+    "triggers.backlog",
+)
 
-_MODULES = {
-    "pipeline": "DeltaSink IcebergSink PgLogical PgOutput Pipeline PostgresSink SparkOptions Table",
-    "errors": "PglogicalError",
-    "operators.group": "ReplicationTaskGroup",
-    "operators.source": (
-        "CaptureOperator CreateSlotOperator DropSlotOperator NegotiateOperator SnapshotOperator"
-    ),
-    "operators.sink": "ApplyOperator MaintainOperator VerifyOperator",
-    "operators.assets": "table_asset",
-    "sensors.sensors": "FreshnessSensor SlotHealthSensor SlotLagSensor",
-    "triggers.backlog": "BacklogTrigger",
-}
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-__all__ = sorted(_HOMES)
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+def __getattr__(name: str) -> object:
+    for path in _LAZY_MODULES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

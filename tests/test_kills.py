@@ -11,13 +11,14 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
 
+import httpx
 import psutil
 import pytest
 
 from airflow_provider_pglogical import SparkOptions
 from airflow_provider_pglogical.log import bases
-from airflow_provider_pglogical.steps import slot
-from dev.process import wait_for
+from airflow_provider_pglogical.steps import drop
+from dev.process import free_port, wait_for
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support import killing
 from tests.support.airflow import environment, write_file
@@ -54,7 +55,7 @@ def test_kills_while_a_pipeline_is_being_made(make_rig):
         rig.sync()
         assert bases.newest(rig.log)["public.t"].rows == 9
         assert_nothing_left(rig)
-        slot.drop(rig.runtime)
+        drop.drop(rig.runtime)
         if not killed:
             break
     assert point > 25
@@ -101,6 +102,26 @@ def test_staging_tables_of_a_dead_job_are_dropped(make_rig):
     ]
 
 
+def test_a_killed_task_leaves_no_query_running(make_rig):
+    rig = make_rig(sinks=[])
+    rig.sync(TOASTED)
+    rig.log.store.delete_folder("bases")
+    waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    with rig.connect(autocommit=False) as writer:
+        writer.execute("UPDATE t SET n = 1")
+        process = _forks.Process(target=killing.sync, args=(rig.pipeline, rig.uris, -1))
+        process.start()
+        wait_for(lambda: rig.query(waiting), "the snapshot to wait")
+        process.kill()
+        wait_for(lambda: not rig.query(waiting), "the server to notice", 20)
+        assert (
+            rig.query(
+                "SELECT FROM pg_replication_slots WHERE database = current_database() AND temporary"
+            )
+            == []
+        )
+
+
 def family(process):
     return [process, *process.children(recursive=True)]
 
@@ -134,6 +155,8 @@ def test_a_planted_password_shows_nowhere(make_rig, metadata_database):
         "spark.eventLog.enabled": "true",
         "spark.eventLog.dir": str(events),
         "spark.eventLog.compress": "false",
+        "spark.ui.enabled": "true",
+        "spark.ui.port": str(port := free_port()),
     }
     lake = replace(rig.pipeline.sinks[1], conn_id="catalog")
     rig.configure(sinks=[rig.pipeline.sinks[0], lake], spark=SparkOptions(conf=conf))
@@ -158,14 +181,21 @@ def test_a_planted_password_shows_nowhere(make_rig, metadata_database):
             with contextlib.suppress(psutil.Error, OSError):
                 seen.update(" ".join(each.cmdline()).encode() for each in family(run))
                 seen.update(job.read_bytes() for job in rig.folder.glob("log/jobs/*/*"))
+            with contextlib.suppress(httpx.HTTPError, ValueError, LookupError):
+                api = f"http://127.0.0.1:{port}/api/v1/applications"
+                api += f"/{httpx.get(api, trust_env=False).json()[0]['id']}"
+                seen.update(
+                    httpx.get(f"{api}/{page}", trust_env=False).content
+                    for page in ("environment", "sql")
+                )
             return run.poll() is not None
 
-        wait_for(ended, "the DAG run", 400, pause=0.2)
+        wait_for(ended, "the DAG run", 400, pause=1)
     file.unlink()
     assert run.returncode == 0
     rig.assert_equal()
     assert len(list(events.iterdir())) == 2
-    assert any(b"SparkSubmit" in each for each in seen)
+    assert all(any(sign in each for each in seen) for sign in (b"SparkSubmit", b"sparkProperties"))
     stored = [path for top in (rig.folder, Path(home)) for path in top.rglob("*") if path.is_file()]
     assert [path for path in stored if b"pl4nted" in path.read_bytes()] == []
     assert [each for each in seen if b"pl4nted" in each] == []

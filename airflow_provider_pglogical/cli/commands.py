@@ -8,6 +8,7 @@ from airflow_provider_pglogical.cli import text
 from airflow_provider_pglogical.cli.terminal import command, working
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
 from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.steps import drop as dropping
 from airflow_provider_pglogical.steps import inspect as inspecting
 from airflow_provider_pglogical.steps import slot
 from airflow_provider_pglogical.steps import status as statuses
@@ -75,11 +76,11 @@ def inspect(runtime: Runtime, args: Namespace) -> None:
 
 @command
 def drop(runtime: Runtime, args: Namespace) -> None:
-    things = slot.droppable(runtime)
+    things = dropping.droppable(runtime)
     if not things:
         print(f"Pipeline {runtime.pipeline.name} has created nothing.")
     elif args.yes:
-        slot.drop(runtime)
+        dropping.drop(runtime)
     else:
         print("This would delete:", *(f"- {thing}" for thing in things), sep="\n")
         raise PglogicalError("Nothing was deleted. Run it again with --yes. Sink tables stay.")

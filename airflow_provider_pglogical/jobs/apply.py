@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from pyspark.sql import SparkSession
 
-from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.jobs import plan as planning
 from airflow_provider_pglogical.jobs import session
 from airflow_provider_pglogical.jobs.description import ApplyJob, ApplyReport, Failure, TableReport
@@ -106,29 +105,8 @@ class Apply:
 
     def _watermark(self, history: History, layout: Layout) -> Watermark | None:
         mark = self._sink.watermark(layout.target)
-        if mark is None:
-            return None
-        ours = mark.log_id == self._log.identity.id or mark.owner == planning.owner(self._log)
-        if not ours or (mark.table != history.name and mark.table in history.head.tables):
-            raise PglogicalError(
-                f"{layout.target} in the sink mirrors {mark.table}"
-                f"{'' if ours else ' for another pipeline'}. Choose another name with "
-                "Table(sink_name=...), or drop that table."
-            )
-        if (
-            mark.layout.changelog
-            and mark.log_id == self._log.identity.id
-            and not history.kept_since(mark.position)
-        ):
-            raise PglogicalError(
-                f"The changelog ends at {mark.position.lsn}, and the log has been pruned up to "
-                f"{history.floor.end.lsn}. Rename or drop {layout.target} to begin a new one."
-            )
-        if mark.layout.changelog != layout.changelog:
-            raise PglogicalError(
-                f"{layout.target} in the sink was written in the other mode. Choose another name "
-                "with Table(sink_name=...), or drop that table."
-            )
+        if mark:
+            planning.require_ours(mark, history, layout)
         return mark
 
     def _commit(self, plans: list[Plan]) -> None:
@@ -193,9 +171,8 @@ class Apply:
         name, found = plan.history.name, edit.survey
         report = self._report.tables.setdefault(name, TableReport(plan.watermark.position))
         report.watermark = plan.watermark.position
-        if plan.action is not Action.MERGE or (
-            plan.previous and plan.previous.layout == plan.watermark.layout
-        ):
+        same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
+        if plan.action is not Action.MERGE or same_layout:
             self._mended.add(name)
             self._diverged.discard(name)
         if plan.action is Action.REPAIR:

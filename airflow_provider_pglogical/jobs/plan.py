@@ -85,6 +85,31 @@ def ready(
     )
 
 
+def require_ours(mark: Watermark, history: History, layout: Layout) -> None:
+    """Raise unless the sink's table is one that this source table may write."""
+    ours = mark.log_id == history.log.identity.id or mark.owner == owner(history.log)
+    if not ours or (mark.table != history.name and mark.table in history.head.tables):
+        raise PglogicalError(
+            f"{layout.target} in the sink mirrors {mark.table}"
+            f"{'' if ours else ' for another pipeline'}. Choose another name with "
+            "Table(sink_name=...), or drop that table."
+        )
+    if (
+        mark.layout.changelog
+        and mark.log_id == history.log.identity.id
+        and not history.kept_since(mark.position)
+    ):
+        raise PglogicalError(
+            f"The changelog ends at {mark.position.lsn}, and the log has been pruned up to "
+            f"{history.floor.end.lsn}. Rename or drop {layout.target} to begin a new one."
+        )
+    if mark.layout.changelog != layout.changelog:
+        raise PglogicalError(
+            f"{layout.target} in the sink was written in the other mode. Choose another name "
+            "with Table(sink_name=...), or drop that table."
+        )
+
+
 def next_step(
     history: History,
     layout: Layout,

@@ -111,6 +111,6 @@ class DropSlotOperator(PipelineOperator):
     step = "drop"
 
     def run_step(self, runtime: "Runtime", context: Context) -> object:
-        from airflow_provider_pglogical.steps.slot import drop
+        from airflow_provider_pglogical.steps.drop import drop
 
         return drop(runtime)

@@ -33,7 +33,7 @@ def to_text(values: pa.LargeBinaryArray, type_oid: int) -> pa.LargeBinaryArray:
         return values
     try:
         text = PRINTERS[type_oid](present).cast(pa.large_binary())
-    except (KeyError, ValueError, struct.error) as error:
+    except (KeyError, ValueError, OverflowError, struct.error) as error:
         raise ProtocolError(f"a value is not of type {type_oid} in binary", b"b", 0) from error
     return pc.replace_with_mask(values, values.is_valid(), text) if values.null_count else text
 

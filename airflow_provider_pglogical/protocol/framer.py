@@ -101,6 +101,8 @@ class Framer:
             return ProtocolError(found, bytes([kinds[index]]), 0)
 
         match message:
+            case m.Begin() | m.Commit() if not m.is_time(message.time):
+                raise misplaced("a commit time lies outside the years 1 to 9999")
             case m.Begin():
                 if self._begin:
                     raise misplaced("a transaction begins inside another")
@@ -160,7 +162,7 @@ class Framer:
         """Hand over the noted changes, by the relations as they are described now."""
         if not self._runs:
             return
-        runs, self._runs = np.array(self._runs, np.uint64).astype(np.int64).T, []
+        runs, self._runs = np.array(self._runs, np.int64).T, []
         sizes = runs[0]
         step = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         index, lsn, time, xid, position, ordinal, origin = np.repeat(runs[1:], sizes, axis=1)

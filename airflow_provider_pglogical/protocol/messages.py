@@ -15,6 +15,10 @@ EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 UNIX_OFFSET = int(EPOCH.timestamp()) * 1_000_000
 
 
+def is_time(time: int) -> bool:
+    return -63_082_281_600_000_000 <= time < 252_455_616_000_000_000
+
+
 def to_datetime(time: int) -> datetime:
     return EPOCH + timedelta(microseconds=time)
 

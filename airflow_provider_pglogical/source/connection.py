@@ -108,7 +108,12 @@ def explained(error: psycopg.Error, conn_id: str) -> PglogicalError:
     state, diag = error.sqlstate or "08006", error.diag
     found = diag.message_primary or " ".join(str(error).split())
     if state.startswith("22") and state not in ("22021", "22023"):
-        found = type(error).__name__  # the message would quote a row's value
+        # The server's own message would quote a row's value.
+        return PglogicalError(
+            f"The server of connection {conn_id!r} refused a value ({type(error).__name__}, "
+            f"SQLSTATE {state}); its log shows which. Make the column's type there hold it, as by "
+            "adding an enum's new label."
+        )
     found = f"The server of connection {conn_id!r} answered: {found} (SQLSTATE {state})."
     if state.startswith(_TRANSIENT_STATES):
         return TransientError(f"{found} This may pass: retry.")

@@ -1,9 +1,8 @@
-"""Check the server, publish the tables, and create the slot; or undo all that."""
+"""Check the server, publish the tables, and create the slot."""
 
-import contextlib
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -12,8 +11,8 @@ import psycopg
 
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError, raise_all
 from airflow_provider_pglogical.jobs import plan
-from airflow_provider_pglogical.log import ledger, retention
-from airflow_provider_pglogical.log.log import IDENTITY, DamagedError
+from airflow_provider_pglogical.log import ledger
+from airflow_provider_pglogical.log.log import IDENTITY
 from airflow_provider_pglogical.log.records import Identity, Manifest
 from airflow_provider_pglogical.pipeline import PostgresSink
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
@@ -22,7 +21,6 @@ from airflow_provider_pglogical.source.checks import Findings
 from airflow_provider_pglogical.source.connection import Connection, set_lock_timeout
 from airflow_provider_pglogical.source.publisher import Publisher
 from airflow_provider_pglogical.steps.capture import capture
-from airflow_provider_pglogical.steps.negotiate import AGREEMENT
 from airflow_provider_pglogical.steps.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -210,58 +208,3 @@ def _open_epoch(runtime: Runtime) -> None:
             head.number + 1, start, start, now, head.reached, source, head.next_ordinal
         )
         log.append(replace(first, tables=entries, dropped=head.dropped))
-
-
-def droppable(runtime: Runtime) -> list[str]:
-    """What `drop` would delete."""
-    with runtime.source.connect() as connection:
-        return [what for what, _ in _creations(runtime, connection)]
-
-
-def drop(runtime: Runtime) -> list[str]:
-    """Delete what the pipeline created. Sink tables stay."""
-    dropped = []
-    with slot.exclusively(runtime.source, runtime.pipeline.slot) as connection:
-        for what, delete in _creations(runtime, connection):
-            delete()
-            logger.info("Deleted %s", what)
-            dropped.append(what)
-    return dropped
-
-
-def _creations(
-    runtime: Runtime, connection: Connection
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    """The log goes last, since it is the only proof of what is ours."""
-    pipeline, store = runtime.pipeline, runtime.log.store
-    if (identity := runtime.log.find_identity()) is None:
-        return
-    head = None
-    with contextlib.suppress(DamagedError):
-        head = runtime.log.find_head()
-    if head:
-        source = continuity.identify(runtime.source, pipeline.slot)
-        if not source.same_database(head.source):
-            raise PglogicalError(
-                f"Connection {pipeline.conn_id!r} leads to {source}, but the log was captured "
-                f"from {head.source}. Correct the connection, or delete the log by hand."
-            )
-    if slot.read(connection, identity.slot):
-        if identity.owns_slot:
-            yield f"slot {identity.slot}", partial(slot.drop, connection, identity.slot)
-        else:
-            logger.warning("Slot %s was adopted, so it stays, and retains WAL.", identity.slot)
-    # The pipeline may have gone over to a DBA's publication since it made its own.
-    publisher = tables.publisher(
-        connection, replace(pipeline, plugin=type(pipeline.plugin)()), identity
-    )
-    if identity.owns_publication and publisher.existing():
-        yield f"{publisher.noun} {identity.pipeline}", partial(publisher.drop, identity)
-
-    def delete_log() -> None:
-        store.delete(["head.json", AGREEMENT])
-        for folder in retention.FOLDERS:
-            store.delete_folder(folder)
-        store.delete([IDENTITY])
-
-    yield f"the log at {store.uri}", delete_log

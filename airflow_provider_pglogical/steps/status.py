@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention
 from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.records import Receipt
@@ -43,7 +44,10 @@ class Status:
 
 def status(runtime: Runtime) -> Status:
     pipeline, log, now = runtime.pipeline, runtime.log, datetime.now(UTC)
-    slot = health.read(runtime.source, pipeline.slot)
+    try:
+        slot = health.read(runtime.source, pipeline.slot)
+    except PglogicalError as error:  # the log can be shown, and applied, without the source
+        slot = Health(pipeline.slot, "unreachable", str(error))
     if (head := log.find_head()) is None:
         return Status(pipeline.name, now, slot)
     found, floor = histories(log), log.segment(log.floor())

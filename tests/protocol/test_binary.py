@@ -51,6 +51,8 @@ def test_random_values_print_as_on_the_server(server, kind):
     assert printed == [None, *(text.encode() for _, text in rows)]
 
 
-def test_a_value_of_the_wrong_length_is_refused():
+def test_a_value_of_the_wrong_length_or_range_is_refused():
     with pytest.raises(ProtocolError, match="not of type 23"):
         binary.to_text(arrays.pack([b"12", b"123456"]), oids.INT4)
+    with pytest.raises(ProtocolError, match="not of type 1083"):
+        binary.to_text(arrays.pack([b"\xff" * 8]), oids.TIME)

@@ -58,6 +58,8 @@ def test_an_error_names_the_lsn_the_kind_and_the_offset(take_sample):
         ProtocolError, match=f"LSN {lsn}, message 'Z', offset 0: this kind .* unknown"
     ):
         frame(sample.agreement, [begin, b"Z"])
+    with pytest.raises(ProtocolError, match="a commit time lies outside"):
+        frame(sample.agreement, [begin[:9] + b"\xf0" + begin[10:]])
     huge = b"I\0\0\0\1N\0\1t\xff\xff\xff\xf0abc"
     with pytest.raises(ProtocolError, match="offset 13: 4294967280 bytes are needed"):
         sample.agreement.dialect.parse(huge)

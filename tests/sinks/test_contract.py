@@ -1,10 +1,12 @@
 """What every sink promises."""
 
+from datetime import timedelta
+
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.jobs.apply import Apply
-from airflow_provider_pglogical.steps import apply, slot, verify
+from airflow_provider_pglogical.steps import apply, drop, sync, verify
 from airflow_provider_pglogical.steps.ranges import Request
 
 TOASTED = """
@@ -54,21 +56,49 @@ def test_a_range_may_end_inside_a_segment_and_come_in_batches(any_sink):
     rig.assert_equal()
 
 
+def overtake(monkeypatch, action):
+    """Do this between the next job's planning and its writing."""
+    commit = Apply._commit
+
+    def overtaken(self, plans):
+        monkeypatch.setattr(Apply, "_commit", commit)
+        action()
+        commit(self, plans)
+
+    monkeypatch.setattr(Apply, "_commit", overtaken)
+
+
 def test_a_job_that_loses_a_race_goes_on_from_the_new_watermark(any_sink, monkeypatch):
     rig = any_sink
     rig.sync(TOASTED)
     first = rig.capture(SWAP)
     rig.capture("UPDATE t SET n = 7 WHERE id = 1")
-    commit = Apply._commit
-
-    def overtaken(self, plans):
-        monkeypatch.setattr(Apply, "_commit", commit)
-        rig.apply(end=first.end.lsn)
-        commit(self, plans)
-
-    monkeypatch.setattr(Apply, "_commit", overtaken)
+    overtake(monkeypatch, lambda: rig.apply(end=first.end.lsn))
     assert rig.apply().tables["public.t"].updates == 1
     rig.assert_equal()
+
+
+def test_apply_against_repair_resnapshot_compaction_and_pruning(any_sink, monkeypatch):
+    rig = any_sink
+    rig.sync(TOASTED)
+    applied = rig.capture(SWAP)
+    rig.sync()
+    usual = rig.pipeline
+
+    def tidy():
+        rig.configure(retention=timedelta(microseconds=1), compact_every=1)
+        rig.sync()
+        rig.pipeline = usual
+
+    for rival in (
+        lambda: rig.apply(start=applied.start.lsn, end=applied.end.lsn, repair=True),
+        lambda: sync.resnapshot(rig.runtime),
+        tidy,
+    ):
+        rig.capture(SWAP + "UPDATE t SET n = n + 1 WHERE id = 1")
+        overtake(monkeypatch, rival)
+        rig.apply()
+        rig.assert_equal()
 
 
 def test_repair_takes_touched_keys_from_the_log_and_verify_finds_the_rest(any_sink):
@@ -143,7 +173,7 @@ def test_a_table_belongs_to_one_pipeline(any_sink):
     with pytest.raises(PglogicalError, match="for another pipeline"):
         rig.sync()
     rig.pipeline = first
-    slot.drop(rig.runtime)
+    drop.drop(rig.runtime)
     rig.check("DELETE FROM t WHERE id = 1")
 
 

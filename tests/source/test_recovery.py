@@ -13,7 +13,7 @@ from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.writer import SegmentWriter
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.steps import sync
-from airflow_provider_pglogical.steps.slot import drop
+from airflow_provider_pglogical.steps.drop import drop
 from dev import postgres, tools
 from dev.postgres import Server
 from dev.process import wait_for

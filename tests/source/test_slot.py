@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.steps import slot
+from airflow_provider_pglogical.steps import drop, slot
 from dev.postgres import Server
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text);"
@@ -36,9 +36,9 @@ def test_creating_twice_and_dropping(make_rig, plugin):
     assert slot.check(rig.runtime) == created(rig) == []
     assert slot.create(rig.runtime) == slot.create(rig.runtime)
     rig.start()
-    assert len(slot.droppable(rig.runtime)) == 3
-    assert slot.droppable(rig.runtime) == slot.drop(rig.runtime)
-    assert slot.drop(rig.runtime) == created(rig) == []
+    assert len(drop.droppable(rig.runtime)) == 3
+    assert drop.droppable(rig.runtime) == drop.drop(rig.runtime)
+    assert drop.drop(rig.runtime) == created(rig) == []
     if isinstance(plugin, PgLogical):
         assert rig.query("SELECT * FROM pglogical.node") == []
 
@@ -105,7 +105,7 @@ def test_check_lists_every_problem_and_its_sql_mends_them(rig):
     """)
     rig.start()
     rig.check("INSERT INTO t SELECT generate_series(1, 50000)")
-    assert not any("publication" in thing for thing in slot.drop(rig.runtime))
+    assert not any("publication" in thing for thing in drop.drop(rig.runtime))
     assert published(rig) == ["t", "u"]
 
 
@@ -141,9 +141,9 @@ def test_a_slot_is_only_adopted_on_purpose_and_a_log_never(rig):
     ours = rig.pipeline
     rig.configure(name="other")
     with pytest.raises(PglogicalError, match="belongs to the pipeline"):
-        slot.drop(rig.runtime)
+        drop.drop(rig.runtime)
     rig.pipeline = ours
-    slot.drop(rig.runtime)
+    drop.drop(rig.runtime)
     assert created(rig) == [rig.name, rig.name]
 
 

@@ -83,25 +83,21 @@ class Target:
                 if was and not emptied:
                     raise DivergedError(f"{self.name} lacks column {name}.")
                 self._alter(f"ADD {name} {self._type(field)}")
-            elif self._holds(actual[field.name], field) and not (
-                was and self._was_ours(was, field, actual)
-            ):
-                continue
-            elif was and was.type != field.type:
-                using = f"{name}::text::{self._type(field)}"
-                self._alter(f"ALTER {name} TYPE {self._type(field)} USING {using}")
             else:
-                raise PglogicalError(
-                    f"Column {name} of {self.name} is {actual[field.name].type}, which cannot hold "
-                    f"every {field.type} exactly. Run: ALTER TABLE {self.name.sql} ALTER {name} "
-                    f"TYPE {self._type(field)};"
-                )
+                self._retype(actual[field.name], was, field)
         for dropped in before.values():
             self._alter(f"DROP IF EXISTS {quote(dropped.name)}")
 
-    def _was_ours(self, was: Field, field: Field, actual: dict[str, Any]) -> bool:
-        """A column that had the source's type follows it to the next."""
-        return was.type != field.type and actual[field.name].type == was.type
+    def _retype(self, column: Any, was: Field | None, field: Field) -> None:
+        """A column follows the source's change of type if it had the old one, or has to."""
+        name, kind, holds = quote(field.name), self._type(field), self._holds(column, field)
+        if was and was.type != field.type and (column.type == was.type or not holds):
+            self._alter(f"ALTER {name} TYPE {kind} USING {name}::text::{kind}")
+        elif not holds:
+            raise PglogicalError(
+                f"Column {name} of {self.name} is {column.type}, which cannot hold every "
+                f"{field.type} exactly. Run: ALTER TABLE {self.name.sql} ALTER {name} TYPE {kind};"
+            )
 
     def _holds(self, column: Any, field: Field) -> bool:
         wanted = self._oid(field)
