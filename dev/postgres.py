@@ -84,7 +84,7 @@ class Server:
     def query(self, text, *values, database="postgres"):
         with self.connect(database) as connection:
             cursor = connection.execute(text, values or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def script(self, text, database="postgres"):
         """Statements one by one, as psql runs them."""

@@ -22,6 +22,8 @@ for name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 os.environ |= standalone.environment(HOME, HOME / "dags") | {
     "SPARK_LOCAL_IP": "127.0.0.1",
     "PYSPARK_PYTHON": sys.executable,
+    # Tests run many tiny jobs, for which the optimising compiler only takes the cores away.
+    "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 pytest.register_assert_rewrite("tests.support")

@@ -162,7 +162,7 @@ class Rig:
 
     def rows(self, table, schema="public", sink=None):
         if isinstance(sink or self.pipeline.sinks[-1], DeltaSink):
-            return self.delta(table, schema).to_pyarrow_table()
+            return self.delta(table, schema).to_pyarrow_table(engine="datafusion")
         return self.iceberg(table, schema).scan().to_arrow()
 
     def lake_sql(self, *statements):

@@ -76,7 +76,8 @@ class IcebergWriter(SinkWriter):
         try:
             if state is None or _needs_new_schema(table, write):
                 self._create(table, write, replace=state is not None)
-                return None
+                made = table.state()
+                return made.snapshot if made and made.watermark == write.watermark else None
             if write.previous and not write.edit.replace:
                 schema.evolve(table, write.previous.layout, write.layout)
             branch = table.branch(state, write.watermark)
