@@ -65,7 +65,9 @@ def run_rounds(server, env, data):
 def run_ui(server, env, minutes):
     with contextlib.ExitStack() as stack:
         with console.status("Starting Airflow"):
-            ui = stack.enter_context(standalone.Standalone(env | {"SHOP_SCHEDULE": "* * * * *"}))
+            ui = stack.enter_context(
+                standalone.Standalone(env | {"SHOP_SCHEDULE": "* * * * *"}, server)
+            )
             ui.unpause("shop_cdc")
         stack.enter_context(server.pgbench("shop", "-R", 5, "-f", HERE / "shop_traffic.sql"))
         console.print(f"Open {ui.url}/dags/shop_cdc/plugin/pglogical", soft_wrap=True)

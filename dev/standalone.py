@@ -26,10 +26,15 @@ def environment(home, dags=DAGS):
 
 
 class Standalone:
-    def __init__(self, env, port=None):
-        port, self.home = port or free_port(), Path(env["AIRFLOW_HOME"])
+    """Its metadata is in PostgreSQL, since SQLite cannot start a backfill beside other runs."""
+
+    def __init__(self, env, server):
+        port, self.home = free_port(), Path(env["AIRFLOW_HOME"])
+        server.query("CREATE DATABASE airflow")
+        metadata = server.uri("airflow").replace("postgres://", "postgresql+psycopg://")
         self.url = f"http://127.0.0.1:{port}"
         self.env = env | {
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": metadata,
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(port),
             "AIRFLOW__API__BASE_URL": self.url,

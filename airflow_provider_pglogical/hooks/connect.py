@@ -25,7 +25,7 @@ class Connector:
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
         from pyspark.errors import PySparkException
-        from pyspark.sql.connect.session import SparkSession
+        from pyspark.sql import SparkSession
 
         from airflow_provider_pglogical.jobs import main
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -35,7 +36,7 @@ def failure(error: Exception) -> Failure:
     # One of ours that was raised on an executor comes back inside Spark's traceback.
     if ours := re.findall(r"^airflow_provider_pglogical\.[\w.]+\.(\w+Error): (.+)", text, re.M):
         return Failure(ours[-1][1], transient=ours[-1][0] == TransientError.__name__)
-    logger.error("Unexpected error", exc_info=error)
+    logger.error("Unexpected error:\n%s", "".join(traceback.format_exception(error))[:6000])
     lines = [
         line for line in text.splitlines() if line.strip() and not line.startswith(("\t", "  "))
     ]

@@ -7,7 +7,6 @@ _REQUIRED = {
     "spark.sql.variable.substitute": "false",  # or ${x} in a name would be replaced
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.timestampType": "TIMESTAMP_LTZ",
-    "spark.sql.parser.escapedStringLiterals": "false",
     "spark.sql.dataFrameQueryContext.enabled": "false",
     # Spark takes decoded files for as small as the list of their names, so it must measure first.
     "spark.sql.autoBroadcastJoinThreshold": "-1",

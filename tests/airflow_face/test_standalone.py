@@ -63,7 +63,7 @@ def test_backfills_sensors_and_the_page(rig):
     env = environment(rig) | standalone.environment(home, home / "dags")
     first_tick = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(minutes=1)
 
-    with standalone.Standalone(env) as airflow:
+    with standalone.Standalone(env, rig.server) as airflow:
         driver = Driver(airflow)
         with rig.server.pgbench(rig.name, "-N", "-R", 5):
             for dag in ("backlog", "wait", "changed"):
@@ -79,14 +79,14 @@ def test_backfills_sensors_and_the_page(rig):
             airflow.unpause("cdc")
             driver.wait("wait", 1)
             driver.wait("changed", 1)
-            last_tick = first_tick + timedelta(minutes=3)
+            last_tick = first_tick + timedelta(minutes=2)
             driver.wait("cdc", 1, logical_date=f"{last_tick:%FT%TZ}")
             touched = rig.query(
                 "SELECT aid FROM pgbench_history WHERE mtime AT TIME ZONE 'Asia/Kolkata' < %s",
-                last_tick,
+                last_tick - timedelta(seconds=2),
             )
             keys = ", ".join(str(aid) for (aid,) in touched)
-            wait_for(lambda: _damage(rig, keys), "a moment between two commits", 120)
+            _damage(rig, keys)
 
             dates = {
                 "from_date": (first_tick - timedelta(minutes=2)).isoformat(),
@@ -98,7 +98,7 @@ def test_backfills_sensors_and_the_page(rig):
                 "max_active_runs": 2,
             }
             airflow.api("POST", "/backfills", dag_id="cdc", **dates, **options)
-            backfills = driver.wait("cdc", 6, run_type="backfill")
+            backfills = driver.wait("cdc", 5, run_type="backfill")
         reports = [
             driver.task(run, apply, "/xcomEntries/return_value")["value"] for run in backfills
         ]
@@ -121,7 +121,7 @@ def test_backfills_sensors_and_the_page(rig):
             task_ids=[apply],
         )
         wait_for(lambda: driver.task(cleared, apply)["try_number"] > tries, "the next try", 300, 1)
-        driver.wait("cdc", 6, run_type="backfill")
+        driver.wait("cdc", 5, run_type="backfill")
         assert (
             driver.task(cleared, apply, "/xcomEntries/return_value")["value"]["end"]
             == reports[-1]["end"]
@@ -145,7 +145,6 @@ def _damage(rig, keys):
             f"DELETE FROM pgbench_accounts WHERE aid IN ({keys}) AND aid % 2 = 0",
             f"UPDATE pgbench_accounts SET abalance = -1 WHERE aid IN ({keys})",
         )
-    return True
 
 
 def _look_at_the_page(airflow, link, picture):
