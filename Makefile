@@ -28,7 +28,7 @@ demo: $(READY)
 	$(RUN) -- python -m dev.demo
 
 demo-ui: $(READY)
-	$(RUN) -- python -m dev.demo --ui
+	$(RUN) -- python -m dev.demo --ui $(ARGS)
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
