@@ -51,7 +51,7 @@ def status(runtime: Runtime) -> Status:
     if (head := log.find_head()) is None:
         return Status(pipeline.name, now, slot)
     found, floor = histories(log), log.segment(log.floor())
-    held_by = f"the retention of {pipeline.retention}"
+    held_by = f"the retention of {pipeline.retention}".removesuffix(", 0:00:00")
     pin, before = retention.oldest_pin(log, found, pipeline.sinks), now - pipeline.retention
     if pin and retention.horizon(log, head, before, pin) != retention.horizon(
         log, head, before, None
