@@ -43,7 +43,9 @@ def needs(sink: Sink | None, *, packages: bool) -> Needs:
         conf = {
             EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
             "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-            "spark.databricks.delta.snapshotPartitions": "4",  # 50 tasks for each look at a table
+            # By default, each look at a table takes 50 tasks, and each VACUUM 10,000.
+            "spark.databricks.delta.snapshotPartitions": "4",
+            "spark.sql.sources.parallelPartitionDiscovery.parallelism": "16",
         }
     return Needs(coordinates if packages else [], conf)
 

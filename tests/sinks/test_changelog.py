@@ -59,7 +59,7 @@ def test_changes_appear_once_through_backfills_ddl_and_a_gap(any_sink):
 
     gaps = [(row[0], row[8]["reason"]) for row in changelog(rig) if row[6] == "gap"]
     assert [(epoch, reason[:10]) for epoch, reason in gaps] == [
-        (1, "column 'x'"),
+        (1, "its column"),
         (2, "the source"),
     ]
     rows = [row for row in changelog(rig) if row[6] != "gap"]
