@@ -13,7 +13,7 @@ from airflow_provider_pglogical.log.records import Extent
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol.lsn import Position
 
-FILE_BYTES = 32 << 20  # uncompressed
+FILE_BYTES = 16 << 20  # uncompressed
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def grouped(batches: Iterable[Any]) -> Iterator[list[Any]]:
     for batch in filter(len, batches):
         group.append(batch)
         size += batch.nbytes
-        if size >= FILE_BYTES // 2:
+        if size >= FILE_BYTES:
             yield group
             group, size = [], 0
     if group:

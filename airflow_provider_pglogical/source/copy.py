@@ -14,7 +14,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.source.connection import Connection
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 256 << 20
 
 

@@ -160,6 +160,8 @@ def _look_at_the_page(airflow, link, picture):
         frame.get_by_text(f'public."{ODD}"').wait_for(timeout=90_000)
         assert (frame.locator("svg").count(), frame.locator("img").count()) == (2, 0)
         assert frame.locator("circle").count() > 10
-        assert [url for url in requested if not url.removeprefix("blob:").startswith(airflow.url)] == []
+        assert [
+            url for url in requested if not url.removeprefix("blob:").startswith(airflow.url)
+        ] == []
         page.screenshot(path=picture)
         browser.close()

@@ -51,9 +51,16 @@ class IcebergWriter(SinkWriter):
         self._spark, self._sink = spark, sink
         prefix = f"spark.sql.catalog.{sink.name}"
         spark.conf.set(prefix, "org.apache.iceberg.spark.SparkCatalog")
-        properties = _storage_properties(sink, storage) | secrets | sink.properties
-        for key, value in (properties | {"cache-enabled": "false"}).items():
+        secrets = _storage_properties(sink, storage) | secrets
+        for key, value in (secrets | sink.properties | {"cache-enabled": "false"}).items():
             spark.conf.set(f"{prefix}.{key}", value)
+        # Spark writes a session's settings to its event log unredacted, with every job. A catalog
+        # reads its own only once, so load it now and take them away.
+        current = spark.catalog.currentCatalog()
+        spark.catalog.setCurrentCatalog(sink.name)
+        spark.catalog.setCurrentCatalog(current)
+        for key in secrets:
+            spark.conf.unset(f"{prefix}.{key}")
 
     def watermark(self, target: str) -> Watermark | None:
         with self._locked(target):
