@@ -56,9 +56,8 @@ class IcebergWriter(SinkWriter):
             spark.conf.set(f"{prefix}.{key}", value)
         # Spark writes a session's settings to its event log unredacted, with every job. A catalog
         # reads its own only once, so load it now and take them away.
-        current = spark.catalog.currentCatalog()
-        spark.catalog.setCurrentCatalog(sink.name)
-        spark.catalog.setCurrentCatalog(current)
+        for catalog in (sink.name, spark.catalog.currentCatalog()):
+            spark.sql(f"SET CATALOG {quoted(catalog)}")
         for key in secrets:
             spark.conf.unset(f"{prefix}.{key}")
 
