@@ -1,6 +1,5 @@
 """The manual's samples run, its links lead somewhere, and the reference leaves nothing out."""
 
-import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -30,9 +29,7 @@ def test_samples_and_links(name):
 def test_the_reference_has_every_public_name_argument_and_flag():
     wanted = set(public.__all__)
     for item in (getattr(public, name) for name in public.__all__):
-        if dataclasses.is_dataclass(item):
-            wanted |= {field.name for field in dataclasses.fields(item) if field.init}
-        elif inspect.isclass(item) and "__init__" in vars(item):
+        if inspect.isclass(item) and "__init__" in vars(item):
             wanted |= set(inspect.signature(item.__init__).parameters) - {"self", "kwargs"}
     for command in commands()[0].subcommands:
         wanted |= {command.name, *(flag for each in command.args[1:] for flag in each.flags)}
