@@ -15,7 +15,7 @@ from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.pipeline import DeltaSink, IcebergSink, Sink
 
 PACKAGE = Path(__file__).parents[1]
-MAIN = PACKAGE / "jobs" / "main.py"
+MAIN, LOCAL_MAIN = PACKAGE / "jobs" / "main.py", PACKAGE / "jobs" / "local.py"
 SPARK, ICEBERG, DELTA = "4.1", "1.12.0", "4.4.1"
 POSTGRES_JDBC = "org.postgresql:postgresql:42.7.15"
 EXTENSIONS = "spark.sql.extensions"

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from airflow_provider_pglogical.pipeline import SECRET_KEYS, Pipeline, Sink
 
 logger = logging.getLogger(__name__)
 
+_PYTHON = "spark.pyspark.python"
 _DEFAULTS = {
     "spark.log.level": "WARN",
     "spark.ui.showConsoleProgress": "false",
@@ -30,13 +32,18 @@ _LOCAL = {
     "spark.driver.memory": "2g",
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
+    "spark.driver.defaultJavaOptions": "-XX:+UseParallelGC",
     "spark.ui.enabled": "false",
-    "spark.pyspark.python": sys.executable,
+    _PYTHON: sys.executable,
 }
+_INSTALLED = {"spark.python.daemon.module": "airflow_provider_pglogical.jobs.local"}
 
 
 class SubmitHook(SparkSubmitHook):
     """Takes its connection ready-made: the provider would fall back to YARN without one."""
+
+    # Unlike a hook's usual logger, this one obeys the level that the commands set.
+    log = logging.getLogger("airflow.spark_submit")  # type: ignore[assignment]
 
     def __init__(self, connection: Connection, **arguments: Any) -> None:
         self._given = connection
@@ -79,6 +86,13 @@ class Submitter:
     def remote(self) -> bool:
         return not self._local
 
+    @property
+    def _installed(self) -> bool:
+        """Spark and all its Python processes come from this environment."""
+        ours = packaging.find_program("spark-submit").startswith(sysconfig.get_path("scripts"))
+        chosen = "SPARK_HOME" in os.environ or _PYTHON in self._pipeline.spark.conf
+        return self._local and ours and not (chosen or self._connection.extra_dejson)
+
     def check(self) -> None:
         packaging.check_java()
         if self._pipeline.spark.default_packages:
@@ -86,7 +100,7 @@ class Submitter:
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
         with tempfile.TemporaryDirectory(prefix="pglogical-") as folder:
-            conf = self._conf(sink, packaging.zipped(Path(folder)))
+            conf = self._conf(sink, Path(folder))
             conf[SECRETS_CONF] = documents.dumps(secrets).decode()
             # Settings go in a file that only this user can read: arguments are visible to all.
             properties = Path(folder, "spark.properties")
@@ -101,7 +115,8 @@ class Submitter:
             )
             logger.info("Starting Spark")
             try:
-                hook.submit(str(packaging.MAIN), env=self._environment())
+                script = packaging.LOCAL_MAIN if self._installed else packaging.MAIN
+                hook.submit(str(script), env=self._environment())
             except AirflowException:
                 raise TransientError(
                     "spark-submit failed. Mend what the end of its output shows, and retry:\n"
@@ -111,7 +126,7 @@ class Submitter:
                 hook.on_kill()
                 raise
 
-    def _conf(self, sink: Sink | None, package: Path) -> dict[str, str]:
+    def _conf(self, sink: Sink | None, folder: Path) -> dict[str, str]:
         """The user's settings win over ours, and lists have the items of both."""
         options = self._pipeline.spark
         needs = packaging.needs(sink, packages=options.default_packages)
@@ -122,9 +137,9 @@ class Submitter:
             packaging.EXTENSIONS: [conf.pop(packaging.EXTENSIONS, "")],
             "spark.jars.packages": [*needs.packages, *options.packages],
             "spark.jars": options.jars,
-            "spark.submit.pyFiles": [str(package)],
+            "spark.submit.pyFiles": [] if self._installed else [str(packaging.zipped(folder))],
         }
-        conf |= options.conf
+        conf |= (_INSTALLED if self._installed else {}) | {**options.conf}
         for key, ours in lists.items():
             if items := dict.fromkeys(filter(None, [*conf.get(key, "").split(","), *ours])):
                 conf[key] = ",".join(items)

@@ -1,5 +1,6 @@
 """The settings that jobs rely on. They are set at run time, so any launcher's session will do."""
 
+from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 _REQUIRED = {
@@ -16,6 +17,8 @@ _PARTITIONS, _SIZED = "spark.sql.shuffle.partitions", "spark.pglogical.sizedShuf
 
 
 def configure(spark: SparkSession) -> None:
+    # PySpark would print a stack trace for each table that is looked for and not found.
+    PySparkLogger.getLogger("SQLQueryContextLogger").disabled = True
     for key, value in _REQUIRED.items():
         spark.conf.set(key, value)
     if spark.conf.get(_PARTITIONS) == "200":  # Spark's default, so nobody has chosen

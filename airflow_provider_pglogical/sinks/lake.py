@@ -90,7 +90,7 @@ def removal(edit: Edit) -> tuple[DataFrame, str]:
     assert edit.remove is not None
     layout = edit.shape.layout
     if layout.key:
-        source = edit.remove.distinct().toDF(*(f"_cdc_{name}" for name in edit.shape.keys))
+        source = edit.remove.toDF(*(f"_cdc_{name}" for name in edit.shape.keys))
         keys = [quoted("t", field.name) for field in layout.key_fields]
         conditions = [f"{key} = {name}" for key, name in zip(keys, source.columns, strict=True)]
         if bounds := edit.key_bounds:  # lets the scan skip files

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 # (changes, bytes of WAL) per window. Each read starts over at restart_lsn, so the stream, which
 # holds nothing on the server, takes larger ones.
-_DEFAULT_BOUNDS = {"sql": (2_000_000, 1 << 30), "stream": (20_000_000, 16 << 30)}
+_DEFAULT_BOUNDS = {"sql": (5_000_000, 1 << 30), "stream": (20_000_000, 16 << 30)}
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,14 @@ def create(connection: Connection, pipeline: Pipeline) -> LSN:
 
 def advance(connection: Connection, name: str, lsn: LSN) -> None:
     """Only ever call this with the end of a segment that is in the log."""
-    slot = released(connection, name)
+    slot, query = released(connection, name), "SELECT pg_replication_slot_advance(%s, %s)"
     if slot and slot.confirmed_lsn < lsn:
-        connection.execute("SELECT pg_replication_slot_advance(%s, %s)", [name, str(lsn)])
+        connection.execute(query, [name, str(lsn)])
+        # Each read starts at restart_lsn, which only moves to a place that was confirmed already,
+        # or to the first one after. If nothing pins it, a second pass brings it up to date.
+        after = read(connection, name)
+        if after and after.restart_lsn != slot.restart_lsn:
+            connection.execute(query, [name, str(lsn)])
 
 
 def drop(connection: Connection, name: str) -> None:

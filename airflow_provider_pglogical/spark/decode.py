@@ -25,6 +25,23 @@ from airflow_provider_pglogical.spark import convert, records
 Columns = dict[str, pa.Array]
 
 
+class Ordinals(NamedTuple):
+    """A set of ordinals that lie close together, as a bitmap."""
+
+    first: int
+    bits: bytes
+
+    @classmethod
+    def of(cls, ordinals: Ints) -> "Ordinals":
+        present = np.zeros(ordinals[-1] - ordinals[0] + 1, np.bool_)
+        present[ordinals - ordinals[0]] = True
+        return cls(int(ordinals[0]), np.packbits(present).tobytes())
+
+    def hold(self, ordinals: Ints) -> arrays.Mask:
+        members = self.first + np.flatnonzero(np.unpackbits(np.frombuffer(self.bits, np.uint8)))
+        return np.isin(ordinals, members)
+
+
 class ChunkPart(NamedTuple):
     """The changes of a chunk that fall into a range."""
 
@@ -34,6 +51,7 @@ class ChunkPart(NamedTuple):
     start: LSN
     end: LSN
     after_ordinal: int = -1
+    only: Ordinals | None = None
 
 
 Input = ChunkPart | BasePart
@@ -44,6 +62,7 @@ class Decoder:
     store: Store
     definition: Definition
     layout: Layout
+    skipped: frozenset[int] = frozenset()  # columns whose values are not wanted
 
     def decode(self, part: Input) -> Iterator[Columns]:
         return self._base(part) if isinstance(part, BasePart) else self._changes(part)
@@ -52,7 +71,7 @@ class Decoder:
         batch = files.read(self.store, part.extent)
         columns = {records.ORDINAL: pa.repeat(-1, len(batch))}
         columns[records.FRESH] = pa.repeat(True, len(batch))
-        for field in self.layout.fields:
+        for field in (f for f in self.layout.fields if f.attnum not in self.skipped):
             stored = str(field.attnum) in batch.schema.names
             text = batch[str(field.attnum)] if stored else self._missing(field, len(batch))
             columns |= self._converted(field, text)
@@ -62,9 +81,11 @@ class Decoder:
         batch = files.read(self.store, part.extent)
         first, stop = batch["commit_lsn"].to_numpy().searchsorted([part.start, part.end])
         first = max(first, batch["ordinal"].to_numpy().searchsorted(part.after_ordinal + 1))
-        if first >= stop:
+        batch = batch[first : max(first, stop)]
+        if part.only and not (chosen := part.only.hold(batch["ordinal"].to_numpy())).all():
+            batch = batch.filter(chosen)
+        if not len(batch):
             return
-        batch = batch[first:stop]
         lsns, ordinals = batch["commit_lsn"].to_numpy(), batch["ordinal"].to_numpy()
         rows = columnar.decode(batch["message"], len(part.attnums), part.dialect, lsns)
         old = dict(zip(part.attnums, rows.old, strict=True))
@@ -121,6 +142,8 @@ class Decoder:
                 raise ProtocolError(found, bytes([rows.operations[row]]), 0, LSN(lsns[row]))
             if unsent.any():
                 columns[records.unsent(field.attnum)] = pa.array(unsent)
+            if field.attnum in self.skipped:
+                continue
             column = self.definition.by_attnum[field.attnum]
             text = convert.to_text(rows.values(cells), cells.kinds, column, part.dialect.encoding)
             columns |= self._converted(field, text)

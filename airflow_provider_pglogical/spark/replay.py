@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -9,9 +10,9 @@ from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.log.history import Span
 from airflow_provider_pglogical.log.records import Base, BasePart
-from airflow_provider_pglogical.spark import fold, survey, tasks
+from airflow_provider_pglogical.spark import fold, sieve, survey, tasks
 from airflow_provider_pglogical.spark.decode import ChunkPart, Decoder, Input
-from airflow_provider_pglogical.spark.records import FRESH, Shape
+from airflow_provider_pglogical.spark.records import FRESH, GONE, Shape
 from airflow_provider_pglogical.spark.survey import Survey
 
 _BROADCAST_KEYS = 200_000
@@ -23,7 +24,7 @@ class Edit:
 
     shape: Shape
     add: DataFrame | None = None  # where `shape` has unsent fields, with flags and origin keys
-    remove: DataFrame | None = None  # keys, perhaps repeated; without a key, rows and copies
+    remove: DataFrame | None = None  # distinct keys; without a key, rows and copies
     replace: bool = False
     key_bounds: tuple[int, int] | None = None
     few: bool = False  # `remove` is small enough to be broadcast
@@ -45,16 +46,13 @@ class Replay:
         edit = Edit(shape, key_bounds=found.key_bounds, few=_few(found), survey=found)
         if not found.changes:
             return edit
-        if found.changes == found.inserts and not found.unsent:
+        if found.appends:
             return replace(edit, add=self._records(parts, shape, shape.values))
         if not shape.keys:
             net = fold.net_copies(self._records(parts, shape), shape)
             return replace(edit, add=fold.added_copies(net), remove=fold.removed_copies(net))
-        stale = self._keys(parts, FRESH).where(~F.col(FRESH)).drop(FRESH)
-        if found.changes == found.deletes:
-            return replace(edit, remove=stale)
-        rows = fold.last_rows(self._records(parts, shape), shape, found.carries)
-        return replace(edit, add=rows, remove=stale)
+        rows = None if found.changes == found.deletes else self._last_rows(parts, shape, found)
+        return replace(edit, add=rows, remove=self._stale_keys(parts, found))
 
     def table(self, base: Base | None, span: Span) -> Edit:
         """The whole table at the span's end. The span starts at the base."""
@@ -65,7 +63,7 @@ class Replay:
     def repair(self, touched: Span, base: Base, since: Span) -> Edit:
         """Every key that `touched` has, set to its state at the end of `since`."""
         parts = _parts(touched)
-        keys = self._for_keys()._survey(parts)
+        keys = self._for_keys()._survey(parts, sifting=False)
         if not keys.changes:
             return Edit(Shape(self.decoder.layout))
         wanted, few = self._keys(parts).distinct(), _few(keys)
@@ -93,23 +91,23 @@ class Replay:
         found = found or self._survey(parts)
         if not found.carries:  # or else a value may come from under any key
             stored = _within(stored, bounds)
-        both = survey.total([found, self._survey(stored)])
+        both = survey.total([found, self._survey(stored, sifting=False)])
         shape = self._shape(both)
         whole = replace(shape, unsent=())
-        if found.changes == found.inserts and not found.unsent:
+        if found.appends:
             return self._records([*stored, *parts], whole, shape.values), whole, both
         if not shape.keys:
             net = fold.net_copies(self._records([*stored, *parts], shape), shape)
             return fold.added_copies(net), whole, both
         before = self._records(stored, whole, shape.values)
-        changed = fold.last_rows(self._records(parts, shape), shape, found.carries)
+        changed = self._last_rows(parts, shape, found)
         if keys is not None:
             changed = changed.join(keys, shape.keys, "left_semi")
         rows = fold.fill(changed, shape, before)
-        if stored:
-            touched = F.broadcast(self._keys(parts)) if _few(found) else self._keys(parts)
-            rows = rows.unionByName(before.join(touched, shape.keys, "left_anti"))
-        return rows, whole, both
+        if stored and (stale := self._stale_keys(parts, found)) is not None:
+            stale = F.broadcast(stale) if _few(found) else stale
+            before = before.join(stale, shape.keys, "left_anti")
+        return rows.unionByName(before) if stored else rows, whole, both
 
     def _shape(self, found: Survey) -> Shape:
         layout = self.decoder.layout
@@ -117,19 +115,40 @@ class Replay:
         rescued = {*found.rescued, *found.unsent} if layout.typed else ()
         return Shape(layout, tuple(sorted(found.unsent)), tuple(sorted(rescued)))
 
-    def _survey(self, parts: Sequence[Input]) -> Survey:
-        decoder = self.decoder
-        return survey.total(
-            tasks.each(self.spark, _tasks(parts), lambda t: survey.survey(decoder, t))
-        )
+    def _last_rows(self, parts: Sequence[Input], shape: Shape, found: Survey) -> DataFrame:
+        if found.sifted is None or found.unsent:
+            return fold.last_rows(self._records(parts, shape), shape, found.carries)
+        return self._records(found.sifted.last, shape, shape.values, tombstones=False)
+
+    def _stale_keys(self, parts: Sequence[Input], found: Survey) -> DataFrame | None:
+        """Each changed key that may have had a row before these changes, once."""
+        if found.sifted and not found.sifted.stale:
+            return None
+        records = self._keys(found.sifted.stale if found.sifted else parts, FRESH)
+        keys = records.where(~F.col(FRESH)).drop(FRESH)
+        return keys if found.sifted else keys.distinct()
+
+    def _survey(self, parts: Sequence[Input], *, sifting: bool = True) -> Survey:
+        if not parts:
+            return Survey()
+        changes = sum(part.extent.rows for part in parts)
+        sifting &= bool(self.decoder.layout.key) and changes <= sieve.MAX_CHANGES
+        look = partial(survey.look, survey.skimming(self.decoder), sifting)
+        return tasks.combine(self.spark, parts, look, survey.conclude, len(_tasks(parts)))
 
     def _records(
-        self, parts: Sequence[Input], shape: Shape, names: list[str] | None = None
+        self,
+        parts: Sequence[Input],
+        shape: Shape,
+        names: list[str] | None = None,
+        *,
+        tombstones: bool = True,
     ) -> DataFrame:
         decoder, wanted = self.decoder, names or list(shape.types)
 
         def batches(task: list[Input]) -> Iterator[pa.RecordBatch]:
-            return (shape.batch(columns, wanted) for p in task for columns in decoder.decode(p))
+            decoded = (columns for part in task for columns in decoder.decode(part))
+            return (shape.batch(c, wanted) for c in decoded if tombstones or GONE not in c)
 
         schema = ", ".join(f"{name} {shape.types[name]}" for name in wanted)
         return tasks.produce(self.spark, _tasks(parts), batches, schema)

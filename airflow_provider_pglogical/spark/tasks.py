@@ -7,6 +7,7 @@ import zipimport
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -14,34 +15,40 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_provider_pglogical.errors import PglogicalError
 
 T = TypeVar("T")
+M = TypeVar("M")
 R = TypeVar("R")
+_Batches = Iterable[pa.RecordBatch]
 _OUTCOME = "outcome binary"
+# How each of these was made, so that `consume` can keep its rows from going through the JVM.
+_produced = WeakKeyDictionary[DataFrame, tuple[DataFrame, Callable[[_Batches], _Batches]]]()
 
 
 def produce(
     spark: SparkSession,
     items: Sequence[T],
-    make: Callable[[T], Iterable[pa.RecordBatch]],
+    make: Callable[[T], _Batches],
     schema: str,
     tasks: int | None = None,
 ) -> DataFrame:
     """The batches made from each item; by default, each item is a task."""
 
-    def run(indexes: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def run(indexes: _Batches) -> Iterator[pa.RecordBatch]:
         for batch in indexes:
             for index in batch["id"].to_pylist():
                 yield from make(items[index])
 
-    partitions = max(1, min(tasks or len(items), len(items)))
-    return mapped(spark.range(0, len(items), 1, partitions), run, schema)
+    indexes = spark.range(0, len(items), 1, max(1, min(tasks or len(items), len(items))))
+    frame = mapped(indexes, run, schema)
+    _produced[frame] = indexes, run
+    return frame
 
 
 def mapped(
     frame: DataFrame,
-    work: Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]],
+    work: Callable[[_Batches], _Batches],
     schema: str,
 ) -> DataFrame:
-    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def run(batches: _Batches) -> Iterator[pa.RecordBatch]:
         yield from work(batches)
         _ready_worker()
 
@@ -70,9 +77,28 @@ def each(
     return _gather(produce(spark, items, partial(_outcome, work), _OUTCOME, tasks))
 
 
-def consume(frame: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], R]) -> list[R]:
+def consume(frame: DataFrame, work: Callable[[_Batches], R]) -> list[R]:
     """Hand each partition's batches to `work`, and bring its small results back."""
-    return _gather(mapped(frame, partial(_outcome, work), _OUTCOME))
+    source, make = _produced.get(frame, (frame, iter))
+    return _gather(mapped(source, partial(_outcome, lambda rows: work(make(rows))), _OUTCOME))
+
+
+def combine(
+    spark: SparkSession,
+    items: Sequence[T],
+    work: Callable[[T], M],
+    together: Callable[[Iterable[M]], R],
+    tasks: int,
+) -> R:
+    """Large results, brought together in one task. Only its small one reaches the driver."""
+    if tasks == 1:
+        return each(spark, [items], lambda every: together(map(work, every)))[0]
+
+    def gathered(batches: _Batches) -> R:
+        return together(_opened(data) for batch in batches for data in batch["outcome"].to_pylist())
+
+    outcomes = produce(spark, items, partial(_outcome, work), _OUTCOME, tasks)
+    return consume(outcomes.repartition(1), gathered)[0]
 
 
 def _outcome(work: Callable[[T], Any], item: T) -> Iterator[pa.RecordBatch]:
@@ -85,8 +111,10 @@ def _outcome(work: Callable[[T], Any], item: T) -> Iterator[pa.RecordBatch]:
 
 
 def _gather(outcomes: DataFrame) -> list[Any]:
-    results = [pickle.loads(row.outcome) for row in outcomes.collect()]
-    for result in results:
-        if isinstance(result, PglogicalError):
-            raise result
-    return results
+    return [_opened(row.outcome) for row in outcomes.collect()]
+
+
+def _opened(outcome: bytes) -> Any:
+    if isinstance(result := pickle.loads(outcome), PglogicalError):
+        raise result
+    return result

@@ -6,7 +6,6 @@ from itertools import chain
 
 import pyarrow as pa
 from pyspark import TaskContext
-from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.source import copy
 from airflow_provider_pglogical.source.connection import Connection, Database
@@ -34,8 +33,7 @@ def stage(database: Database, connection: Connection, name: str, edit: Edit) -> 
     rows = 0
     for gone, frame in ((False, edit.add), (True, edit.remove)):
         if frame is not None:
-            flagged = frame.withColumn(GONE, F.lit(gone))
-            rows += sum(tasks.consume(flagged, _Loader(database, name, gone).load))
+            rows += sum(tasks.consume(frame, _Loader(database, name, gone).load))
     connection.execute(f"ANALYZE {name} ({', '.join([GONE, *shape.keys])})")
     return Staging(name, rows)
 
@@ -60,13 +58,11 @@ class _Loader:
             )
             if context.attemptNumber():
                 connection.execute(f"DELETE FROM {self.name} WHERE task = %s", [task])
-            columns = ", ".join([*first.schema.names, "task"])
-            with connection.cursor().copy(
-                f"COPY {self.name} ({columns}) FROM STDIN (FORMAT csv)"
-            ) as sink:
+            names = [*first.schema.names, GONE, "task"]
+            command = f"COPY {self.name} ({', '.join(names)}) FROM STDIN (FORMAT csv)"
+            with connection.cursor().copy(command) as sink:
                 for batch in chain([first], batches):
-                    sink.write(
-                        copy.csv_bytes(batch.append_column("task", pa.repeat(task, len(batch))))
-                    )
+                    marks = [pa.repeat(value, len(batch)) for value in (self.gone, task)]
+                    sink.write(copy.csv_bytes(pa.record_batch([*batch.columns, *marks], names)))
                     rows += len(batch)
         return rows

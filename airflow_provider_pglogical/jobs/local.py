@@ -1,0 +1,24 @@
+"""Start local Spark's Python processes from the installed PySpark, which is compiled.
+
+Spark puts archives of PySpark's sources first on the path. Each process would compile them anew,
+and that takes seconds. This module is the driver's script, and the workers' daemon.
+"""
+
+import gc
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[:] = [path for path in sys.path if Path(path).parts[-3:-1] != ("python", "lib")]
+    if __spec__:  # Spark runs its daemon as a module
+        import pandas  # type: ignore[import-untyped]  # noqa: F401
+        import pyspark.daemon
+
+        import airflow_provider_pglogical.spark.survey  # noqa: F401
+
+        gc.freeze()  # each worker is a fork, and inherits what has been imported
+        pyspark.daemon.manager()  # type: ignore[no-untyped-call]
+    else:
+        from airflow_provider_pglogical.jobs.main import main
+
+        sys.exit(main(*sys.argv[1:]))
