@@ -16,7 +16,7 @@ soak: $(READY)
 	$(RUN) -- python -m tests.soak $(ARGS)
 
 bench: $(READY)
-	$(RUN) -- python -m benchmarks.steps $(ARGS)
+	$(RUN) -- python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

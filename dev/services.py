@@ -12,6 +12,7 @@ import httpx
 import pyspark
 from pyarrow.fs import S3FileSystem
 
+from airflow_provider_pglogical.hooks import packaging
 from dev import tools
 from dev.process import Guarded, free_port, listening
 
@@ -111,6 +112,15 @@ class Cluster(contextlib.ExitStack):
         env["SPARK_LOCAL_DIRS"] = str(self.folder / f"scratch-{name}")
         process = Guarded([*command, *options], self.folder / f"{name}.log", env=env)
         return self.enter_context(contextlib.closing(process))
+
+
+def conf_for(*sinks):
+    """What a standing Spark needs for these sinks."""
+    needs = [packaging.needs(sink, packages=True) for sink in sinks]
+    return {key: value for each in needs for key, value in each.conf.items()} | {
+        "spark.jars.packages": ",".join(package for each in needs for package in each.packages),
+        packaging.EXTENSIONS: ",".join(each.conf[packaging.EXTENSIONS] for each in needs),
+    }
 
 
 @contextlib.contextmanager

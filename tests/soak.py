@@ -18,9 +18,9 @@ import psycopg
 from dev import services, standalone
 from dev.postgres import Server
 from dev.process import wait_for
+from dev.services import conf_for
 from tests.support.airflow import environment, write_file
 from tests.support.rig import Rig
-from tests.support.spark import conf_for
 
 SET_UP = """
     ALTER TABLE pgbench_history REPLICA IDENTITY FULL;

@@ -16,10 +16,10 @@ from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.steps import slot
 from dev import services
 from dev.process import free_port, wait_for
+from dev.services import conf_for
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support import oracle
 from tests.support.airflow import command, environment, write_file
-from tests.support.spark import conf_for
 
 WIDE = """
     CREATE TABLE wide (id int PRIMARY KEY, v text);

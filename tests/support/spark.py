@@ -5,14 +5,7 @@ from pyspark.sql import SparkSession
 from airflow_provider_pglogical import DeltaSink, IcebergSink
 from airflow_provider_pglogical.hooks import packaging
 from airflow_provider_pglogical.jobs import main
-
-
-def conf_for(*sinks):
-    needs = [packaging.needs(sink, packages=True) for sink in sinks]
-    return {key: value for each in needs for key, value in each.conf.items()} | {
-        "spark.jars.packages": ",".join(package for each in needs for package in each.packages),
-        packaging.EXTENSIONS: ",".join(each.conf[packaging.EXTENSIONS] for each in needs),
-    }
+from dev.services import conf_for
 
 
 def start_session(folder):
