@@ -40,10 +40,8 @@ def recvlogical(rig, end):
 def debezium(rig, changes):
     """The embedded engine, with no serialisation and a consumer that only counts."""
     jars = tools.CACHE / "debezium"
-    fetch = ["dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
-    subprocess.run(
-        ["mvn", "-q", "-B", "-f", DEBEZIUM / "pom.xml", *fetch], check=True, timeout=1800
-    )
+    fetch = ["-q", "-B", "dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
+    subprocess.run(["mvn", "-f", DEBEZIUM / "pom.xml", *fetch], check=True, timeout=1800)
     subprocess.run(["javac", "-cp", jars / "*", "-d", jars, DEBEZIUM / "Count.java"], check=True)
     properties = {
         "name": "bench",

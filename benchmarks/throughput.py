@@ -84,6 +84,8 @@ def _decode(pipeline):
             for message in files.read(log.store, chunk.extent)["message"].to_pylist():
                 counts[1] += bool(dialect.parse(message))
 
+    by_column()  # Arrow imports more on first use
+    counts[0] = 0
     slow, fast = stopwatch(by_message), stopwatch(by_column)
     assert counts[0] == counts[1]
     show(f"Decode {counts[0]:,} one by one, to bytes", slow)
