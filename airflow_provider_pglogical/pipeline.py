@@ -25,7 +25,7 @@ class Table:
 
     name: str
     _: KW_ONLY
-    sink_name: str | None = None
+    rename_to: str | None = None
     exclude_columns: Sequence[str] = ()
     column_types: Mapping[str, str] = field(default_factory=dict)
     partition_by: Sequence[str] = ()
@@ -33,11 +33,12 @@ class Table:
 
     def __post_init__(self) -> None:
         _freeze(self, "exclude_columns", "partition_by")
+        _texts(self, "column_types", "properties")
         whole_schema = self.pattern.table is None
-        if self.sink_name is not None:
+        if self.rename_to is not None:
             _need(
-                (TablePattern.parse(self.sink_name).table is None) == whole_schema,
-                f"{self.name} cannot be renamed to {self.sink_name}. Rename a table to a table, "
+                (TablePattern.parse(self.rename_to).table is None) == whole_schema,
+                f"{self.name} cannot be renamed to {self.rename_to}. Rename a table to a table, "
                 "and schema.* to other_schema.*.",
             )
         _need(
@@ -58,9 +59,9 @@ class Table:
         return TablePattern.parse(self.name)
 
     def target(self, name: TableName) -> TableName:
-        if self.sink_name is None:
+        if self.rename_to is None:
             return name
-        schema, table = TablePattern.parse(self.sink_name)
+        schema, table = TablePattern.parse(self.rename_to)
         return TableName(schema, table or name.table)
 
     def partitioning(self) -> list[tuple[str | None, int | None, str]]:
@@ -122,6 +123,11 @@ class IcebergSink(_Sink):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _texts(self, "catalog")
+        _need(
+            "uri" not in self.catalog or not self.file_system,
+            "The catalog has a uri but no type. Add one, as in {'type': 'rest', 'uri': ...}.",
+        )
         for key, value in self.catalog.items():
             _need(
                 not re.search(SECRET_KEYS, key, re.I) and "password=" not in value.lower(),
@@ -130,6 +136,7 @@ class IcebergSink(_Sink):
             )
         if self.warehouse is not None:
             object.__setattr__(self, "warehouse", str(self.warehouse))
+            _literal("warehouse", self.warehouse)
         if self.file_system:
             where = self.properties.get("warehouse")
             _need(where, "IcebergSink needs a warehouse, or a catalog with a type.")
@@ -202,6 +209,7 @@ class SparkOptions:
 
     def __post_init__(self) -> None:
         _freeze(self, "jars", "packages")
+        _texts(self, "conf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,7 +234,6 @@ class Pipeline:
     compact_every: int | None = 24
     snapshot_connections: int = 4
     snapshot_lock_timeout: timedelta = timedelta(minutes=5)
-    auto_resnapshot: bool = True
     auto_resnapshot_max_bytes: int | None = None
 
     def __post_init__(self) -> None:
@@ -235,13 +242,19 @@ class Pipeline:
         _name("slot_name", self.slot)
         _literal("conn_id", self.conn_id)
         object.__setattr__(self, "log_uri", _uri("log_uri", self.log_uri))
+        _need(
+            not self.log_uri.startswith("hdfs:"),
+            "log_uri is on HDFS, which the log does not support. Use object storage, or a path.",
+        )
         _choice("transport", self.transport, "auto", "sql", "stream")
         _instance("plugin", self.plugin, PgOutput | PgLogical, "PgOutput() or PgLogical()")
         _instance("spark", self.spark, SparkOptions, "SparkOptions(...)")
         for name in ("retention", "snapshot_lock_timeout"):
             _instance(name, getattr(self, name), timedelta, "a timedelta")
             _need(getattr(self, name) > timedelta(0), f"{name} must be longer than zero.")
-        _need(self.snapshot_connections >= 1, "snapshot_connections must be 1 or more.")
+        require_count("snapshot_connections", self.snapshot_connections or 0)
+        require_count("compact_every", self.compact_every)
+        require_count("auto_resnapshot_max_bytes", self.auto_resnapshot_max_bytes, least=0)
         _need(self.tables, "tables is empty. List at least one, such as ['public.orders'].")
         _unique("table", [table.pattern for table in self.selection.tables], "List it once.")
         for text in self.exclude_tables:
@@ -249,6 +262,13 @@ class Pipeline:
         for sink in self.sinks:
             _instance("A sink", sink, _Sink, "an IcebergSink, a PostgresSink or a DeltaSink")
         _unique("sink", [sink.name for sink in self.sinks], "Give each its own name=.")
+        if any(isinstance(sink, DeltaSink) and sink.mode == "mirror" for sink in self.sinks):
+            for table in self.selection.tables:
+                _need(
+                    not any(transform for transform, _, _ in table.partitioning()),
+                    f"{table.name} is partitioned by {table.partition_by}, but a DeltaSink takes "
+                    "plain columns only. Change its partition_by, or use two pipelines.",
+                )
 
     @property
     def slot(self) -> str:
@@ -301,6 +321,14 @@ def local_path(uri: str) -> str | None:
     return path if path.startswith("/") else None
 
 
+def require_count(what: str, value: int | None, least: int = 1) -> None:
+    """None passes: it stands for no limit."""
+    _need(
+        value is None or (isinstance(value, int) and value >= least),
+        f"{what} is {value!r}, but must be a whole number, {least} or more.",
+    )
+
+
 def _need(condition: object, otherwise: str) -> None:
     if not condition:
         raise ConfigurationError(otherwise)
@@ -311,6 +339,13 @@ def _freeze(declaration: object, *names: str) -> None:
         value = getattr(declaration, name)
         _instance(name, value, list | tuple, "a list")
         object.__setattr__(declaration, name, tuple(value))
+
+
+def _texts(declaration: object, *names: str) -> None:
+    for name in names:
+        _instance(name, mapping := getattr(declaration, name), Mapping, "a dict")
+        for key, value in mapping.items():
+            _need(isinstance(value, str), f"{name}[{key!r}] is not a string. Put it in quotes.")
 
 
 def _instance(what: str, value: object, kind: Any, needed: str) -> None:

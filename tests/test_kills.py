@@ -15,9 +15,10 @@ import httpx
 import psutil
 import pytest
 
-from airflow_provider_pglogical import SparkOptions
+from airflow_provider_pglogical import IcebergSink, SparkOptions
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.steps import drop
+from dev import services
 from dev.process import free_port, wait_for
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support import killing
@@ -27,9 +28,9 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload([killing.__name__])
 
 
-def killed_sync(rig, point):
-    """Whether the sync was killed, or had no such point."""
-    process = _forks.Process(target=killing.sync, args=(rig.pipeline, rig.uris, point))
+def was_killed(step, rig, point):
+    """Or else the step had no such point."""
+    process = _forks.Process(target=step, args=(rig.pipeline, rig.uris, point))
     process.start()
     process.join(120)
     assert process.exitcode in (0, -signal.SIGKILL)
@@ -51,7 +52,7 @@ def test_kills_while_a_pipeline_is_being_made(make_rig):
     rig = make_rig(sinks=[])
     rig.sql(TOASTED)
     for point in itertools.count():
-        killed = killed_sync(rig, point)
+        killed = was_killed(killing.sync, rig, point)
         rig.sync()
         assert bases.newest(rig.log)["public.t"].rows == 9
         assert_nothing_left(rig)
@@ -67,7 +68,7 @@ def test_kills_while_capturing_and_pruning(rig):
     rig.configure(sinks=[])
     for point in itertools.count():
         rig.sql(SWAP + f"UPDATE t SET n = {point} WHERE id = 1")
-        killed = killed_sync(rig, point)
+        killed = was_killed(killing.sync, rig, point)
         rig.sync()
         assert len(rig.changes()) == 4 * (point + 1)
         assert_nothing_left(rig)
@@ -82,7 +83,7 @@ def test_kills_while_capturing_and_pruning(rig):
         # With a base that is newer than every change, pruning needs no Spark.
         rig.capture("INSERT INTO noise DEFAULT VALUES")
         rig.snapshot("*")
-        killed = killed_sync(rig, point)
+        killed = was_killed(killing.sync, rig, point)
         rig.sync()
         assert len(rig.log.store.list("segments")) == 2
         assert_nothing_left(rig)
@@ -90,6 +91,33 @@ def test_kills_while_capturing_and_pruning(rig):
             break
     rig.configure(sinks=sinks)
     rig.check()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_kills_while_applying(make_rig, tmp_path):
+    lake = IcebergSink(warehouse=f"file://{tmp_path}/lake")
+    with services.spark_connect(tmp_path, services.conf_for(lake)) as port:
+        for sink in ("iceberg", "postgres"):
+            rig = make_rig(sinks=[sink], compact_every=None)
+            rig.uris["spark"] = f"spark-connect://127.0.0.1:{port}"
+            rig.configure(log_uri=f"file://{rig.folder}/log")
+            if sink == "iceberg":
+                rig.configure(sinks=[replace(lake, warehouse=f"file://{rig.folder}/lake")])
+            rig.sync(TOASTED)
+            # Little happens between two steps, but for the commit of a PostgreSQL sink.
+            for point in itertools.count(1, 2 if sink == "iceberg" else 1):
+                rig.capture(SWAP)
+                killed = was_killed(killing.apply, rig, point)
+                rig.apply(run=str(point))
+                rig.assert_equal()
+                if sink == "iceberg":
+                    assert list(rig.iceberg("t").refs()) == ["main"]
+                else:
+                    assert rig.target("SELECT FROM pg_tables WHERE tablename ~ '^staging'") == []
+                if not killed:
+                    break
+            assert point > 12
 
 
 def test_staging_tables_of_a_dead_job_are_dropped(make_rig):

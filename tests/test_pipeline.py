@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_provider_pglogical import IcebergSink, PglogicalError, Pipeline, Table
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Pipeline, Table
+from airflow_provider_pglogical.jobs.local import without_archives
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps.ranges import parse_edge
@@ -30,6 +31,13 @@ GOOD = {"name": "shop", "conn_id": "db", "tables": ["orders"], "log_uri": "/log"
         ({"transport": "fast"}, "must be one of"),
         ({"retention": 7}, "a timedelta"),
         ({"retention": timedelta(0)}, "longer than zero"),
+        ({"compact_every": 0}, "1 or more"),
+        ({"auto_resnapshot_max_bytes": "10GB"}, "a whole number"),
+        ({"log_uri": "hdfs://node/log"}, "on HDFS"),
+        (
+            {"tables": [Table("t", partition_by=["day(a)"])], "sinks": [DeltaSink(warehouse="/a")]},
+            "plain columns only",
+        ),
     ],
 )
 def test_a_bad_pipeline_is_refused_when_declared(change, message):
@@ -44,7 +52,10 @@ def test_a_bad_pipeline_is_refused_when_declared(change, message):
         (lambda: IcebergSink(warehouse="s3://lake"), "safe on local paths only"),
         (lambda: IcebergSink(catalog={"type": "rest", "token": "x"}), "holds a secret"),
         (lambda: Table("t", column_types={"a": "decimal(39,1)"}), "not a type"),
-        (lambda: Table("s.*", sink_name="s.t"), "cannot be renamed"),
+        (lambda: IcebergSink(warehouse="/a", catalog={"uri": "https://x"}), "no type"),
+        (lambda: IcebergSink(warehouse="{{ x }}", catalog={"type": "rest"}), "not templated"),
+        (lambda: Table("t", properties={"a": 5}), "not a string"),
+        (lambda: Table("s.*", rename_to="s.t"), "cannot be renamed"),
         (lambda: LSN.parse("16B3748"), "not an LSN"),
         (lambda: parse_edge("yesterday"), "neither an LSN nor a time"),
     ],
@@ -61,6 +72,12 @@ def test_names_are_read_as_postgresql_reads_them(server, text):
     name = TableName.parse(text)
     assert ["public", *server.query("SELECT parse_ident(%s)", text)[0][0]][-2:] == list(name)
     assert TableName.parse(str(name)) == TableName.parse(name.sql) == name
+
+
+def test_local_spark_drops_only_its_own_archives_from_the_path():
+    kept = ["/usr/python/lib/python3.12", "/usr/python/lib/python312.zip", "/tmp/mine.zip"]
+    archives = ["/spark/python/lib/pyspark.zip", "/spark/python/lib/py4j-0.10.9.9-src.zip"]
+    assert without_archives(archives + kept) == kept
 
 
 def test_parsing_dags_imports_neither_spark_nor_arrow():

@@ -8,9 +8,9 @@ from airflow_provider_pglogical.cli import text
 from airflow_provider_pglogical.cli.terminal import command, working
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
 from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.steps import check as checking
 from airflow_provider_pglogical.steps import drop as dropping
 from airflow_provider_pglogical.steps import inspect as inspecting
-from airflow_provider_pglogical.steps import slot
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
@@ -38,7 +38,7 @@ def verify(runtime: Runtime, args: Namespace) -> None:
 
 @command
 def check(runtime: Runtime, args: Namespace) -> None:
-    problems = slot.check(runtime)
+    problems = checking.check(runtime)
     for problem in problems:
         print(f"- {problem}")
     if problems:

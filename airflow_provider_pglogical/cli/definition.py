@@ -10,7 +10,7 @@ def _flag(name: str, text: str) -> Arg:
 _FILE = Arg(
     ("file",), metavar="FILE", help="A Python file with a Pipeline; FILE:variable picks one"
 )
-_VERBOSE = _flag("--verbose", "Show Spark's own output, and tracebacks")
+_VERBOSE = Arg(("-v", "--verbose"), action="store_true", help="Show Spark's output, and tracebacks")
 _TABLE = Arg(("--table",), action="append", metavar="NAME", help="Only this table; may be repeated")
 _EDGE = "An LSN, or a time in ISO 8601"
 

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 import sys
 import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +34,9 @@ _LOCAL = {
     "spark.driver.memory": "2g",
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
-    "spark.driver.defaultJavaOptions": "-XX:+UseParallelGC",
     "spark.ui.enabled": "false",
     _PYTHON: sys.executable,
 }
-_INSTALLED = {"spark.python.daemon.module": "airflow_provider_pglogical.jobs.local"}
 
 
 class SubmitHook(SparkSubmitHook):
@@ -86,12 +86,16 @@ class Submitter:
     def remote(self) -> bool:
         return not self._local
 
-    @property
+    @cached_property
     def _installed(self) -> bool:
         """Spark and all its Python processes come from this environment."""
-        ours = packaging.find_program("spark-submit").startswith(sysconfig.get_path("scripts"))
-        chosen = "SPARK_HOME" in os.environ or _PYTHON in self._pipeline.spark.conf
-        return self._local and ours and not (chosen or self._connection.extra_dejson)
+        settings = {*os.environ, *self._pipeline.spark.conf}
+        return (
+            self._local
+            and not self._connection.extra_dejson
+            and settings.isdisjoint({"SPARK_HOME", "SPARK_CONF_DIR", _PYTHON})
+            and packaging.find_program("spark-submit").startswith(sysconfig.get_path("scripts"))
+        )
 
     def check(self) -> None:
         packaging.check_java()
@@ -139,7 +143,12 @@ class Submitter:
             "spark.jars": options.jars,
             "spark.submit.pyFiles": [] if self._installed else [str(packaging.zipped(folder))],
         }
-        conf |= (_INSTALLED if self._installed else {}) | {**options.conf}
+        if self._installed:
+            conf["spark.python.daemon.module"] = "airflow_provider_pglogical.jobs.local"
+            # A batch job minds no pauses. But a JVM that is told two collectors does not start.
+            if not re.search(r"\+Use\w+GC", f"{options.conf} {[*os.environ.values()]}"):
+                conf["spark.driver.defaultJavaOptions"] = "-XX:+UseParallelGC"
+        conf |= options.conf
         for key, ours in lists.items():
             if items := dict.fromkeys(filter(None, [*conf.get(key, "").split(","), *ours])):
                 conf[key] = ",".join(items)

@@ -55,7 +55,12 @@ class Apply:
             self._end = max(
                 [self._end, *edges, *(receipt[n].position for n in tables if n in receipt)]
             )
-        due = [n for n in tables if self._step(*tables[n], receipt.get(n), None, self._end)]
+        due = [
+            name
+            for name in tables
+            if self._step(*tables[name], receipt.get(name), None, self._end)
+            or self._overtaken(name, receipt.get(name))
+        ]
         found = each_table(due, lambda name: self._watermark(*tables[name]))
         # Another job may have applied a newer log than the one just read.
         latest = self._tables()
@@ -71,12 +76,17 @@ class Apply:
             return list(filter(None, steps))
 
         whole = plans(self._end)
-        end = planning.batch_end(whole, self._end, self._job.max_batch_bytes)
+        end = planning.batch_end(whole, self._end)
         if self._sink.atomic:
             end = max([end, *(p.watermark.position for p in plans(end))])
         idle = marks.keys() - {plan.history.name for plan in whole}
         receipts.record(self._log, self._job.sink, {n: m for n in idle if (m := marks[n])})
         return whole if end == self._end else plans(end)
+
+    def _overtaken(self, name: str, receipt: Watermark | None) -> bool:
+        """No Iceberg catalog fences the replacing of a table, so a load may have set it back."""
+        ours = self._report.tables.get(name)
+        return bool(ours and receipt and ours.loaded and ours.watermark < receipt.position)
 
     def _tables(self) -> dict[str, tuple[History, Layout]]:
         found = histories(self._log)

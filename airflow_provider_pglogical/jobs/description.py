@@ -11,7 +11,7 @@ from airflow_provider_pglogical.source.connection import Database
 from airflow_provider_pglogical.source.snapshot import Copying, Range
 
 SECRETS_CONF, SECRETS_VARIABLE = "spark.pglogical.secrets", "PGLOGICAL_SECRETS"
-BATCH_BYTES = 4 << 30
+COUNTS = ("inserts", "updates", "deletes", "truncates", "repaired")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +36,6 @@ class ApplyJob:
     tables: tuple[str, ...] | None = None
     repair: bool = False  # the keys that the range touched
     reload: bool = False  # whole tables
-    max_batch_bytes: int = BATCH_BYTES
     kind: str = field(default="apply", init=False)
 
 
@@ -108,9 +107,12 @@ class TableReport:
     rescued: dict[str, int] = field(default_factory=dict)
 
     @property
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in COUNTS}
+
+    @property
     def changed(self) -> bool:
-        counts = self.inserts, self.updates, self.deletes, self.truncates, self.repaired
-        return self.loaded or any(counts)
+        return self.loaded or any(self.counts.values())
 
 
 @dataclass

@@ -5,11 +5,16 @@ and that takes seconds. This module is the driver's script, and the workers' dae
 """
 
 import gc
+import re
 import sys
-from pathlib import Path
+
+
+def without_archives(paths: list[str]) -> list[str]:
+    return [path for path in paths if not re.search(r"/(pyspark|py4j-[^/]*)\.zip$", path)]
+
 
 if __name__ == "__main__":
-    sys.path[:] = [path for path in sys.path if Path(path).parts[-3:-1] != ("python", "lib")]
+    sys.path[:] = without_archives(sys.path)
     if __spec__:  # Spark runs its daemon as a module
         import pandas  # type: ignore[import-untyped]  # noqa: F401
         import pyspark.daemon

@@ -17,6 +17,8 @@ from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout, layout_for
 
+BATCH_BYTES = 4 << 30
+
 
 class Action(enum.Enum):
     LOAD = "load"  # the whole table, from its base and the changes since
@@ -60,7 +62,7 @@ def layouts(
             rivals = [other for other in found if found[other].target == layout.target]
             problems[name] = (
                 f"{' and '.join(rivals)} would all land on {layout.target} in sink {sink.name}. "
-                "Give each its own name with Table(sink_name=...)."
+                "Give each its own name with Table(rename_to=...)."
             )
     return {name: found[name] for name in found if name not in problems}, problems
 
@@ -92,7 +94,7 @@ def require_ours(mark: Watermark, history: History, layout: Layout) -> None:
         raise PglogicalError(
             f"{layout.target} in the sink mirrors {mark.table}"
             f"{'' if ours else ' for another pipeline'}. Choose another name with "
-            "Table(sink_name=...), or drop that table."
+            "Table(rename_to=...), or drop that table."
         )
     if (
         mark.layout.changelog
@@ -106,7 +108,7 @@ def require_ours(mark: Watermark, history: History, layout: Layout) -> None:
     if mark.layout.changelog != layout.changelog:
         raise PglogicalError(
             f"{layout.target} in the sink was written in the other mode. Choose another name "
-            "with Table(sink_name=...), or drop that table."
+            "with Table(rename_to=...), or drop that table."
         )
 
 
@@ -189,8 +191,8 @@ def _by_key(touched: Span, definition: Definition) -> bool:
     )
 
 
-def batch_end(plans: Iterable[Plan], end: Position, max_bytes: int) -> Position:
-    """Where a batch of about `max_bytes` of changes ends."""
+def batch_end(plans: Iterable[Plan], end: Position) -> Position:
+    """Where a batch of about `BATCH_BYTES` of changes ends."""
     chunks = [
         (plan.span.end.at(part.chunk.last_lsn + 1), part.chunk.extent.size)
         for plan in plans
@@ -199,6 +201,6 @@ def batch_end(plans: Iterable[Plan], end: Position, max_bytes: int) -> Position:
     ]
     size = 0
     for after, more in sorted(chunks):
-        if (size := size + more) >= max_bytes:
+        if (size := size + more) >= BATCH_BYTES:
             return min(end, after)
     return end

@@ -23,7 +23,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.schema import evolution, values
 from airflow_provider_pglogical.schema.definition import Definition
 
-JOINED = "it joined the pipeline"
+JOINED = "it joined the pipeline"  # stored in manifests and compared, so never to be reworded
 
 
 @dataclass

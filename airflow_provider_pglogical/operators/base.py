@@ -26,31 +26,18 @@ class PipelineOperator(BaseOperator):
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pipeline = pipeline
-        self._runtime: Runtime | None = None
 
     def run_step(self, runtime: "Runtime", context: Context) -> object:
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
+        with failing_for_good(), metrics.timed(self.pipeline, self.step):
+            return documents.plain(self.run_step(self._runtime(context), context))
+
+    def _runtime(self, context: Context) -> "Runtime":
         from airflow_provider_pglogical.hooks.runtime import runtime_for
 
-        self._runtime = runtime_for(self.pipeline, through=partial(self._launch, context))
-        try:
-            with failing_for_good(), metrics.timed(self.pipeline, self.step):
-                return documents.plain(self.run_step(self._runtime, context))
-        finally:
-            self._runtime = None
-
-    def launch(self, job_uri: str, context: Context) -> None:
-        """Run a Spark job to its end. Override this to hand the job to a managed Spark."""
-        self._usual_launch()
-
-    def _launch(self, context: Context, job_uri: str, usual: Callable[[], None]) -> None:
-        self._usual_launch = usual
-        try:
-            self.launch(job_uri, context)
-        finally:
-            del self._usual_launch
+        return runtime_for(self.pipeline)
 
     def conclude(self, runtime: "Runtime", context: Context, report: Any) -> None:
         """Publish the status page's data, then fail for the tables that did."""
@@ -64,7 +51,36 @@ class PipelineOperator(BaseOperator):
             context["ti"].xcom_push("return_value", documents.plain(report))
             raise_failures(failures)
 
+
+class JobOperator(PipelineOperator):
+    """A step that may start Spark jobs."""
+
+    _running: "Runtime | None" = None
+
+    def execute(self, context: Context) -> Any:
+        try:
+            return super().execute(context)
+        finally:
+            self._running = None
+
+    def launch(self, job_uri: str, context: Context) -> None:
+        """Run a Spark job to its end. Override this to hand the job to a managed Spark."""
+        self._usual_launch()
+
     def on_kill(self) -> None:
         """Queries need nothing: the server ends them when their connection goes with the task."""
-        if self._runtime:
-            self._runtime.launcher.kill()
+        if self._running:
+            self._running.launcher.kill()
+
+    def _runtime(self, context: Context) -> "Runtime":
+        from airflow_provider_pglogical.hooks.runtime import runtime_for
+
+        self._running = runtime_for(self.pipeline, through=partial(self._launch, context))
+        return self._running
+
+    def _launch(self, context: Context, job_uri: str, usual: Callable[[], None]) -> None:
+        self._usual_launch = usual
+        try:
+            self.launch(job_uri, context)
+        finally:
+            del self._usual_launch

@@ -31,6 +31,10 @@ def offer(operator: BaseOperator, *names: str) -> None:
 
 
 def given(context: Context, name: str) -> Any:
+    """A parameter that the DAG declares itself is for its other tasks."""
+    declared = context["dag"].params
+    if name in declared and declared.get_param(name).schema.get("section") != _SECTION:
+        return None
     return context.get("params", {}).get(name)
 
 

@@ -10,18 +10,17 @@ from airflow_provider_pglogical import documents
 from airflow_provider_pglogical.hooks import metrics
 from airflow_provider_pglogical.operators import parameters
 from airflow_provider_pglogical.operators.assets import sink_alias, table_asset
-from airflow_provider_pglogical.operators.base import PipelineOperator
+from airflow_provider_pglogical.operators.base import JobOperator
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.steps.apply import Applied
     from airflow_provider_pglogical.steps.ranges import Request
     from airflow_provider_pglogical.steps.runtime import Runtime
 
-_COUNTS = ("inserts", "updates", "deletes", "truncates", "repaired")
 _UNANNOUNCED = "pglogical_unannounced"
 
 
-class ApplyOperator(PipelineOperator):
+class ApplyOperator(JobOperator):
     """Bring one sink up to the end of the run's range. In a backfill, repair that range too.
 
     :param sink: The sink's name, if the pipeline has several.
@@ -32,7 +31,7 @@ class ApplyOperator(PipelineOperator):
     """
 
     step = "apply"
-    template_fields: Sequence[str] = ("range_start", "range_end")
+    template_fields: Sequence[str] = ("range_start", "range_end", "tables")
 
     def __init__(
         self,
@@ -52,11 +51,12 @@ class ApplyOperator(PipelineOperator):
         parameters.offer(self, "range_start", "range_end", "tables", "repair")
 
     def run_step(self, runtime: "Runtime", context: Context) -> object:
+        from airflow_provider_pglogical.jobs.description import COUNTS
         from airflow_provider_pglogical.steps.apply import apply
 
         report = apply(runtime, self.pipeline.sink(self.sink), self._request(context))
-        for count in _COUNTS:
-            total = sum(getattr(table, count) for table in report.tables.values())
+        for count in COUNTS:
+            total = sum(table.counts[count] for table in report.tables.values())
             metrics.count(self.pipeline, f"apply.{self.sink}.{count}", total)
         self._announce(report, context)
         self.conclude(runtime, context, report)
@@ -104,7 +104,7 @@ class ApplyOperator(PipelineOperator):
             store.delete(_UNANNOUNCED)
 
 
-class MaintainOperator(PipelineOperator):
+class MaintainOperator(JobOperator):
     """Prune the log, sweep up after dead attempts, and compact lake tables."""
 
     step = "maintain"
@@ -117,7 +117,7 @@ class MaintainOperator(PipelineOperator):
         return report
 
 
-class VerifyOperator(PipelineOperator):
+class VerifyOperator(JobOperator):
     """Compare sinks with the source at one LSN, and fail if they differ.
 
     :param sink: Only this sink.
@@ -125,6 +125,7 @@ class VerifyOperator(PipelineOperator):
     """
 
     step = "verify"
+    template_fields: Sequence[str] = ("tables",)
 
     def __init__(
         self, *, sink: str | None = None, tables: Sequence[str] = (), **kwargs: Any

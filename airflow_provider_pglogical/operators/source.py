@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context
 
 from airflow_provider_pglogical import documents
-from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks import metrics
 from airflow_provider_pglogical.operators import parameters
-from airflow_provider_pglogical.operators.base import PipelineOperator
+from airflow_provider_pglogical.operators.base import JobOperator, PipelineOperator
+from airflow_provider_pglogical.pipeline import require_count
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.ui.link import CAPTURE_KEY
 
@@ -62,9 +62,8 @@ class CaptureOperator(PipelineOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        for name, bound in {"max_changes": max_changes, "max_bytes": max_bytes}.items():
-            if bound is not None and bound < 1:
-                raise ConfigurationError(f"{name} is {bound}, but must be 1 or more.")
+        require_count("max_changes", max_changes)
+        require_count("max_bytes", max_bytes)
         self.end_lsn, self.max_changes, self.max_bytes = end_lsn, max_changes, max_bytes
 
     def run_step(self, runtime: "Runtime", context: Context) -> object:
@@ -81,7 +80,7 @@ class CaptureOperator(PipelineOperator):
         return report
 
 
-class SnapshotOperator(PipelineOperator):
+class SnapshotOperator(JobOperator):
     """Give a base to each table that lacks one.
 
     :param resnapshot: Tables that are to have a new base in any case; ``"*"`` for all.

@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Position":
-        epoch, lsn = text.split(":")
+        epoch, lsn = text.split(":", 1)
         return cls(int(epoch), LSN.parse(lsn))
 
     def at(self, lsn: int) -> "Position":

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from airflow_provider_pglogical.names import quote
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.pglogical import PgLogicalDialect
 from airflow_provider_pglogical.protocol.pgoutput import PgOutputDialect
@@ -36,7 +37,7 @@ class Agreement:
 
 
 def name_list(names: Sequence[str]) -> str:
-    return ",".join('"' + name.replace('"', '""') + '"' for name in names)
+    return ",".join(map(quote, names))
 
 
 # Option: (first major version of the server, protocol version that it needs).

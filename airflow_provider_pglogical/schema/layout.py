@@ -105,7 +105,7 @@ def target_name(sink: Sink, name: TableName, options: Table) -> TableName:
         target = TableName(target.schema, f"{target.table}_changes")
     if isinstance(sink, PostgresSink) and max(len(part.encode()) for part in target) > 63:
         raise ConfigurationError(
-            f"PostgreSQL would cut the name {target} short. Shorten it with Table(sink_name=...)."
+            f"PostgreSQL would cut the name {target} short. Shorten it with Table(rename_to=...)."
         )
     return target if isinstance(sink, PostgresSink) else TableName(*map(_path_safe, target))
 

@@ -13,7 +13,7 @@ from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.hooks.failing import failing_for_good
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.pipeline import Pipeline, require_count
 from airflow_provider_pglogical.triggers import conditions
 from airflow_provider_pglogical.triggers.conditions import Condition, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
@@ -80,6 +80,9 @@ class SlotLagSensor(_Sensor):
         super().__init__(**kwargs)
         if lag_bytes is None and age is None:
             raise ConfigurationError("SlotLagSensor has no threshold. Give it lag_bytes or age.")
+        require_count("lag_bytes", lag_bytes, least=0)
+        if not isinstance(age, timedelta | None):
+            raise ConfigurationError(f"age is {age!r}, but must be a timedelta.")
         if until not in ("above", "below"):
             raise ConfigurationError(f"until is {until!r}, but must be 'above' or 'below'.")
         self.lag_bytes, self.age, self.until = lag_bytes, age, until
@@ -106,6 +109,8 @@ class SlotHealthSensor(_Sensor):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        require_count("max_retained_bytes", max_retained_bytes, least=0)
+        require_count("min_headroom_bytes", min_headroom_bytes, least=0)
         self.max_retained_bytes, self.min_headroom_bytes = max_retained_bytes, min_headroom_bytes
 
     def condition(self, context: Context) -> Condition:

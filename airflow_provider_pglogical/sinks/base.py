@@ -71,7 +71,7 @@ class SinkWriter(abc.ABC):
 def foreign_rows(table: str) -> PglogicalError:
     return PglogicalError(
         f"{table} holds rows that no pipeline wrote, and they would be lost. "
-        "Drop that table, or choose another name with Table(sink_name=...)."
+        "Drop that table, or choose another name with Table(rename_to=...)."
     )
 
 

@@ -7,7 +7,6 @@ A copy of the watermark in the table's properties outlives the table's history.
 
 import contextlib
 import threading
-import uuid
 from collections.abc import Iterator
 
 from pyspark.errors import AnalysisException
@@ -86,26 +85,20 @@ class DeltaWriter(SinkWriter):
                 rows.write.format("delta").mode("append").save(self._path(target))
             return
         removed, condition = lake.removal(edit)
-        view, names = f"edit_{uuid.uuid4().hex}", [quoted(name) for name in rows.columns]
+        names = [quoted(name) for name in rows.columns]
         added = rows.withColumn("_cdc_add", F.lit(True))
-        added.unionByName(removed, allowMissingColumns=True).createTempView(view)
-        with self._numbered(write.watermark):
+        source = added.unionByName(removed, allowMissingColumns=True)
+        with lake.view_of(source) as view, self._numbered(write.watermark):
             self._spark.sql(
                 f"MERGE INTO {self._name(target)} t USING {view} s ON {condition} "
                 "WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND s._cdc_add THEN "
                 f"INSERT ({', '.join(names)}) VALUES ({', '.join(f's.{name}' for name in names)})"
             )
-        self._spark.catalog.dropTempView(view)
 
     def _replace(self, write: Write, rows: DataFrame) -> None:
         writer = rows.write.format("delta").mode("overwrite").option("overwriteSchema", "true")
         writer = writer.options(**write.options.properties)
         partitions = [] if write.layout.changelog else write.options.partitioning()
-        if any(transform for transform, _, _ in partitions):
-            raise ConfigurationError(
-                f"Delta partitions by plain columns only, not {write.options.partition_by}. "
-                "Change the table's partition_by."
-            )
         with self._numbered(write.watermark):
             writer.partitionBy(*(name for _, _, name in partitions)).save(
                 self._path(write.layout.target)

@@ -1,7 +1,9 @@
 """Between records and the columns of a lake table."""
 
+import contextlib
+import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import or_
 
@@ -98,6 +100,16 @@ def removal(edit: Edit) -> tuple[DataFrame, str]:
     else:
         source, conditions = _removed_rows(edit), [f"{whole_row(layout, 't')} = {_ROW}"]
     return F.broadcast(source) if edit.few else source, " AND ".join(conditions)
+
+
+@contextlib.contextmanager
+def view_of(rows: DataFrame) -> Iterator[str]:
+    name = f"rows_{uuid.uuid4().hex}"
+    rows.createTempView(name)
+    try:
+        yield name
+    finally:
+        rows.sparkSession.catalog.dropTempView(name)
 
 
 def renamed_rescued(old: Layout, new: Layout) -> str | None:

@@ -24,7 +24,6 @@ class Class(NamedTuple):
     namespace: int
     kind: str
     logged: bool
-    is_partition: bool
     identity: str
     filenode: int
     toast_oid: int
@@ -81,7 +80,7 @@ _CLASSES = """
         FROM tree JOIN pg_inherits i ON inhparent = tree.oid
         JOIN pg_class c ON c.oid = inhrelid AND relispartition
     )
-    SELECT tree.*, nspname, relname, relnamespace, relkind, relpersistence = 'p', relispartition,
+    SELECT tree.*, nspname, relname, relnamespace, relkind, relpersistence = 'p',
            relreplident, relfilenode, reltoastrelid, relnatts, t.xmin::text
     FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
     JOIN pg_type t ON t.oid = reltype

@@ -25,23 +25,6 @@ from airflow_provider_pglogical.spark import convert, records
 Columns = dict[str, pa.Array]
 
 
-class Ordinals(NamedTuple):
-    """A set of ordinals that lie close together, as a bitmap."""
-
-    first: int
-    bits: bytes
-
-    @classmethod
-    def of(cls, ordinals: Ints) -> "Ordinals":
-        present = np.zeros(ordinals[-1] - ordinals[0] + 1, np.bool_)
-        present[ordinals - ordinals[0]] = True
-        return cls(int(ordinals[0]), np.packbits(present).tobytes())
-
-    def hold(self, ordinals: Ints) -> arrays.Mask:
-        members = self.first + np.flatnonzero(np.unpackbits(np.frombuffer(self.bits, np.uint8)))
-        return np.isin(ordinals, members)
-
-
 class ChunkPart(NamedTuple):
     """The changes of a chunk that fall into a range."""
 
@@ -51,7 +34,7 @@ class ChunkPart(NamedTuple):
     start: LSN
     end: LSN
     after_ordinal: int = -1
-    only: Ordinals | None = None
+    only: bytes | None = None  # a bit for each of those changes
 
 
 Input = ChunkPart | BasePart
@@ -82,8 +65,9 @@ class Decoder:
         first, stop = batch["commit_lsn"].to_numpy().searchsorted([part.start, part.end])
         first = max(first, batch["ordinal"].to_numpy().searchsorted(part.after_ordinal + 1))
         batch = batch[first : max(first, stop)]
-        if part.only and not (chosen := part.only.hold(batch["ordinal"].to_numpy())).all():
-            batch = batch.filter(chosen)
+        if part.only:
+            chosen = np.unpackbits(np.frombuffer(part.only, np.uint8), count=len(batch))
+            batch = batch if chosen.all() else batch.filter(chosen.view(np.bool_))
         if not len(batch):
             return
         lsns, ordinals = batch["commit_lsn"].to_numpy(), batch["ordinal"].to_numpy()

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.arrays import Ints
-from airflow_provider_pglogical.spark.decode import ChunkPart, Columns, Ordinals
+from airflow_provider_pglogical.spark.decode import ChunkPart, Columns
 from airflow_provider_pglogical.spark.records import FRESH, GONE, ORDINAL
 
 MAX_BYTES = 256 << 20  # of keys; beyond this, Spark's shuffle does the fold
@@ -43,15 +43,24 @@ def sift(keys: Mapping[ChunkPart, Sequence[pa.RecordBatch]]) -> Sifted | None:
     except pa.ArrowNotImplementedError:
         return None
     first, last = edges[f"{_RANK}_min"].to_numpy(), edges[f"{_RANK}_max"].to_numpy()
-    return Sifted(_only(keys, last[last & _WRITTEN > 0]), _only(keys, first[first & _FRESH == 0]))
+    messages = {part: _ordinals(batches) for part, batches in keys.items()}
+    return Sifted(
+        _only(messages, last[last & _WRITTEN > 0]), _only(messages, first[first & _FRESH == 0])
+    )
 
 
-def _only(keys: Mapping[ChunkPart, Sequence[pa.RecordBatch]], ranks: Ints) -> list[ChunkPart]:
-    """The parts, narrowed to these records' messages."""
-    ordinals, parts = np.sort(ranks) >> _FLAG_BITS, []
-    for part in sorted(keys, key=lambda part: keys[part][0][_RANK][0].as_py()):
-        edges = [batch[_RANK][i].as_py() >> _FLAG_BITS for batch in keys[part] for i in (0, -1)]
-        low, high = ordinals.searchsorted([min(edges), max(edges) + 1])
-        if low < high:
-            parts.append(part._replace(only=Ordinals.of(ordinals[low:high])))
+def _ordinals(batches: Sequence[pa.RecordBatch]) -> Ints:
+    """Of a part's messages, each of which has one record or two."""
+    ranks = np.concatenate([batch[_RANK].to_numpy() for batch in batches])
+    ordinals = np.sort(ranks, kind="stable") >> _FLAG_BITS
+    return np.asarray(ordinals[np.diff(ordinals, prepend=-1) > 0])
+
+
+def _only(messages: Mapping[ChunkPart, Ints], ranks: Ints) -> list[ChunkPart]:
+    """The parts in their order, narrowed to the messages of these records."""
+    wanted, parts = np.sort(ranks) >> _FLAG_BITS, []
+    for part, ordinals in sorted(messages.items(), key=lambda item: item[1][0]):
+        low, high = wanted.searchsorted([ordinals[0], ordinals[-1] + 1])
+        if (chosen := np.isin(ordinals, wanted[low:high])).any():
+            parts.append(part._replace(only=np.packbits(chosen).tobytes()))
     return parts

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.jobs import plan
 from airflow_provider_pglogical.jobs.description import (
-    BATCH_BYTES,
     ApplyJob,
     ApplyReport,
     Failure,
@@ -31,9 +30,7 @@ class Applied:
     failures: dict[str, Failure]
 
 
-def describe(
-    runtime: Runtime, sink: Sink, request: ranges.Request, max_batch_bytes: int = BATCH_BYTES
-) -> ApplyJob:
+def describe(runtime: Runtime, sink: Sink, request: ranges.Request) -> ApplyJob:
     found = ranges.resolve(runtime.log, sink, request)
     return ApplyJob(
         sink,
@@ -43,14 +40,11 @@ def describe(
         tables=runtime.followed(request.tables) or None,
         repair=request.repair and request.start is not None,
         reload=request.repair and request.start is None,
-        max_batch_bytes=max_batch_bytes,
     )
 
 
-def apply(
-    runtime: Runtime, sink: Sink, request: ranges.Request, max_batch_bytes: int = BATCH_BYTES
-) -> Applied:
-    job = describe(runtime, sink, request, max_batch_bytes)
+def apply(runtime: Runtime, sink: Sink, request: ranges.Request) -> Applied:
+    job = describe(runtime, sink, request)
     marks, found = receipts.read(runtime.log, sink).watermarks, histories(runtime.log)
     layouts, problems = plan.ready(job, found)
     logger.info("Sink %s: range %s to %s", sink.name, job.start.lsn, job.end.lsn)
@@ -74,9 +68,8 @@ def apply(
 
 
 def _show(name: str, table: TableReport) -> None:
-    counts = ("inserts", "updates", "deletes", "truncates", "repaired")
     parts = ["loaded"] if table.loaded else []
-    parts += [f"{getattr(table, c):,} {c}" for c in counts if getattr(table, c)] or ["no rows"]
+    parts += [f"{count:,} {what}" for what, count in table.counts.items() if count] or ["no rows"]
     logger.info("%s: %s; watermark %s", name, ", ".join(parts), table.watermark.lsn)
     for column, count in table.rescued.items():
         logger.warning(

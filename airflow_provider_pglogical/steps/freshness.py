@@ -1,12 +1,14 @@
 """Whether a sink's table has reached an LSN or a time."""
 
+from datetime import datetime
+
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.cuts import PrunedError, cut
 from airflow_provider_pglogical.log.history import histories
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.pipeline import Sink
-from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.steps.ranges import parse_edge
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.steps.ranges import parse_edge, placed
 
 
 def reached(log: Log, sink: Sink, table: str, target: str) -> Position | None:
@@ -17,7 +19,7 @@ def reached(log: Log, sink: Sink, table: str, target: str) -> Position | None:
     history = histories(log).get(table)
     watermark = receipts.equal_at(history, mark) if history else mark.position
     try:
-        needed = log.head().end.at(edge) if isinstance(edge, LSN) else cut(log, edge)
+        needed = cut(log, edge) if isinstance(edge, datetime) else placed(edge, log.head().end)
     except PrunedError:
         needed = log.segment(log.floor()).end
     return watermark if needed and watermark >= needed else None

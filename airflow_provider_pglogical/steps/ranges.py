@@ -1,5 +1,6 @@
 """A run's range: the same on every try."""
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,7 +12,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.pipeline import Sink
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
-Edge = LSN | datetime | None
+Edge = Position | LSN | datetime | None
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class Request:
 
 
 def parse_edge(text: object) -> Edge:
-    """An LSN, or a time in ISO 8601, which is UTC unless it says otherwise."""
+    """A position, an LSN, or a time in ISO 8601, which is UTC unless it says otherwise."""
     if text is None or not str(text).strip():
         return None
     if "/" in str(text):
-        return LSN.parse(str(text))
+        return (Position if re.match(r"\s*\d+:", str(text)) else LSN).parse(str(text))
     try:
         time = datetime.fromisoformat(str(text).strip())
     except ValueError:
@@ -81,15 +82,21 @@ def _range(log: Log, sink: Sink, request: Request) -> Range:
     return Range(start, end)
 
 
+def placed(edge: LSN | Position, head: Position) -> Position:
+    """A bare LSN lies in the present epoch."""
+    return edge if isinstance(edge, Position) else head.at(edge)
+
+
 def position(log: Log, edge: Edge, now: datetime | None = None) -> Position:
     """No edge, or a time after `now`, stands for the head."""
     head = log.head().end
-    if isinstance(edge, LSN):
-        if edge > head.lsn:
+    if isinstance(edge, LSN | Position):
+        if (place := placed(edge, head)) > head:
             raise ConfigurationError(
-                f"LSN {edge} is beyond the log's head at {head.lsn}. Choose an LSN up to that."
+                f"{edge} is beyond the log's head at {head.lsn} in epoch {head.epoch}. "
+                "Choose an LSN up to that."
             )
-        return head.at(edge)
+        return place
     if edge is None or edge > min(filter(None, [now, datetime.now(UTC)])):
         return head
     if (found := cut(log, edge)) is None:

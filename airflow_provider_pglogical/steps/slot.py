@@ -2,10 +2,9 @@
 
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import psycopg
 
@@ -14,7 +13,6 @@ from airflow_provider_pglogical.jobs import plan
 from airflow_provider_pglogical.log import ledger
 from airflow_provider_pglogical.log.log import IDENTITY
 from airflow_provider_pglogical.log.records import Identity, Manifest
-from airflow_provider_pglogical.pipeline import PostgresSink
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.source import checks, continuity, slot, tables
 from airflow_provider_pglogical.source.checks import Findings
@@ -58,32 +56,16 @@ def _survey(runtime: Runtime, connection: Connection) -> _Survey:
     return _Survey(Findings(general, publishing, by_table), publisher, selected, found)
 
 
-def check(runtime: Runtime) -> list[str]:
-    """Every problem at once. Nothing is changed."""
-    problems: list[str] = []
-
-    def source() -> None:
-        with runtime.source.connect() as connection:
-            survey = _survey(runtime, connection)
-            problems.extend(survey.findings.all)
-            if not survey.findings.server:
-                head = runtime.log.find_head()
-                continuity.identify(runtime.source, runtime.pipeline.slot, head)
-                if head:
-                    continuity.require_slot(connection, runtime.pipeline.slot, survey.slot, head)
-
-    def target(sink: PostgresSink) -> None:
-        with runtime.database(sink.conn_id).connect():
-            pass
-
-    targets = (partial(target, s) for s in runtime.pipeline.sinks if isinstance(s, PostgresSink))
-    steps: list[Callable[[], None]] = [source, *targets, runtime.check_spark]
-    for step in steps:
-        try:
-            step()
-        except PglogicalError as error:
-            problems.append(str(error))
-    return problems
+def source_problems(runtime: Runtime) -> Iterator[str]:
+    """Those of the slot's history are raised, after the others."""
+    with runtime.source.connect() as connection:
+        survey = _survey(runtime, connection)
+        yield from survey.findings.all
+        if not survey.findings.server:
+            head = runtime.log.find_head()
+            continuity.identify(runtime.source, runtime.pipeline.slot, head)
+            if head:
+                continuity.require_slot(connection, runtime.pipeline.slot, survey.slot, head)
 
 
 def create(runtime: Runtime) -> Manifest:

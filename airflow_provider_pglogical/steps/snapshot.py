@@ -109,15 +109,12 @@ def _objection(
         return None
     found = f"It needs a new base, since {history.entry.last_break.reason}"
     limit = pipeline.auto_resnapshot_max_bytes
-    if not pipeline.auto_resnapshot:
-        why = "auto_resnapshot is off"
-    elif limit is not None and (size := snapshot.size(connection, table)) > limit:
-        why = f"its {size:,} bytes exceed auto_resnapshot_max_bytes"
-    else:
+    if limit is None or (size := snapshot.size(connection, table)) < limit:
         logger.warning("%s: %s", table.name, found)
         return None
     return (
-        f"{found}, but {why}. It stays at its watermark until you run "
+        f"{found}, but it has {size:,} bytes, and auto_resnapshot_max_bytes is {limit:,}. "
+        "It stays at its watermark until you run "
         "`airflow pglogical resnapshot FILE --table NAME`, or a run with it in `resnapshot`."
     )
 

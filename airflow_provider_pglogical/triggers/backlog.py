@@ -7,9 +7,9 @@ from typing import Any
 from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
 from airflow_provider_pglogical import documents
-from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
-from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.pipeline import Pipeline, require_count
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.triggers.conditions import Finding, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import off_the_loop
@@ -30,12 +30,11 @@ class BacklogTrigger(BaseEventTrigger):
         poke_interval: float = 30,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        if min_changes < 1:
-            raise ConfigurationError(f"min_changes is {min_changes}, but must be 1 or more.")
+        require_count("min_changes", min_changes or 0)
         if isinstance(pipeline, Pipeline):
             self._slot = WatchedSlot.of(pipeline)
         else:
-            self._slot = documents.restore(WatchedSlot, pipeline)
+            self._slot = documents.restore(WatchedSlot, pipeline)  # as `serialize` left it
         self.min_changes, self.poke_interval = min_changes, poke_interval
         self._fired: Any = None
 

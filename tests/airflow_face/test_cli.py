@@ -41,7 +41,9 @@ def test_check_sync_status_and_drop(rig, request, place):
 
     rig.sql(TABLE)
     assert "is ready" in run("check").stdout
-    assert "public.t: loaded, 1 inserts" in run("sync").stderr
+    synced = run("sync")
+    assert "public.t: loaded, 1 inserts" in synced.stderr
+    assert "Spark version" not in synced.stdout + synced.stderr
     rig.assert_equal()
     found = json.loads(run("status", "--json").stdout)
     assert (found["slot"]["state"], found["tables"][0]["state"]) == ("ok", "current")

@@ -76,7 +76,8 @@ def test_the_trigger_form_repairs_a_span_and_takes_new_bases(rig, dags):
 
 def test_one_table_fails_the_run_after_the_others_and_without_retries(rig, dags):
     rig.sync(TABLES)
-    dags.define(options="schedule=None, default_args={'retries': 2, 'retry_delay': timedelta(0)}")
+    retries = "default_args={'retries': 2, 'retry_delay': timedelta(0)}"
+    dags.define(options=f"schedule=None, {retries}, params={{'tables': ['of another task']}}")
     rig.sql("CREATE TABLE keyless (a int); UPDATE t SET n = 1")
     run = dags.run(expect="failed")
     assert (run.states["snapshot"], run.states["apply_iceberg"]) == ("failed", "success")

@@ -4,9 +4,11 @@ import shutil
 import time
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from airflow_provider_pglogical.sinks.locking import locked
 from dev import standalone
 from dev.process import wait_for
 from tests.support.airflow import environment, write_file
@@ -133,14 +135,32 @@ def test_backfills_sensors_and_the_page(rig):
         link = driver.task(last, apply, "/links")["extra_links"]["Replication status"]
         assert airflow.client.get("/pglogical/dags/cdc").status_code == 401
         _look_at_the_page(airflow, link, rig.folder / "page.png")
+        _mark_a_stuck_apply_failed(airflow, rig, apply)
+
+
+def _turn(rig):
+    """The file-system catalog needs its writers to take turns, a test included."""
+    return locked(rig.pipeline.sinks[0].warehouse, "public.pgbench_accounts")
+
+
+def _mark_a_stuck_apply_failed(airflow, rig, task):
+    def drivers():
+        found = psutil.process_iter(["cmdline"])
+        return [p for p in found if f"{rig.folder}/log/jobs" in " ".join(p.info["cmdline"] or ())]
+
+    with _turn(rig):
+        rig.sql("UPDATE pgbench_accounts SET abalance = 1 WHERE aid = 1")
+        wait_for(lambda: len(drivers()) > 1, "a JVM and its Python", 300, 1)
+        path = f"/dags/cdc/dagRuns/~/taskInstances?task_id={task}&state=running"
+        (stuck,) = airflow.api("GET", path)["task_instances"]
+        airflow.api("PATCH", "/dags/cdc", is_paused=True)
+        path = f"/dags/cdc/dagRuns/{stuck['dag_run_id']}/taskInstances/{task}"
+        airflow.api("PATCH", path, new_state="failed")
+        wait_for(lambda: not drivers(), "Spark to end", 120, 1)
 
 
 def _damage(rig, keys):
-    from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
-
-    # The file-system catalog needs its writers to take turns, this one included.
-    writer = IcebergWriter(rig.spark().newSession(), rig.pipeline.sinks[0], {}, {})
-    with writer._locked("public.pgbench_accounts"):
+    with _turn(rig):
         rig.tamper(
             f"DELETE FROM pgbench_accounts WHERE aid IN ({keys}) AND aid % 2 = 0",
             f"UPDATE pgbench_accounts SET abalance = -1 WHERE aid IN ({keys})",

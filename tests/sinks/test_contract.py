@@ -5,9 +5,10 @@ from datetime import timedelta
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
+from airflow_provider_pglogical.jobs import plan
 from airflow_provider_pglogical.jobs.apply import Apply
-from airflow_provider_pglogical.steps import apply, drop, sync, verify
-from airflow_provider_pglogical.steps.ranges import Request
+from airflow_provider_pglogical.steps import drop, sync, verify
+from airflow_provider_pglogical.steps.ranges import parse_edge
 
 TOASTED = """
     CREATE TABLE t (id int PRIMARY KEY, n int, big text);
@@ -42,16 +43,17 @@ def test_applying_any_range_twice_changes_nothing(any_sink):
     rig.assert_equal()
 
 
-def test_a_range_may_end_inside_a_segment_and_come_in_batches(any_sink):
+def test_a_range_may_end_inside_a_segment_and_come_in_batches(any_sink, monkeypatch):
     rig = any_sink
     rig.sync(TOASTED)
     rig.sql("UPDATE t SET n = 1")
     middle = rig.lsn()
     rig.capture("UPDATE t SET n = 2 WHERE id = 1")
-    assert rig.apply(end=middle).tables["public.t"].updates == 9
+    assert rig.apply(end=parse_edge(f"1:{middle}")).tables["public.t"].updates == 9
     rig.capture(SWAP)
     rig.capture("DELETE FROM t WHERE id = 5")
-    report = apply.apply(rig.runtime, rig.pipeline.sinks[0], Request(), max_batch_bytes=1)
+    monkeypatch.setattr(plan, "BATCH_BYTES", 1)
+    report = rig.apply()
     assert (report.tables["public.t"].updates, report.tables["public.t"].deletes) == (4, 1)
     rig.assert_equal()
 
@@ -178,7 +180,7 @@ def test_a_table_belongs_to_one_pipeline(any_sink):
 
 
 def test_renamed_tables_and_excluded_columns(both):
-    table = Table("t", sink_name='"Raw Data"."a/../b"', exclude_columns=["ssn"])
+    table = Table("t", rename_to='"Raw Data"."a/../b"', exclude_columns=["ssn"])
     both.configure(tables=[table])
     both.sync(
         "CREATE TABLE t (id int PRIMARY KEY, ssn text, token text); INSERT INTO t VALUES (1, 'x')"

@@ -72,25 +72,27 @@ def test_a_job_that_dies_within_a_commit_leaves_no_branch(rig, monkeypatch, step
     assert list(rig.iceberg("t").refs()) == ["main"]
 
 
-@pytest.mark.parametrize("step", ["_edit", "_stamped"])
-def test_in_a_jdbc_catalog_the_fence_holds_without_a_lock(rig, monkeypatch, step):
+@pytest.mark.parametrize("step", ["_edit", "_stamped", "_create"])
+def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypatch, step):
     catalog = {"type": "jdbc", "uri": f"jdbc:postgresql://127.0.0.1:{rig.server.port}/postgres"}
     sink = IcebergSink(
         name=rig.name, warehouse=str(rig.folder / "lake"), catalog=catalog, conn_id="jdbc"
     )
     rig.configure(sinks=[sink])
     rig.sync(TOASTED)
+    if replaces := step == "_create":
+        rig.configure(tables=[Table("t", column_types={"n": "bigint"}, partition_by=["n"])])
     first = rig.capture(SWAP)
     rig.capture("UPDATE t SET n = 7 WHERE id < 3")
     real = getattr(IcebergWriter, step)
 
-    def overtaken(*arguments):
+    def overtaken(*arguments, **options):
         monkeypatch.setattr(IcebergWriter, step, real)
         rig.apply()
-        return real(*arguments)
+        return real(*arguments, **options)
 
     monkeypatch.setattr(IcebergWriter, step, overtaken)
-    assert rig.apply(end=first.end.lsn).tables == {}
+    assert bool(rig.apply(end=first.end.lsn).tables) == replaces
     query = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = %s"
     table = StaticTable.from_metadata(rig.server.query(query, rig.name)[0][0])
     with rig.connect() as source:

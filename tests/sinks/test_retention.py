@@ -16,6 +16,7 @@ from airflow_provider_pglogical.steps import ranges, status
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.ranges import Request
 from tests.sinks.test_contract import SWAP, TOASTED
+from tests.support.threads import held
 
 AT_ONCE = timedelta(microseconds=1)
 
@@ -116,18 +117,12 @@ def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch):
     monkeypatch.setattr(
         Replay, "changes", lambda *a: (hanging.set(), release.wait(120), changes(*a))[-1]
     )
-    stuck = threading.Thread(target=rig.apply)
-    stuck.start()
-    try:
-        assert hanging.wait(60)
+    with held(rig.apply, hanging, release):
         for number in (1, 2):
             rig.sql(f"UPDATE t SET n = {number}")
             written = rig.lsn()
             rig.capture()
             assert rig.confirmed() >= written
-    finally:
-        release.set()
-        stuck.join(120)
     rig.check()
 
 

@@ -115,9 +115,8 @@ def test_each_change_is_followed_in_the_cheapest_exact_way(make_rig):
     assert {n: way(f"public.{n}") for n in CHANGES} == {n: each[1] for n, each in CHANGES.items()}
 
 
-@pytest.mark.parametrize("policy", [{"auto_resnapshot": False}, {"auto_resnapshot_max_bytes": 1}])
-def test_a_table_can_be_made_to_wait_for_a_resnapshot_by_hand(make_rig, policy):
-    rig = make_rig(sinks=["postgres"], **policy)
+def test_a_table_can_be_made_to_wait_for_a_resnapshot_by_hand(make_rig):
+    rig = make_rig(sinks=["postgres"], auto_resnapshot_max_bytes=0)
     rig.sync(PLAIN.format(t="t") + PLAIN.format(t="u"))
     rig.sql(
         "ALTER TABLE t ALTER a TYPE text USING upper(a); DELETE FROM u; DELETE FROM t WHERE id = 2"

@@ -7,6 +7,7 @@ import pytest
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.steps import drop, slot
+from airflow_provider_pglogical.steps.check import check
 from dev.postgres import Server
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text);"
@@ -33,7 +34,7 @@ def as_role(rig, attributes=""):
 def test_creating_twice_and_dropping(make_rig, plugin):
     rig = make_rig(plugin=plugin)
     rig.sql(TABLE)
-    assert slot.check(rig.runtime) == created(rig) == []
+    assert check(rig.runtime) == created(rig) == []
     assert slot.create(rig.runtime) == slot.create(rig.runtime)
     rig.start()
     assert len(drop.droppable(rig.runtime)) == 3
@@ -83,7 +84,7 @@ def test_a_running_pipeline_goes_on_without_a_new_table_that_it_must_refuse(rig)
 
 def test_two_tables_cannot_land_on_one_name(rig):
     rig.sql(TABLE + "CREATE TABLE u (id int PRIMARY KEY)")
-    rig.configure(tables=["t", Table("u", sink_name="t")])
+    rig.configure(tables=["t", Table("u", rename_to="t")])
     with pytest.raises(
         PglogicalError, match=r"public\.t and public\.u would all land on public\.t"
     ):
@@ -94,10 +95,10 @@ def test_check_lists_every_problem_and_its_sql_mends_them(rig):
     rig.sql(TABLE + "CREATE TABLE u (id int PRIMARY KEY); ALTER TABLE u ENABLE ROW LEVEL SECURITY")
     as_role(rig)
     rig.sql(f"GRANT SELECT ON u TO {rig.name}; INSERT INTO u VALUES (1)")
-    problems = slot.check(rig.runtime)
+    problems = check(rig.runtime)
     assert len(problems) == 4
     rig.sql("".join(problem.partition("Have a DBA run: ")[2] for problem in problems))
-    assert slot.check(rig.runtime) == []
+    assert check(rig.runtime) == []
     rig.sql(f"""
         ALTER ROLE {rig.name} SET statement_timeout = '20ms';
         ALTER ROLE {rig.name} SET idle_in_transaction_session_timeout = '1ms';
@@ -107,6 +108,17 @@ def test_check_lists_every_problem_and_its_sql_mends_them(rig):
     rig.check("INSERT INTO t SELECT generate_series(1, 50000)")
     assert not any("publication" in thing for thing in drop.drop(rig.runtime))
     assert published(rig) == ["t", "u"]
+
+
+def test_check_looks_at_the_log_and_the_sinks_too(make_rig):
+    rig = make_rig(sinks=["postgres", "iceberg"])
+    rig.sql(f"{TABLE} CREATE ROLE {rig.name} LOGIN")
+    rig.uris["target"] = rig.server.uri(f"{rig.name}_target", rig.name)
+    (rig.folder / "lake").touch()
+    target, lake = check(rig.runtime)
+    assert "lake is not a folder that this user may write" in lake
+    rig.target(target.partition("run: ")[2])
+    assert check(rig.runtime) == [lake]
 
 
 def test_a_server_without_logical_wal_or_free_slots(make_rig):

@@ -8,6 +8,7 @@ from airflow_provider_pglogical import IcebergSink
 from airflow_provider_pglogical.source import snapshot
 from airflow_provider_pglogical.steps import verify
 from dev.process import wait_for
+from tests.support.threads import held
 
 TABLE = """
     CREATE TABLE t (id int PRIMARY KEY, a text, b text);
@@ -77,10 +78,7 @@ def test_ddl_between_two_ranges_is_not_held_up_and_the_base_is_retaken(
 def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_second_range):
     started, release = threading.Event(), threading.Event()
     before_second_range(lambda: (started.set(), release.wait(120)))
-    first = threading.Thread(target=rig.start, args=[TABLE])
-    first.start()
-    try:
-        assert started.wait(60)
+    with held(lambda: rig.start(TABLE), started, release):
         for number in (1, 2):
             rig.sql(f"UPDATE t SET a = '{number}' WHERE id < 9")
             written = rig.lsn()
@@ -89,9 +87,6 @@ def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_se
             assert rig.snapshot().under_way == ["public.t"]
             assert rig.states() == {"public.t": "waiting"}
         assert rig.value("SELECT count(*) FROM pg_replication_slots WHERE temporary") == 0
-    finally:
-        release.set()
-        first.join(120)
     rig.check()
 
 

@@ -10,9 +10,11 @@ from psycopg.conninfo import conninfo_to_dict
 
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.steps import apply as applying
 from airflow_provider_pglogical.steps import capture
 from airflow_provider_pglogical.steps import slot as setting_up
-from airflow_provider_pglogical.steps import sync as steps
+from airflow_provider_pglogical.steps import sync as syncing
+from airflow_provider_pglogical.steps.ranges import Request
 from airflow_provider_pglogical.steps.runtime import Runtime
 
 DURABLE = [
@@ -24,13 +26,13 @@ DURABLE = [
 ]
 
 
-def _runtime(pipeline, uris):
+def _runtime(pipeline, uris, launcher=None):
     connections = SimpleNamespace(postgres=lambda conn_id: conninfo_to_dict(uris[conn_id]))
-    return Runtime(pipeline, connections, SimpleNamespace(remote=False))
+    return Runtime(pipeline, connections, launcher or SimpleNamespace(remote=False))
 
 
-def sync(pipeline, uris, point):
-    """Die at the given one of the moments before and after each durable step."""
+def _die_at(point, steps):
+    """Die at the given one of the moments before and after each of these steps."""
     points = itertools.count()
 
     def maybe_die():
@@ -46,9 +48,31 @@ def sync(pipeline, uris, point):
 
         return run
 
-    for owner, name in DURABLE:
+    for owner, name in steps:
         setattr(owner, name, mortal(getattr(owner, name)))
-    steps.sync(_runtime(pipeline, uris))
+
+
+def sync(pipeline, uris, point):
+    _die_at(point, DURABLE)
+    syncing.sync(_runtime(pipeline, uris))
+
+
+def apply(pipeline, uris, point):
+    """Over Spark Connect, so that this process is both the task and the driver."""
+    from airflow.sdk import Connection
+
+    from airflow_provider_pglogical.hooks.connect import Connector
+    from airflow_provider_pglogical.sinks.iceberg.table import IcebergTable
+    from airflow_provider_pglogical.sinks.iceberg.writer import IcebergWriter
+    from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+
+    iceberg = [(IcebergTable, "alter"), (IcebergWriter, "_edit"), (IcebergTable, "call")]
+    postgres = [(PostgresWriter, "write"), (PostgresWriter, "_drop_staging")]
+    _die_at(point, [(Store, "_write"), *iceberg, *postgres])
+    launcher = Connector(pipeline, Connection.from_uri(uris["spark"], "spark"))
+    request = Request(run=str(point))
+    applied = applying.apply(_runtime(pipeline, uris, launcher), pipeline.sinks[0], request)
+    assert applied.tables and not applied.failures
 
 
 def peak_of_capture(pipeline, uris):

@@ -1,7 +1,6 @@
 """Edit a table on a branch, and publish the branch if nobody else has committed meanwhile."""
 
 import contextlib
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -125,12 +124,10 @@ class IcebergWriter(SinkWriter):
             )
         if edit.remove is not None:
             source, condition = lake.removal(edit)
-            view = f"removed_{uuid.uuid4().hex}"
-            source.createTempView(view)
-            self._spark.sql(
-                f"MERGE INTO {branch} t USING {view} ON {condition} WHEN MATCHED THEN DELETE"
-            )
-            self._spark.catalog.dropTempView(view)
+            with lake.view_of(source) as view:
+                self._spark.sql(
+                    f"MERGE INTO {branch} t USING {view} ON {condition} WHEN MATCHED THEN DELETE"
+                )
         for name, kind in schema.column_types(table).items():
             if name not in rows.columns:  # someone else's column
                 rows = rows.withColumn(name, F.lit(None).cast(kind))

@@ -87,7 +87,7 @@ class PostgresWriter(SinkWriter):
         if target in self._sources:
             raise PglogicalError(
                 f"Connection {self._database.conn_id!r} leads to the source database, where "
-                f"{target} is a source table. Use another database, or Table(sink_name=...)."
+                f"{target} is a source table. Use another database, or Table(rename_to=...)."
             )
         return _stored(self._connection, target).watermark
 

@@ -1,0 +1,59 @@
+"""Folding by keys alone gives what Spark's shuffle gives: the source's rows."""
+
+import random
+
+import pytest
+
+from airflow_provider_pglogical.spark import replay, sieve
+
+# Each table's key, and SQL for it from a number.
+KEYS = {
+    "pair": ("a text, b int", "'k' || {0} / 3, {0} % 3"),
+    "listed": ("a int[], b date", "ARRAY[{0}], current_date"),
+    "parted": ("a int, b numeric", "{0}, 1.0"),
+}
+TABLES = "".join(
+    f"CREATE TABLE {name} ({key}, n int, PRIMARY KEY (a, b))"
+    + (" PARTITION BY HASH (a);" if name == "parted" else ";")
+    for name, (key, _) in KEYS.items()
+) + "".join(
+    f"CREATE TABLE p{n} PARTITION OF parted FOR VALUES WITH (MODULUS 2, REMAINDER {n});"
+    for n in (0, 1)
+)
+
+
+def changes(chance):
+    for name, (_, key) in KEYS.items():
+        for number in range(40):
+            one, other = (key.format(chance.randrange(15)) for _ in "12")
+            free = f"NOT EXISTS (SELECT FROM {name} WHERE (a, b) = ({other}))"
+            yield chance.choice(
+                [
+                    f"INSERT INTO {name} VALUES ({one}, {number}) ON CONFLICT DO NOTHING;",
+                    f"INSERT INTO {name} VALUES ({other}, {number}) ON CONFLICT DO NOTHING;",
+                    f"UPDATE {name} SET n = {number} WHERE (a, b) = ({one});",
+                    f"UPDATE {name} SET (a, b) = ({other}) WHERE (a, b) = ({one}) AND {free};",
+                    f"DELETE FROM {name} WHERE (a, b) = ({one});",
+                ]
+            )
+
+
+def test_in_one_task_in_many_and_by_the_shuffle(both):
+    chance = random.Random(1)
+    both.start(TABLES + "".join(changes(chance)))
+    many = replay, "_tasks", lambda parts: [parts[i : i + 2] for i in range(0, len(parts), 2)]
+    for setting in (None, many, (sieve, "MAX_CHANGES", 0)):
+        with pytest.MonkeyPatch.context() as patch:
+            if setting:
+                patch.setattr(*setting)
+            both.capture("".join(changes(chance)))
+            both.check("".join(changes(chance)))
+
+
+def test_keys_that_are_new_in_a_range_need_no_delete(rig):
+    rig.sync("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (0, 0)")
+    rig.check("""
+        INSERT INTO t SELECT generate_series(1, 9); UPDATE t SET n = 1, id = -id WHERE id > 5;
+        DELETE FROM t WHERE id = 1
+    """)
+    assert {each.summary.operation.value for each in rig.iceberg("t").snapshots()} == {"append"}
