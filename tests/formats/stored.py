@@ -1,0 +1,90 @@
+"""A tiny log and its sinks, kept as text. `python -m tests.formats.stored` writes a new format's."""
+
+import base64
+import contextlib
+import re
+import shutil
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink
+from airflow_provider_pglogical.log.records import FORMAT
+
+HERE = Path(__file__).parent
+PLACE = Path("/tmp/pglogical-formats")  # Iceberg's files name each other by absolute paths
+
+# What the source did: up to its base, up to the sinks' watermarks, and up to the log's head.
+HISTORY = [
+    """CREATE TABLE t (id int PRIMARY KEY, day date, big text);
+       ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
+       INSERT INTO t SELECT g, 'infinity', repeat(g::text, 2500) FROM generate_series(1, 3) g;""",
+    """UPDATE t SET day = '2026-01-01' WHERE id = 1; DELETE FROM t WHERE id = 3;""",
+    """UPDATE t SET id = 4 WHERE id = 2; ALTER TABLE t ADD n int;
+       INSERT INTO t VALUES (5, NULL, 'new', 5);""",
+]
+CHANGELOG = PostgresSink(conn_id="target", name="changelog", mode="changelog")
+MIRRORS = [
+    PostgresSink(conn_id="target"),
+    IcebergSink(warehouse=str(PLACE / "lake")),
+    DeltaSink(warehouse=str(PLACE / "delta")),
+]
+
+
+@contextlib.contextmanager
+def in_place(rig):
+    """Point a rig at the stored pipeline, whose age must set off no maintenance."""
+    shutil.rmtree(PLACE, ignore_errors=True)
+    PLACE.mkdir()
+    rig.folder = PLACE
+    rig.configure(name="stored", log_uri=str(PLACE / "log"), sinks=[CHANGELOG, *MIRRORS])
+    rig.configure(retention=timedelta(days=36500), compact_every=None)
+    try:
+        yield
+    finally:
+        shutil.rmtree(PLACE)
+
+
+def restore(rig, stored):
+    for file in filter(Path.is_file, stored.rglob("*")):
+        path, data = PLACE / file.relative_to(stored), file.read_bytes()
+        if file.suffix == ".base64":
+            path, data = path.with_suffix(""), base64.decodebytes(data)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    rig.server.script((PLACE / "target.sql").read_text(), f"{rig.name}_target")
+
+
+def store(rig, stored):
+    rig.sync(HISTORY[0])
+    rig.sync(HISTORY[1])
+    rig.capture(HISTORY[2])
+    dump = rig.server.run("pg_dump", "--inserts", "--no-owner", rig.uris["target"])
+    (PLACE / "target.sql").write_text(re.sub(r"(?m)^((--|\\|SET |SELECT ).*)?\n", "", dump))
+    metadata = PLACE / "lake/public/t/metadata"
+    newest = f"v{(metadata / 'version-hint.text').read_text()}.metadata.json"
+    for file in filter(Path.is_file, PLACE.rglob("*")):
+        old = file.name.endswith(".metadata.json") and file.name != newest
+        if not (old or file.suffix in (".crc", ".lock")):
+            path, data = stored / file.relative_to(PLACE), file.read_bytes()
+            if file.suffix in (".arrows", ".avro", ".parquet"):
+                path, data = path.with_name(f"{path.name}.base64"), base64.encodebytes(data)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+
+
+def main():
+    from dev.postgres import Server
+    from tests import conftest
+    from tests.support.rig import Rig
+    from tests.support.spark import start_session
+
+    if (stored := HERE / f"v{FORMAT}").exists():
+        sys.exit(f"{stored} exists. What a release has stored is never written again.")
+    spark = start_session(conftest.HOME)
+    with Server() as server, in_place(rig := Rig(server, PLACE, lambda: spark, ["postgres"])):
+        store(rig, stored)
+
+
+if __name__ == "__main__":
+    main()

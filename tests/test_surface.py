@@ -1,0 +1,47 @@
+"""What programs may rely on. A release may add to `surface.txt`, and must keep what is there."""
+
+import inspect
+from pathlib import Path
+
+import airflow_provider_pglogical as public
+from airflow_provider_pglogical.cli.definition import commands
+from airflow_provider_pglogical.operators import parameters
+
+
+def signature(name, function):
+    """A line for the name, and one for each parameter: its place if it has one, and its default."""
+    yield name
+    found = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, each in enumerate(found):
+        kind = {each.KEYWORD_ONLY: "", each.VAR_KEYWORD: "**"}.get(each.kind, f"{place}:")
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        yield f"{name} {kind}{each.name}{default}"
+
+
+def surface():
+    for name in public.__all__:
+        item = getattr(public, name)
+        if not inspect.isclass(item):
+            yield from signature(name, item)
+            continue
+        ours = [base for base in item.__mro__ if base.__module__.startswith(public.__name__)]
+        yield f"{name} is {next(base for base in item.__mro__ if base not in ours).__name__}"
+        for base in (
+            ours[:1] if issubclass(item, public.Pipeline) or hasattr(item, "kind") else ours
+        ):
+            if "__init__" in vars(base):
+                yield from signature(name, base.__init__)
+        yield from (f"{name} renders {field}" for field in getattr(item, "template_fields", ()))
+        if hasattr(item, "launch"):
+            yield from signature(f"{name}.launch", item.launch)
+    for command in commands()[0].subcommands:
+        for argument in command.args:
+            action = argument.kwargs.get("action", "store")
+            yield f"airflow pglogical {command.name} {' '.join(argument.flags)} ({action})"
+    yield from (f"trigger form {name}" for name in parameters._FIELDS)
+
+
+def test_the_public_surface_is_as_pinned():
+    assert (
+        sorted(set(surface())) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    )
