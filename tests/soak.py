@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psycopg
 
+from airflow_provider_pglogical.log import receipts
 from dev import services, standalone
 from dev.postgres import Server
 from dev.process import wait_for
@@ -45,7 +46,11 @@ CUT = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_
 class Soak:
     def __init__(self, rig, env, chance):
         self.rig, self.env, self.chance = rig, env, chance
-        self.file, self.output = write_file(rig, rig.folder), (rig.folder / "output").open("ab")
+        self.output = (rig.folder / "output").open("ab")
+        # Few runs get far, so each sink must have its turn to come first.
+        self.files = [write_file(rig, rig.folder / "forwards")]
+        rig.configure(sinks=rig.pipeline.sinks[::-1])
+        self.files.append(write_file(rig, rig.folder / "backwards"))
         self.load, self.runs, self.exits = contextlib.ExitStack(), [], Counter()
         self.faults = {
             "sync killed": (6, self.kill),
@@ -63,7 +68,7 @@ class Soak:
         }
 
     def start(self, command="sync", *options):
-        arguments = ["airflow", "pglogical", command, self.file, *options]
+        arguments = ["airflow", "pglogical", command, self.chance.choice(self.files), *options]
         streams = {"stdout": self.output, "stderr": self.output}
         self.runs.append(
             subprocess.Popen(arguments, env=self.env, start_new_session=True, **streams)
@@ -115,13 +120,13 @@ class Soak:
         while True:
             if not self.live():
                 self.start()
-                self.began = self.rig.log.head().number
+                began = self.rig.log.head().number
                 wait_for(
-                    lambda: self.rig.log.head().number > self.began or not self.live(),
+                    lambda n=began: self.rig.log.head().number > n or not self.live(),
                     "capture",
                     300,
                 )
-            time.sleep(self.chance.uniform(0, 6))
+            time.sleep(self.chance.uniform(0, self.chance.choice([1, 6, 6, 6, 30])))
             if self.live():
                 break
         names = [
@@ -177,18 +182,14 @@ def main():
         print("Faults:", dict(faults))
         print("Exit statuses of the runs:", dict(soak.exits))
         print("pgbench transactions:", rig.value("SELECT count(*) FROM pgbench_history"))
-        print(
-            "Commits to documents:",
-            rig.target("SELECT state -> 'commit' FROM _cdc.watermarks WHERE target ~ 'documents'")[
-                0
-            ][0],
-            "in PostgreSQL",
-        )
+        for sink in rig.pipeline.sinks:
+            marks = receipts.read(rig.log, sink).watermarks.values()
+            print(f"Tables' commits in {sink.name}:", sum(mark.commit for mark in marks))
         print(
             "Loads, folds, compactions:",
             *map(output.count, (": load up to", "Folding", "Compacting")),
         )
-        print("Staging tables left:", len(staging))
+        assert not staging
         print(f"No difference in either sink, after {(time.monotonic() - began) / 60:.0f} minutes.")
 
 
