@@ -34,6 +34,7 @@ def scattered(rigs, millions):
         with rigs() as rig:
             lake = _loaded(rig, rows)
             rig.sql(_SCATTER.format(rows=rows, step=rows // 10_000))
+            rig.settle()
             before, timed = _size(rig.lake(lake)), rig.sync(lake)
             written = (_size(rig.lake(lake)) - before) / 1e6
             rig.check(lake)
