@@ -80,8 +80,13 @@ class Apply:
         if self._sink.atomic:
             end = max([end, *(p.watermark.position for p in plans(end))])
         idle = marks.keys() - {plan.history.name for plan in whole}
-        receipts.record(self._log, self._job.sink, {n: m for n in idle if (m := marks[n])})
+        self._catch_up({name: mark for name in idle if (mark := marks[name])})
         return whole if end == self._end else plans(end)
+
+    def _catch_up(self, marks: dict[str, Watermark]) -> None:
+        """These tables are ahead of their receipts, as when a job has died after its commit."""
+        each_table(marks, lambda name: self._sink.tidy(marks[name]))  # or else a later commit does
+        receipts.record(self._log, self._job.sink, marks)
 
     def _overtaken(self, name: str, receipt: Watermark | None) -> bool:
         """No Iceberg catalog fences the replacing of a table, so a load may have set it back."""

@@ -61,6 +61,9 @@ class SinkWriter(abc.ABC):
     def reading(self, target: str) -> AbstractContextManager[tuple[Watermark, DataFrame]]:
         """A table's watermark, and its rows at that watermark, with the columns of `present`."""
 
+    def tidy(self, watermark: Watermark) -> None:  # noqa: B027
+        """Remove what the job that committed this watermark may have left behind."""
+
     def maintain(self, target: str) -> None:  # noqa: B027
         """Keep a table that is written often fast to read and to write."""
 

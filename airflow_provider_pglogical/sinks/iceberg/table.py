@@ -109,10 +109,14 @@ class IcebergTable:
         return int(moved.updated_ref)
 
     def settle(self, watermark: Watermark, snapshot: int | None, more: dict[str, str]) -> None:
-        """Copy the watermark, and drop the branches that are done or can no longer win."""
+        """Copy the watermark, after which no branch has to keep its snapshot."""
         self.set_properties(more | stamp(watermark) | {SNAPSHOT: str(snapshot)})
+        self.drop_branches(watermark)
+
+    def drop_branches(self, copied: Watermark) -> None:
+        """Those that are done, or can no longer win."""
         for name, commit in self._branches().items():
-            if commit <= watermark.commit:
+            if commit <= copied.commit:
                 self.drop_branch(name)
 
     def settled_state(self) -> State | None:

@@ -149,6 +149,10 @@ class IcebergWriter(SinkWriter):
         rows = self._spark.sql(f"SELECT * FROM {table.name} VERSION AS OF {state.snapshot}")
         yield state.watermark, rows
 
+    def tidy(self, watermark: Watermark) -> None:
+        with self._locked(watermark.layout.target):
+            self._table(watermark.layout.target).drop_branches(watermark)
+
     def maintain(self, target: str) -> None:
         table = self._table(target)
         with self._locked(target):
