@@ -24,6 +24,7 @@ class Dialect(abc.ABC):
 
     encoding: str = "utf-8"  # Python's name for the encoding of names and text values
     binary: bool = False
+    local_only: bool = False  # transactions that have an origin are left out
 
     relation_offset: ClassVar[int]  # where a row message names its relation
     old_tuple_types: ClassVar[bytes]

@@ -44,14 +44,12 @@ class Piece(NamedTuple):
 class Framer:
     """Reads plain transactions, in batches that may end anywhere."""
 
-    def __init__(
-        self, dialect: Dialect, window: Window, ordinal: int = 0, local_only: bool = False
-    ) -> None:
+    def __init__(self, dialect: Dialect, window: Window, ordinal: int = 0) -> None:
         self.ordinal = self._first_ordinal = ordinal
         self.startup: m.Startup | None = None
         self.latest_time = 0
         self.commits: list[m.Commit] | None = None  # set a list to have them collected
-        self._dialect, self._window, self._local_only = dialect, window, local_only
+        self._dialect, self._window = dialect, window
         self._pglogical = isinstance(dialect, PgLogicalDialect)
         self.relations: dict[int, Described] = {}
         self._origins: dict[str | None, int] = {None: 0}
@@ -151,7 +149,7 @@ class Framer:
         self._previous_kind = 0
         if not self._begin:
             raise ProtocolError("a change outside a transaction", bytes([kinds[start]]), 0)
-        if not (self._local_only and self._origin):
+        if not (self._dialect.local_only and self._origin):
             self._runs.append(
                 (stop - start, start, *self._begin, self._position, self.ordinal, self._origin)
             )

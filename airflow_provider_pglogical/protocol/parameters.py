@@ -29,7 +29,7 @@ class Agreement:
     @property
     def dialect(self) -> Dialect:
         kind = PgOutputDialect if self.plugin == PGOUTPUT else PgLogicalDialect
-        return kind(self.text_encoding, self.binary)
+        return kind(self.text_encoding, self.binary, self.local_only)
 
     @property
     def streaming(self) -> bool:

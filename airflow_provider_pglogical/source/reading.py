@@ -40,7 +40,7 @@ class WindowReader:
         prepared: dict[int, Iterable[pa.LargeBinaryArray]] | None = None,
     ) -> None:
         self.agreement, self.window = agreement, window
-        self.framer = Framer(agreement.dialect, window, ordinal, agreement.local_only)
+        self.framer = Framer(agreement.dialect, window, ordinal)
         self.sequencer = Sequencer(agreement.dialect, window, prepared or {})
 
     def read(self, database: Database, slot: str, transport: Transport) -> Iterator[Piece]:

@@ -33,7 +33,8 @@ def last_rows(records: DataFrame, shape: Shape, carries: bool) -> DataFrame:
 
     A value that the range never sent stays flagged as unsent, and the row names its origin key.
     """
-    newest_first = Window.partitionBy(*shape.keys).orderBy(F.desc(ORDINAL))
+    # Both halves of a key change can have one key here, as 0.0 and -0.0. The tombstone is older.
+    newest_first = Window.partitionBy(*shape.keys).orderBy(F.desc(ORDINAL), GONE)
     rows = records.withColumn("rank", F.row_number().over(newest_first))
     extra = []
     if shape.unsent:
@@ -65,7 +66,7 @@ def _with_identity(rows: DataFrame, shape: Shape) -> DataFrame:
 
     A stay is a row's time under one key. Each key change links a new stay to the one before.
     """
-    so_far = Window.partitionBy(*shape.keys).orderBy(ORDINAL)
+    so_far = Window.partitionBy(*shape.keys).orderBy(ORDINAL, F.desc(GONE))
     arrival = F.max(F.when(F.col(FRESH), F.col(ORDINAL))).over(so_far)
     rows = rows.withColumn("stay", F.coalesce(arrival, -1 - F.min(ORDINAL).over(so_far)))
     links = rows.where(F.col(GONE) & F.col(MOVED)).select(ORDINAL, "stay")

@@ -122,6 +122,8 @@ class Replay:
 
     def _stale_keys(self, parts: Sequence[Input], found: Survey) -> DataFrame | None:
         """Each changed key that may have had a row before these changes, once."""
+        if found.filtered:
+            return self._keys(parts).distinct()
         if found.sifted and not found.sifted.stale:
             return None
         records = self._keys(found.sifted.stale if found.sifted else parts, FRESH)

@@ -25,6 +25,7 @@ class Survey:
     unsent: set[int] = field(default_factory=set)
     rescued: Counter[int] = field(default_factory=Counter)
     carries: bool = False  # a key change takes an unsent value along
+    filtered: bool = False  # by origin, so even an insert's key may have a row already
     key_bounds: tuple[int, int] | None = None  # of the first key column, if that is an integer
     sifted: sieve.Sifted | None = None
 
@@ -35,7 +36,7 @@ class Survey:
     @property
     def appends(self) -> bool:
         """Every change is a whole new row."""
-        return self.changes == self.inserts and not self.unsent
+        return self.changes == self.inserts and not self.unsent and not self.filtered
 
     def add(self, other: "Survey") -> None:
         self.inserts += other.inserts
@@ -44,6 +45,7 @@ class Survey:
         self.unsent |= other.unsent
         self.rescued += other.rescued
         self.carries |= other.carries
+        self.filtered |= other.filtered
         if edges := [*(self.key_bounds or ()), *(other.key_bounds or ())]:
             self.key_bounds = min(edges), max(edges)
 
@@ -70,7 +72,7 @@ def skimming(decoder: Decoder) -> Decoder:
 
 
 def look(decoder: Decoder, sifting: bool, part: Input) -> Seen:
-    seen = Seen(part, Survey(), [])
+    seen = Seen(part, Survey(filtered=isinstance(part, ChunkPart) and part.dialect.local_only), [])
     for columns in decoder.decode(part):
         found, keys = _of(decoder, columns), [columns[records.value(n)] for n in decoder.layout.key]
         if _has_integer_key(decoder):
@@ -92,7 +94,7 @@ def conclude(parts: Iterable[Seen]) -> Survey:
             keys.clear()
         elif seen.keys and isinstance(seen.part, ChunkPart):
             keys[seen.part] = seen.keys
-    if keys and not result.appends:
+    if keys and not result.appends and not result.filtered:
         result.sifted = sieve.sift(keys)
     return result
 

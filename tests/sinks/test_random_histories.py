@@ -78,7 +78,7 @@ class History:
 
 
 @pytest.mark.parametrize(
-    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 7))]
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 7))]
 )
 def test_both_sinks_equal_the_source(make_rig, seed):
     history = History(seed)

@@ -4,6 +4,7 @@ Changed rows are deleted and inserted again, so that unique constraints hold at 
 when rows swap their values.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from airflow_provider_pglogical.names import quote
@@ -51,19 +52,25 @@ class Statements:
             for field in self._layout.key_fields
         )
 
-    def _delete(self) -> str:
-        rows, fields = self._target.rows, self._layout.fields
-        if self._layout.key:
-            return f"DELETE FROM {rows} t USING {self._staging} s WHERE {self._same_key()}"
-        # Text compares where a type has no equality, and tells 1.0 from 1.00.
+    def _same_text(self, fields: Sequence[Field]) -> str:
+        """Text compares where a type has no equality, and tells 1.0 from 1.00."""
         stored = ", ".join(f"t.{quote(field.name)}" for field in fields)
-        staged = ", ".join(map(self._cast, fields))
+        return f"ROW({stored})::text = ROW({', '.join(map(self._cast, fields))})::text"
+
+    def _delete(self) -> str:
+        rows = self._target.rows
+        if self._layout.key:
+            # A repair names keys of the past, and a live row may spell an equal one differently.
+            return f"""
+                DELETE FROM {rows} t USING {self._staging} s WHERE {self._same_key()}
+                   AND (NOT s.{GONE} OR {self._same_text(self._layout.key_fields)})
+            """
         return f"""
             DELETE FROM {rows} WHERE (tableoid, ctid) IN (
                 SELECT relation, place FROM (
                     SELECT t.tableoid, t.ctid, s.{COPIES} - row_number() OVER (PARTITION BY s.ctid)
                     FROM {rows} t JOIN {self._staging} s
-                      ON s.{GONE} AND ROW({stored})::text = ROW({staged})::text
+                      ON s.{GONE} AND {self._same_text(self._layout.fields)}
                 ) AS equal (relation, place, to_go) WHERE to_go >= 0)
         """
 
