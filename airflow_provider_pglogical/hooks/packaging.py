@@ -65,6 +65,13 @@ def find_program(name: str) -> str:
     raise ConfigurationError(f"{name} is not on PATH. Install pyspark, or add Spark's bin to PATH.")
 
 
+def beside_spark() -> bool:
+    """Whether this package and Spark are both installed in this Python's environment."""
+    places = [sysconfig.get_path("purelib")]
+    ours = list(importlib.metadata.distributions(name=PACKAGE.name, path=places))
+    return bool(ours) and find_program("spark-submit").startswith(sysconfig.get_path("scripts"))
+
+
 def check_pyspark() -> None:
     versions = {}
     for name in ("pyspark", "pyspark-client"):

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from airflow_provider_pglogical.pipeline import SECRET_KEYS, Pipeline, Sink
 
 logger = logging.getLogger(__name__)
 
-_PYTHON = "spark.pyspark.python"
+_PYTHON, _DRIVER_PYTHON = "spark.pyspark.python", "spark.pyspark.driver.python"
 _DEFAULTS = {
     "spark.log.level": "WARN",
     "spark.ui.showConsoleProgress": "false",
@@ -93,8 +92,8 @@ class Submitter:
         return (
             self._local
             and not self._connection.extra_dejson
-            and settings.isdisjoint({"SPARK_HOME", "SPARK_CONF_DIR", _PYTHON})
-            and packaging.find_program("spark-submit").startswith(sysconfig.get_path("scripts"))
+            and settings.isdisjoint({"SPARK_HOME", "SPARK_CONF_DIR", _PYTHON, _DRIVER_PYTHON})
+            and packaging.beside_spark()
         )
 
     def check(self) -> None:
@@ -136,7 +135,7 @@ class Submitter:
         needs = packaging.needs(sink, packages=options.default_packages)
         conf = _DEFAULTS | (_LOCAL if self._local else {}) | needs.conf
         if self._connection.extra_dejson.get("deploy-mode", "client") == "client":
-            conf["spark.pyspark.driver.python"] = sys.executable
+            conf[_DRIVER_PYTHON] = sys.executable
         lists = {
             packaging.EXTENSIONS: [conf.pop(packaging.EXTENSIONS, "")],
             "spark.jars.packages": [*needs.packages, *options.packages],
