@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+from airflow.sdk import DAG
+
 import airflow_provider_pglogical as public
 from airflow_provider_pglogical.cli.definition import commands
 from airflow_provider_pglogical.operators import parameters
@@ -39,6 +41,12 @@ def surface():
             action = argument.kwargs.get("action", "store")
             yield f"airflow pglogical {command.name} {' '.join(argument.flags)} ({action})"
     yield from (f"trigger form {name}" for name in parameters._FIELDS)
+    sinks = [public.PostgresSink(conn_id="target")]
+    pipeline = public.Pipeline(name="p", conn_id="c", tables=["t"], log_uri="/log", sinks=sinks)
+    with DAG("surface") as dag:
+        public.ReplicationTaskGroup(pipeline=pipeline)
+    yield from (f"task {name}" for name in dag.task_ids)
+    yield f"asset {public.table_asset(pipeline, 't').uri}"
 
 
 def test_the_public_surface_is_as_pinned():
