@@ -315,6 +315,12 @@ class Selection:
         return [table.pattern for table in self.tables]
 
 
+def warehouse_of(sink: Sink) -> str | None:
+    if isinstance(sink, IcebergSink):
+        return sink.properties.get("warehouse")
+    return sink.warehouse if isinstance(sink, DeltaSink) else None
+
+
 def local_path(uri: str) -> str | None:
     """The path that a URI names on this machine, if it does."""
     path = re.sub(r"^file:(//)?", "", uri)

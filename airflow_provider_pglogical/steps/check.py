@@ -7,15 +7,23 @@ from pathlib import Path
 
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.names import spell
-from airflow_provider_pglogical.pipeline import IcebergSink, PostgresSink, Sink, local_path
-from airflow_provider_pglogical.source.connection import scalar
+from airflow_provider_pglogical.pipeline import (
+    IcebergSink,
+    PostgresSink,
+    Sink,
+    local_path,
+    warehouse_of,
+)
+from airflow_provider_pglogical.source.connection import Connection, scalar
 from airflow_provider_pglogical.steps import slot
 from airflow_provider_pglogical.steps.runtime import Runtime
 
-_MAY_CREATE = """
-    SELECT coalesce(has_schema_privilege(to_regnamespace('_cdc'), 'CREATE'),
-                    has_database_privilege(current_database(), 'CREATE'))
+# NULL where there is no such schema yet.
+_MAY_USE = """
+    SELECT has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE')
+    FROM pg_namespace WHERE nspname = '_cdc'
 """
+_MAY_CREATE = "SELECT has_database_privilege(current_database(), 'CREATE')"
 
 
 def check(runtime: Runtime) -> list[str]:
@@ -37,17 +45,28 @@ def check(runtime: Runtime) -> list[str]:
 def _sink_problems(runtime: Runtime, sink: Sink) -> Iterator[str]:
     if isinstance(sink, PostgresSink):
         with runtime.database(sink.conn_id).connect() as connection:
-            role, database = spell(connection.info.user), spell(connection.info.dbname)
-            if not scalar(connection, _MAY_CREATE):
-                yield (
-                    f"Sink {sink.name} needs a schema _cdc, which role {role} may not create or "
-                    f"write. Have a DBA run: GRANT CREATE ON DATABASE {database} TO {role};"
-                )
+            yield from _role_problems(connection, sink)
         return
-    if sink.warehouse and not runtime.launcher.remote:
-        yield from _folder_problems(f"The warehouse of sink {sink.name}", sink.warehouse)
+    if (warehouse := warehouse_of(sink)) and not runtime.launcher.remote:
+        yield from _folder_problems(f"The warehouse of sink {sink.name}", warehouse)
     if isinstance(sink, IcebergSink) and sink.conn_id:
         runtime.connections.properties(sink.conn_id)
+
+
+def _role_problems(connection: Connection, sink: PostgresSink) -> Iterator[str]:
+    role, database = spell(connection.info.user), spell(connection.info.dbname)
+    may_use = scalar(connection, _MAY_USE)
+    if may_use is None and not scalar(connection, _MAY_CREATE):
+        yield (
+            f"Sink {sink.name} needs a schema _cdc, which role {role} may not create. "
+            f"Have a DBA run: GRANT CREATE ON DATABASE {database} TO {role};"
+        )
+    elif may_use is False:
+        yield (
+            f"Sink {sink.name} needs the schema _cdc, which role {role} may not write. Have a DBA "
+            f"run: GRANT ALL ON SCHEMA _cdc TO {role}; "
+            f"GRANT ALL ON ALL TABLES IN SCHEMA _cdc TO {role};"
+        )
 
 
 def _folder_problems(what: str, uri: str) -> Iterator[str]:

@@ -17,7 +17,13 @@ from airflow_provider_pglogical.jobs import description as d
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import IcebergSink, Pipeline, PostgresSink, Sink
+from airflow_provider_pglogical.pipeline import (
+    IcebergSink,
+    Pipeline,
+    PostgresSink,
+    Sink,
+    warehouse_of,
+)
 from airflow_provider_pglogical.source.connection import Database
 
 T = TypeVar("T")
@@ -79,9 +85,7 @@ class Runtime:
         self.launcher.check()
 
     def check_placement(self) -> None:
-        lakes = [
-            sink.warehouse for sink in self.pipeline.sinks if not isinstance(sink, PostgresSink)
-        ]
+        lakes = map(warehouse_of, self.pipeline.sinks)
         here = [path for path in (self.pipeline.log_uri, *lakes) if path and path.startswith("/")]
         if here and self.launcher.remote:
             raise ConfigurationError(

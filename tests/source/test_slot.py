@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
+from airflow_provider_pglogical import IcebergSink, PgLogical, PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.steps import drop, slot
 from airflow_provider_pglogical.steps.check import check
@@ -117,6 +117,13 @@ def test_check_looks_at_the_log_and_the_sinks_too(make_rig):
     (rig.folder / "lake").touch()
     target, lake = check(rig.runtime)
     assert "lake is not a folder that this user may write" in lake
+    rig.target(target.partition("run: ")[2])
+    assert check(rig.runtime) == [lake]
+
+    rig.target("CREATE SCHEMA _cdc")  # another role's
+    by_property = IcebergSink(catalog={"warehouse": str(rig.folder / "lake")})
+    rig.configure(sinks=[rig.pipeline.sinks[0], by_property])
+    target, _ = check(rig.runtime)
     rig.target(target.partition("run: ")[2])
     assert check(rig.runtime) == [lake]
 
