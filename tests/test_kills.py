@@ -48,6 +48,7 @@ def assert_nothing_left(rig):
     wait_for(lambda: rig.query(slots) == [(rig.name,)], "other slots to go")
 
 
+@pytest.mark.slow
 def test_kills_while_a_pipeline_is_being_made(make_rig):
     rig = make_rig(sinks=[])
     rig.sql(TOASTED)

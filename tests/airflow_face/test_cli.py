@@ -21,7 +21,7 @@ def test_airflow_lists_the_provider():
     assert "airflow-provider-pglogical" in [each["package_name"] for each in listed]
 
 
-@pytest.mark.parametrize("place", ["environment", "database"])
+@pytest.mark.parametrize("place", ["environment", pytest.param("database", marks=pytest.mark.slow)])
 def test_check_sync_status_and_drop(rig, request, place):
     file = write_file(rig, rig.folder)
     if place == "environment":

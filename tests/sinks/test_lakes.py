@@ -123,6 +123,7 @@ def test_a_sink_that_is_down_holds_up_neither_the_slot_nor_the_others(make_rig):
     rig.check()
 
 
+@pytest.mark.slow
 def test_delta_mirrors_and_escapes_what_it_cannot_name(make_rig):
     rig = make_rig(sinks=["delta"], compact_every=2)
     rig.sync(TOASTED + 'CREATE TABLE odd (id int PRIMARY KEY, "a b" int, "A" int, a int)')

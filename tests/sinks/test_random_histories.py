@@ -78,9 +78,9 @@ class History:
 
 
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 7))]
+    ("seed", "steps"), [(1, 2), *(pytest.param(n, 4, marks=pytest.mark.slow) for n in range(2, 7))]
 )
-def test_both_sinks_equal_the_source(make_rig, seed):
+def test_both_sinks_equal_the_source(make_rig, seed, steps):
     history = History(seed)
     chance = history.chance
     plugin, transport = PgOutput(streaming=seed % 2 == 0), chance.choice(["sql", "stream"])
@@ -90,7 +90,7 @@ def test_both_sinks_equal_the_source(make_rig, seed):
         rig.sql(f"CREATE TABLE {name} {columns}; ALTER TABLE {name} {external}")
     rig.start(f"{SET_UP} ALTER DATABASE {rig.name} SET logical_decoding_work_mem = '64kB';")
     with rig.connect(prepare_threshold=None) as connection:
-        for step in range(4):
+        for step in range(steps):
             start = rig.log.head().end.lsn
             for _ in range(40):
                 history.transaction(connection)
