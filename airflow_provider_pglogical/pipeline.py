@@ -247,12 +247,12 @@ class Pipeline:
             "log_uri is on HDFS, which the log does not support. Use object storage, or a path.",
         )
         _choice("transport", self.transport, "auto", "sql", "stream")
-        _instance("plugin", self.plugin, PgOutput | PgLogical, "PgOutput() or PgLogical()")
-        _instance("spark", self.spark, SparkOptions, "SparkOptions(...)")
+        require_type("plugin", self.plugin, PgOutput | PgLogical, "PgOutput() or PgLogical()")
+        require_type("spark", self.spark, SparkOptions, "SparkOptions(...)")
         for name in ("retention", "snapshot_lock_timeout"):
-            _instance(name, getattr(self, name), timedelta, "a timedelta")
+            require_type(name, getattr(self, name), timedelta, "a timedelta")
             _need(getattr(self, name) > timedelta(0), f"{name} must be longer than zero.")
-        require_count("snapshot_connections", self.snapshot_connections or 0)
+        require_count("snapshot_connections", self.snapshot_connections, optional=False)
         require_count("compact_every", self.compact_every)
         require_count("auto_resnapshot_max_bytes", self.auto_resnapshot_max_bytes, least=0)
         _need(self.tables, "tables is empty. List at least one, such as ['public.orders'].")
@@ -260,7 +260,7 @@ class Pipeline:
         for text in self.exclude_tables:
             TablePattern.parse(text)
         for sink in self.sinks:
-            _instance("A sink", sink, _Sink, "an IcebergSink, a PostgresSink or a DeltaSink")
+            require_type("A sink", sink, _Sink, "an IcebergSink, a PostgresSink or a DeltaSink")
         _unique("sink", [sink.name for sink in self.sinks], "Give each its own name=.")
         if any(isinstance(sink, DeltaSink) and sink.mode == "mirror" for sink in self.sinks):
             for table in self.selection.tables:
@@ -327,10 +327,13 @@ def local_path(uri: str) -> str | None:
     return path if path.startswith("/") else None
 
 
-def require_count(what: str, value: int | None, least: int = 1) -> None:
-    """None passes: it stands for no limit."""
+def require_type(what: str, value: object, kind: Any, needed: str) -> None:
+    _need(isinstance(value, kind), f"{what} is {value!r}, but must be {needed}.")
+
+
+def require_count(what: str, value: int | None, least: int = 1, *, optional: bool = True) -> None:
     _need(
-        value is None or (isinstance(value, int) and value >= least),
+        (optional and value is None) or (isinstance(value, int) and value >= least),
         f"{what} is {value!r}, but must be a whole number, {least} or more.",
     )
 
@@ -343,19 +346,15 @@ def _need(condition: object, otherwise: str) -> None:
 def _freeze(declaration: object, *names: str) -> None:
     for name in names:
         value = getattr(declaration, name)
-        _instance(name, value, list | tuple, "a list")
+        require_type(name, value, list | tuple, "a list")
         object.__setattr__(declaration, name, tuple(value))
 
 
 def _texts(declaration: object, *names: str) -> None:
     for name in names:
-        _instance(name, mapping := getattr(declaration, name), Mapping, "a dict")
+        require_type(name, mapping := getattr(declaration, name), Mapping, "a dict")
         for key, value in mapping.items():
             _need(isinstance(value, str), f"{name}[{key!r}] is not a string. Put it in quotes.")
-
-
-def _instance(what: str, value: object, kind: Any, needed: str) -> None:
-    _need(isinstance(value, kind), f"{what} is {value!r}, but must be {needed}.")
 
 
 def _choice(what: str, value: str, *allowed: str) -> None:

@@ -32,6 +32,7 @@ GOOD = {"name": "shop", "conn_id": "db", "tables": ["orders"], "log_uri": "/log"
         ({"retention": 7}, "a timedelta"),
         ({"retention": timedelta(0)}, "longer than zero"),
         ({"compact_every": 0}, "1 or more"),
+        ({"snapshot_connections": None}, "is None, but must be a whole number"),
         ({"auto_resnapshot_max_bytes": "10GB"}, "a whole number"),
         ({"log_uri": "hdfs://node/log"}, "on HDFS"),
         (

@@ -13,7 +13,7 @@ from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.hooks.failing import failing_for_good
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline, require_count
+from airflow_provider_pglogical.pipeline import Pipeline, require_count, require_type
 from airflow_provider_pglogical.triggers import conditions
 from airflow_provider_pglogical.triggers.conditions import Condition, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
@@ -81,8 +81,7 @@ class SlotLagSensor(_Sensor):
         if lag_bytes is None and age is None:
             raise ConfigurationError("SlotLagSensor has no threshold. Give it lag_bytes or age.")
         require_count("lag_bytes", lag_bytes, least=0)
-        if not isinstance(age, timedelta | None):
-            raise ConfigurationError(f"age is {age!r}, but must be a timedelta.")
+        require_type("age", age, timedelta | None, "a timedelta")
         if until not in ("above", "below"):
             raise ConfigurationError(f"until is {until!r}, but must be 'above' or 'below'.")
         self.lag_bytes, self.age, self.until = lag_bytes, age, until

@@ -30,7 +30,7 @@ class BacklogTrigger(BaseEventTrigger):
         poke_interval: float = 30,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        require_count("min_changes", min_changes or 0)
+        require_count("min_changes", min_changes, optional=False)
         if isinstance(pipeline, Pipeline):
             self._slot = WatchedSlot.of(pipeline)
         else:
