@@ -1,11 +1,13 @@
 """An earlier release runs a pipeline, and this one takes it over."""
 
+import contextlib
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, SparkOptions
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, SparkOptions, Table
 from dev import environments, services
 from dev.lake import iceberg_table
 from tests.support import oracle, releases
@@ -20,7 +22,7 @@ from airflow_provider_pglogical import *
 pipeline = Pipeline(
     name={name!r},
     conn_id="source",
-    tables=["public.*"],
+    tables=[{tables}],
     log_uri="file://{folder}/log",
     sinks=[{sinks}],
     {more}
@@ -51,8 +53,8 @@ LATER = "UPDATE t SET n = 1 WHERE id = 10"
 
 
 class Upgrade:
-    def __init__(self, rig, release):
-        self.rig, self.new = rig, environment(rig)
+    def __init__(self, rig, release, tables='"public.*"'):
+        self.rig, self.tables, self.new = rig, tables, environment(rig)
         path = os.pathsep.join([str(releases.installed(release)), os.environ["PATH"]])
         self.old = self.new | {"PATH": path, "AIRFLOW_HOME": str(rig.folder / "airflow")}
         for variable in ("PYTHONPATH", "PYSPARK_PYTHON"):
@@ -61,9 +63,8 @@ class Upgrade:
     def run(self, env, name="sync", sinks=SINKS, more="", status=0):
         file, folder = self.rig.folder / "pipeline.py", self.rig.folder
         sinks = sinks.format(folder=folder)
-        file.write_text(
-            DECLARATION.format(name=self.rig.name, folder=folder, sinks=sinks, more=more)
-        )
+        fields = {"folder": folder, "tables": self.tables, "sinks": sinks, "more": more}
+        file.write_text(DECLARATION.format(name=self.rig.name, **fields))
         return command("pglogical", name, file, env=env, status=status)
 
     def assert_equal(self, *operations):
@@ -138,6 +139,30 @@ def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
 
     upgrade.run(upgrade.new, sinks=SINKS + NEW_SINK)
     upgrade.assert_equal(*operations, "update")
+
+
+@pytest.mark.timeout(1200)
+def test_a_repair_converts_the_values_that_were_rescued(make_rig, release):
+    types = {"plain": "timestamp", "whole": "bigint"}
+    rig = make_rig(tables=[Table("t", column_types=types)])
+    lake = IcebergSink(warehouse=f"file://{rig.folder}/lake")
+    rig.configure(log_uri=f"file://{rig.folder}/log", sinks=[lake])
+    upgrade = Upgrade(rig, release, f'Table("t", column_types={types})')
+    insert = "INSERT INTO t VALUES ({}, '2026-01-02 03:04', 50.00);"
+    rig.sql("CREATE TABLE t (id int PRIMARY KEY, plain timestamp, whole numeric);")
+    rig.sql(insert.format(1))
+    with contextlib.chdir(rig.folder):
+        upgrade.run(upgrade.old, sinks='IcebergSink(warehouse="file://{folder}/lake")')
+
+    def values():
+        rows = rig.rows("t").sort_by("id").to_pylist()
+        return [(row["plain"], row["whole"], len(row["_cdc_rescued"] or ())) for row in rows]
+
+    converted = (datetime(2026, 1, 2, 3, 4, tzinfo=UTC), 50, 0)
+    rig.sync(insert.format(2))
+    assert values() == [(None, None, 2), converted]
+    rig.apply(repair=True)
+    assert values() == [converted, converted]
 
 
 def test_the_surface_has_only_grown(release):

@@ -1,5 +1,7 @@
 """Statements that change no row cost no copy, and their harmful relatives still do."""
 
+from dataclasses import replace
+
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
@@ -60,11 +62,15 @@ def test_a_new_column_beside_an_excluded_one(make_rig, plugin):
     rig = make_rig(
         sinks=["postgres"], plugin=plugin(), tables=[Table("t", exclude_columns=["secret"])]
     )
+    (mirror,) = rig.pipeline.sinks
+    rig.configure(sinks=[mirror, replace(mirror, name="changelog", mode="changelog")])
+    gaps = "SELECT count(*) FROM t_changes WHERE _cdc_operation = 'gap'"
     rig.sync(PLAIN.format(t="t"))
     base = bases.newest(rig.log)
     rig.sync("ALTER TABLE t ADD a int")
     rig.sync("UPDATE t SET a = 1 WHERE id = 1")
     assert bases.newest(rig.log) == base
+    assert rig.target(gaps) == [(0,)]
     # These rows are sent without the column, so they alone are read again.
     rig.sql(
         "ALTER TABLE t ADD b int; UPDATE t SET b = 2 WHERE id = 2; INSERT INTO t (id, b) VALUES (99, 9)"
@@ -72,6 +78,8 @@ def test_a_new_column_beside_an_excluded_one(make_rig, plugin):
     before = rig.rows_read()
     rig.sync()
     assert rig.rows_read() - before < 5  # of 31; the planner looks at an index's ends too
+    assert rig.target(gaps) == [(1,)]
+    rig.configure(sinks=[mirror])
     rig.assert_equal(names=["id", "v", "a", "b"])
 
 
