@@ -35,7 +35,7 @@ class Leaf:
     filenode: int
     order: tuple[int, ...]  # the root's attnums, in the order that this leaf has them
     attachment: str = ""  # xmins of the pg_inherits rows up to the root
-    born_attached: bool = False  # it never held a row outside the table
+    born_attached: bool = False  # it is known never to have held a row outside the table
     publishing: str = ""  # xmins of the rows that publish it
     row_filter: str | None = None  # OIDs of the pg_publication_rel rows whose filters apply
     toast_oid: int = 0  # a rewrite by ALTER TABLE replaces it; VACUUM FULL and TRUNCATE do not

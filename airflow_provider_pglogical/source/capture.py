@@ -180,15 +180,18 @@ class Capture:
 
         If partitions have changed, the end is fixed again, so that this capture passes that DDL.
         """
-        seen = _partitions(self._head.definitions)
+        connection, seen = self._connection, _partitions(self._head.definitions)
+        replayed = bool(seen) and continuity.may_have_replayed(connection, self._source, self._head)
         for _ in range(_CATALOG_READS):
-            self.now = slot.readable_lsn(self._connection)
-            self._tables = table_reader.published(self._connection, self._pipeline, self._log)
+            self.now = slot.readable_lsn(connection)
+            self._tables = table_reader.published(
+                connection, self._pipeline, self._log, replayed=replayed
+            )
             partitions = _partitions(self._tables.definitions)
             if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
                 break
             seen = partitions
-        read_at = slot.inserted_lsn(self._connection)
+        read_at = slot.inserted_lsn(connection)
         removed_by = self.now if passed else read_at
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
 

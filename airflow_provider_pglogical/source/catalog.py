@@ -117,7 +117,9 @@ _LISTS_HYPERTABLES = """
 _ATTRIBUTES = """
     SELECT a.attrelid, a.attnum, a.attname, a.atttypid, a.atttypmod,
            format_type(a.atttypid, a.atttypmod), a.attgenerated, a.attnotnull, a.xmin::text,
-           array_to_string(a.attmissingval, ''), a.xmin = ctid.xmin AND a.cmin = ctid.cmin
+           array_to_string(a.attmissingval, ''),
+           -- A statement that is under way or was rolled back leaves its own number in cmin.
+           a.xmin = ctid.xmin AND a.cmin = ctid.cmin AND a.xmax = 0 AND ctid.xmax = 0
     FROM pg_attribute a JOIN pg_attribute ctid ON ctid.attrelid = a.attrelid AND ctid.attnum = -1
     WHERE a.attrelid = ANY(%s::oid[]) AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum

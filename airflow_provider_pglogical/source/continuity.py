@@ -19,6 +19,8 @@ from airflow_provider_pglogical.source.slot import Slot
 from airflow_provider_pglogical.source.window_reader import WindowReader
 
 _PUBLICATIONS = "publication_names"
+# Recovery resets the statistics, and a clean restart does not. Aurora refuses the replay functions.
+_RECOVERED = "SELECT pg_is_in_recovery() OR coalesce(stats_reset > %s, true) FROM pg_stat_bgwriter"
 
 
 def source_of(sender: Connection, slot: str) -> Source:
@@ -49,6 +51,11 @@ def identify(database: Database, slot: str, head: Manifest | None = None) -> Sou
             + (f"lacks {fork} to {head.end.lsn}." if fork else "does not descend from it.")
         )
     return source
+
+
+def may_have_replayed(connection: Connection, source: Source, head: Manifest) -> bool:
+    """Whether the server is a standby, or may have been promoted or crashed since `head`."""
+    return source != head.source or scalar(connection, _RECOVERED, head.captured_at)
 
 
 def _forks(connection: Connection, timeline: int) -> dict[int, LSN]:

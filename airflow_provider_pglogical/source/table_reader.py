@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from airflow_provider_pglogical.log.log import Log
@@ -51,17 +52,29 @@ def publisher(connection: Connection, pipeline: Pipeline, log: Log) -> Publisher
     return ReplicationSet(connection, pipeline, pipeline.plugin.replication_sets, log)
 
 
-def published(connection: Connection, pipeline: Pipeline, log: Log) -> Tables:
+def published(
+    connection: Connection, pipeline: Pipeline, log: Log, *, replayed: bool = False
+) -> Tables:
     """The tables as the server sends them now."""
     with one_snapshot(connection):
         cover = publisher(connection, pipeline, log).cover()
-        return read(connection, pipeline.selection, cover, log.head().definitions)
+        return read(
+            connection, pipeline.selection, cover, log.head().definitions, replayed=replayed
+        )
 
 
 def read(
-    connection: Connection, selection: Selection, cover: Cover, earlier: Mapping[str, Definition]
+    connection: Connection,
+    selection: Selection,
+    cover: Cover,
+    earlier: Mapping[str, Definition],
+    *,
+    replayed: bool = False,
 ) -> Tables:
-    """Call this within `one_snapshot`. `earlier` has the definitions of the last capture."""
+    """Call this within `one_snapshot`. `earlier` has the definitions of the last capture.
+
+    `replayed` says that the catalog's changes since then may have come from the replay of WAL.
+    """
     roots, refused = find_tables(connection, selection)
     catalog = Catalog(connection, roots.values())
     by_oid = {table.oid: table for table in earlier.values()}  # a table can be renamed too
@@ -82,6 +95,7 @@ def read(
             before,
             options,
             selection.generated_columns,
+            replayed,
         )
         wanted.append(table.wanted())
         warnings += [f"{name}: {text}" for text in (*excluded.warnings(), *table.warnings())]
@@ -112,6 +126,7 @@ class _Table:
     before: Definition | None  # as of the last capture
     options: Table
     copies_generated: bool
+    replayed: bool
 
     def __post_init__(self) -> None:
         # While some partitions are published, the others only wait, and are copied once they are.
@@ -221,14 +236,24 @@ class _Table:
             was = self.before.by_attnum.get(attribute.attnum)
             if was and was.mirrored and was.type_oid == attribute.type_oid:
                 return was.missing
-            known = {(leaf.oid, leaf.attachment) for leaf in self.before.leaves}
+            known = self._known_leaves
             leaves = [e for e in leaves if (e.oid, e.attachment) in known or self._born_attached(e)]
         values = (
             a.missing for e in leaves for a in self._attributes(e) if a.name == attribute.name
         )
         return next((text for text in values if text is not None), None)
 
+    @cached_property
+    def _known_leaves(self) -> dict[tuple[int, str], Leaf]:
+        return {(e.oid, e.attachment): e for e in self.before.leaves} if self.before else {}
+
     def _born_attached(self, leaf: Class) -> bool:
+        if known := self._known_leaves.get((leaf.oid, leaf.attachment)):
+            return known.born_attached
+        # WAL has no command IDs, and only those tell PARTITION OF from a table that one
+        # transaction made, filled and attached.
+        if self.replayed:
+            return False
         partitions = self.catalog.ancestry(leaf)[:-1]
         return bool(partitions) and all(
             any(a.original for a in self._attributes(each)) for each in partitions

@@ -24,6 +24,8 @@ from dev.process import wait_for
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v text);"
 INSERT = "INSERT INTO t (v) VALUES (random());"
 NOISE = "CREATE TEMP TABLE n (); SELECT pg_logical_emit_message(true, '', repeat('x', 1000000)), pg_switch_wal();"
+PARTED = "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p0 PARTITION OF p FOR VALUES IN (0);"
+ATTACH = "BEGIN; CREATE TABLE p{0} (LIKE p INCLUDING ALL); INSERT INTO p{0} VALUES ({0}); ALTER TABLE p ATTACH PARTITION p{0} FOR VALUES IN ({0}); COMMIT;"
 RANGE = "[0-9A-F]+/[0-9A-F]+"
 
 
@@ -251,10 +253,10 @@ def sync_slot(standby, rig):
 def test_a_failover_slot_across_a_promotion(make_rig, behind):
     with Server(tools.postgres_bin(17)) as primary, standby_of(primary) as standby:
         rig = make_rig(primary, failover=True)
-        rig.sync(TABLE + INSERT)
+        rig.sync(TABLE + INSERT + PARTED)
         sync_slot(standby, rig)
         rig.sync(INSERT)
-        rig.sql(INSERT)
+        rig.sql(ATTACH.format(1) + INSERT)
         catch_up(standby, rig)
         standby.query("SELECT pg_promote()")
         if behind:
@@ -272,16 +274,37 @@ def test_a_failover_slot_across_a_promotion(make_rig, behind):
 def test_reading_from_a_standby(make_rig):
     with Server(tools.postgres_bin(16)) as primary, standby_of(primary) as standby:
         rig = make_rig(primary)
-        rig.sql(f"{TABLE}{INSERT} CREATE PUBLICATION {rig.name} FOR TABLE t")
+        rig.sql(f"{TABLE}{INSERT}{PARTED} CREATE PUBLICATION {rig.name} FOR TABLE t, p")
         rig.uris["source"] = standby.uri(rig.name)
         # A new slot on a standby waits for the primary to list its running transactions.
         (rig.folder / "tick.sql").write_text("SELECT pg_log_standby_snapshot()")
         with primary.pgbench(rig.name, "-R", 5, "-f", rig.folder / "tick.sql"):
-            for script in ("", INSERT + "DELETE FROM t WHERE id = 1"):
+            for script in ("", ATTACH.format(1) + INSERT + "DELETE FROM t WHERE id = 1"):
                 rig.sql(script)
                 catch_up(standby, rig)
                 rig.check()
         assert rig.query("SELECT FROM pg_replication_slots WHERE slot_type = 'logical'") == []
+
+
+@pytest.mark.parametrize(
+    "version", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (13, 18))]
+)
+def test_a_table_that_one_transaction_made_filled_and_attached_is_copied(make_rig, version):
+    with Server(tools.postgres_bin(version)) as server:
+        rig = make_rig(server)
+        rig.sync(PARTED)
+        rig.sql(ATTACH.format(1))
+        server.stop()
+        server.start()
+        rig.check()
+        rig.sql(ATTACH.format(2))
+        rig.sql("BEGIN; DROP TABLE p2; ROLLBACK")
+        rig.check()
+
+        # The crash casts no doubt on later partitions.
+        rig.capture("CREATE TABLE p3 PARTITION OF p FOR VALUES IN (3); INSERT INTO p VALUES (3)")
+        assert rig.log.head().tables["public.p"].leaf_events == ()
+        rig.check()
 
 
 def test_a_commit_that_waits_for_a_standby_is_not_captured_before_its_ddl_shows(own):
