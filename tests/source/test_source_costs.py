@@ -84,6 +84,7 @@ def test_postgresql_13_has_no_counters_and_takes_few_windows_too(make_rig):
 def test_catalog_queries_do_not_grow_with_the_partitions(make_rig, plugin):
     def queries_with(numbers):
         rig.sync("".join(f"CREATE TABLE t{n} PARTITION OF t FOR VALUES IN ({n});" for n in numbers))
+        rig.sql(f"INSERT INTO t VALUES ({numbers.start})")  # an empty window takes fewer queries
         execute = psycopg.ClientCursor.execute
         with mock.patch.object(
             psycopg.ClientCursor, "execute", autospec=True, side_effect=execute
