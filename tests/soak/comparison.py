@@ -48,10 +48,20 @@ def _assert_every_state_is_a_version(source, history):
         versions[version["id"]].append(version)
     assert versions.keys() == states.keys()
     for key, own in versions.items():
-        found = [[each["n"], hashlib.md5(each["body"].encode()).hexdigest()] for each in own]
+        changed = [
+            own[0],
+            *(new for old, new in pairwise(own) if not _only_extra_differs(old, new)),
+        ]
+        found = [[each["n"], hashlib.md5(each["body"].encode()).hexdigest()] for each in changed]
         assert found == states[key], (
             f"Document {key} has the versions {found}, and had the states {states[key]}"
         )
         assert all(
             one["_cdc_valid_to"] == next_one["_cdc_valid_from"] for one, next_one in pairwise(own)
         ), key
+
+
+def _only_extra_differs(old, new):
+    """A column that was dropped and added again changes the rows, and no state records that."""
+    differing = {name for name in new if not name.startswith("_cdc") and old[name] != new[name]}
+    return new["_cdc_operation"] == "snapshot" and {n.split("_")[0] for n in differing} == {"extra"}
