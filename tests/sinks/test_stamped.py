@@ -61,6 +61,25 @@ def test_columns_come_and_go_and_no_version_is_lost(make_rig, kind):
     assert len(sinks.rows("history", "t")) == 7
 
 
+@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
+def test_a_column_replaced_between_two_captures_ends_right_and_warns(make_rig, kind, caplog):
+    sinks = Stamped(make_rig, kind, "history")
+    rig = sinks.rig
+    rig.sync(T)
+    rig.sql("UPDATE t SET v = 'old' WHERE id = 1")
+    rig.sql("ALTER TABLE t DROP v, ADD v text")
+    rig.sync("UPDATE t SET v = 'new' WHERE id = 2")
+    assert "its columns changed in a way that the stream leaves in doubt" in caplog.text
+    assert sinks.show("history", "t", "id", "v_dropped_2", *STORY[1:]) == [
+        "1 a - snapshot update",
+        "1 - old update snapshot",  # the stream does not tell that this was the old column
+        "1 - - snapshot -",
+        "2 b - snapshot update",
+        "2 - new update -",
+    ]
+    assert_verified(rig)
+
+
 def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_rig, kind):
     sinks = Stamped(make_rig, kind, "history", "soft")
     rig = sinks.rig
