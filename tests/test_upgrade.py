@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, SparkOptions, Table
+from airflow_provider_pglogical.steps import sync, verify
 from dev import environments, services
 from dev.lake import iceberg_table
+from dev.postgres import Server
+from tests.source.test_recovery import ATTACH, PARTED
 from tests.support import oracle, releases
 from tests.support.airflow import command, environment
 
@@ -163,6 +166,28 @@ def test_a_repair_converts_the_values_that_were_rescued(make_rig, release):
     assert values() == [(None, None, 2), converted]
     rig.apply(repair=True)
     assert values() == [converted, converted]
+
+
+@pytest.mark.timeout(1200)
+def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(make_rig, release):
+    with Server() as server:
+        rig = make_rig(server, sinks=["postgres"])
+        rig.configure(log_uri=f"file://{rig.folder}/log")
+        upgrade = Upgrade(rig, release)
+        rig.sql(PARTED)
+        with contextlib.chdir(rig.folder):
+            upgrade.run(upgrade.old, sinks="")
+            rig.sql(ATTACH.format(1))
+            server.stop()
+            server.start()
+            upgrade.run(upgrade.old, sinks="")
+        rig.sync()
+        (finding,) = verify.findings(verify.verify(rig.runtime))
+        assert "public.p" in finding
+        rig.apply(repair=True)
+        assert rig.target("TABLE p") == []  # the log lacks the row too
+        sync.resnapshot(rig.runtime, ["public.p"])
+        assert rig.target("TABLE p") == [(1,)]
 
 
 def test_the_surface_has_only_grown(release):
