@@ -126,6 +126,28 @@ def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch, as_if_large):
     rig.check()
 
 
+def test_the_slower_of_two_maintain_steps_fails_and_loses_nothing(rig, monkeypatch):
+    rig.sync(TOASTED)
+    rig.sync(SWAP)
+    rig.configure(retention=AT_ONCE)
+    hanging, release, table, failures = threading.Event(), threading.Event(), Replay.table, {}
+
+    def hang_once(*arguments):
+        if not hanging.is_set():
+            hanging.set()
+            release.wait(120)
+        return table(*arguments)
+
+    monkeypatch.setattr(Replay, "table", hang_once)
+    with held(lambda: failures.update(maintain(rig.runtime).failures), hanging, release):
+        assert maintain(rig.runtime).pruned_segments
+    assert "is missing" in failures["public.t"].message
+    assert maintain(rig.runtime).failures == {}
+    rig.tamper("DELETE FROM t")
+    rig.apply(repair=True)
+    rig.assert_equal()
+
+
 def test_an_idle_run_reads_no_more_as_the_log_grows(rig, monkeypatch):
     rig.sync(TOASTED)
     touched, get, listing = [], Store.get, Store.list
