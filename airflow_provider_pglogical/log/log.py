@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import envelope, indexing
-from airflow_provider_pglogical.log.envelope import require_format as require_format
 from airflow_provider_pglogical.log.formats import (
     Definitions,
     Identity,
@@ -27,6 +26,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 IDENTITY, HEAD, AGREEMENT = "log.json", "head.json", "agreement.json"
 BASE_INDEX, RELISTED = "indexes/pglogical-bases.json", "indexes/pglogical-relisted.json"
+IDENTITY_COPY = "indexes/pglogical-log.json"
 # The names that the log gives its files, by folder. Any other file there is someone else's.
 _NAMES = {
     "announced": r"[a-z0-9_]+\.json",
@@ -139,14 +139,32 @@ class Log:
             for parent in {path.rpartition("/")[0] for path in paths} - {folder}:
                 self.store.delete_if_empty(parent)
             self.store.delete_if_empty(folder)
-        self.store.delete([IDENTITY])
+        self.store.delete([IDENTITY, IDENTITY_COPY])
 
     def _is_foreign(self, path: str) -> bool:
         data = self.store.get(path)
         return data is not None and not re.match(rb'{"format":\d+,"crc32":', data)
 
     def find_identity(self) -> Identity | None:
-        return self.read(Identity, IDENTITY)
+        try:
+            if identity := self.read(Identity, IDENTITY):
+                return identity
+            if self.store.get(IDENTITY_COPY) is None:
+                return None
+            # Another task may have made both since the first look.
+            return self.read(Identity, IDENTITY) or self._missing(IDENTITY, self.floor())
+        except DamagedError as error:
+            if self.identity_copy() is None:
+                raise
+            raise DamagedError(f"{error} A copy of it is at {IDENTITY_COPY} in the log.") from None
+
+    def identity_copy(self) -> Identity | None:
+        return self.read_replaceable(Identity, IDENTITY_COPY)
+
+    def copy_identity(self) -> None:
+        """With the copy, `drop` knows what the pipeline created even if `log.json` is lost."""
+        if self.identity_copy() != self.identity:
+            self.put(IDENTITY_COPY, self.identity)
 
     @cached_property
     def identity(self) -> Identity:
@@ -228,7 +246,7 @@ class Log:
         if number not in self._stored:
             if (opened := self._open(segment_path(number))) is None:
                 return None
-            if opened.format == 1:
+            if "tables" in opened.body:  # format 1, whose number no checksum tells from a 2
                 stored, definitions = indexing.changes_only(indexing.from_format_1(opened.body))
                 self._format_1_definitions |= definitions
                 self._format_1.add(number)

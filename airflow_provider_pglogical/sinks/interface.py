@@ -1,7 +1,6 @@
 """What a job needs of a sink's writer. `sink.Sink` is the other half, which the user declares."""
 
 import abc
-import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,11 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.decoding.memory_fold import MemoryEdit
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.log.log import require_format
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.spark.edit import Edit
@@ -169,9 +166,3 @@ def foreign_rows(table: str) -> PglogicalError:
 
 def never_written(target: str) -> PglogicalError:
     return PglogicalError(f"The sink has no table {target} of this pipeline. Run apply first.")
-
-
-def read_watermark(data: bytes | str, table: str) -> Watermark:
-    document = json.loads(data)
-    require_format(document["format"], f"The watermark of {table}")
-    return serialization.restore(Watermark, document)

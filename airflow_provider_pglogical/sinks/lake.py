@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.decoding import records
 from airflow_provider_pglogical.decoding.lake_types import arrow_type
 from airflow_provider_pglogical.decoding.nested import maps
 from airflow_provider_pglogical.decoding.records import COPIES, RecordSchema
+from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.schema.layout import RESCUED, Layout
-from airflow_provider_pglogical.sinks.interface import Write, read_watermark
+from airflow_provider_pglogical.sinks.interface import Write
 from airflow_provider_pglogical.spark import executors, shuffle_fold
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import literal, quoted
@@ -34,12 +34,16 @@ _ROW, _COPIES = "_cdc_row", "_cdc_copies"
 
 def stamp(watermark: Watermark) -> dict[str, str]:
     # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
-    state = zlib.compress(serialization.dumps(watermark)).hex()
+    state = zlib.compress(envelope.seal_watermark(watermark)).hex()
     return {"pglogical.watermark": str(watermark.position), STATE: state}
 
 
 def unstamp(state: str, table: str) -> Watermark:
-    return read_watermark(zlib.decompress(bytes.fromhex(state)), table)
+    try:
+        data = zlib.decompress(bytes.fromhex(state))
+    except (ValueError, zlib.error):
+        raise envelope.damaged_watermark(table) from None
+    return envelope.unseal_watermark(data, table)
 
 
 def set_properties(properties: dict[str, str]) -> str:

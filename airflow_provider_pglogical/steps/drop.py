@@ -4,15 +4,20 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.log.log import DamagedError
+from airflow_provider_pglogical.log.formats import Identity
+from airflow_provider_pglogical.log.log import IDENTITY, DamagedError, Log
+from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.source import continuity, slot, table_reader
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.runtime import Runtime, open_log
 
 logger = logging.getLogger(__name__)
+
+_ASSUMED = "assumed"  # the id of an identity that is taken from the declaration
 
 
 def droppable(runtime: Runtime) -> list[str]:
@@ -36,12 +41,12 @@ def _creations(
     runtime: Runtime, connection: Connection
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """What the pipeline made, and how to delete it. The log is last: it says what is ours."""
-    pipeline, log = runtime.pipeline, runtime.log
-    if (identity := runtime.log.find_identity()) is None:
+    pipeline, log = runtime.pipeline, _open(runtime)
+    if (identity := log.find_identity()) is None:
         return
     head = None
     with contextlib.suppress(DamagedError):
-        head = runtime.log.find_head()
+        head = log.find_head()
     if head:
         source = continuity.identify(runtime.source, pipeline.slot)
         if not source.same_database(head.source):
@@ -58,7 +63,51 @@ def _creations(
     publisher = table_reader.publisher(
         connection, replace(pipeline, plugin=type(pipeline.plugin)()), log
     )
-    for name in sorted(publisher.present()) if identity.owns_publication else ():
-        yield f"{publisher.noun} {name}", partial(publisher.drop, name, identity)
+    for name in sorted(publisher.present()):
+        if identity.owns_publication:
+            yield f"{publisher.noun} {name}", partial(publisher.drop, name, identity)
+        elif identity.id == _ASSUMED:
+            logger.warning(
+                "The %s %s stays, since the damaged log cannot show who made it. If the pipeline "
+                "did, drop it before the next run, which would take it for a DBA's.",
+                publisher.noun,
+                name,
+            )
 
     yield f"the log at {log.store.uri}", log.delete
+
+
+class _Salvaged(Log):
+    """A log whose `log.json` cannot be read, with what stands in for that."""
+
+    def __init__(self, store: Store, identity: Identity) -> None:
+        super().__init__(store)
+        self._stand_in = identity
+
+    def find_identity(self) -> Identity:
+        return self._stand_in
+
+
+def _open(runtime: Runtime) -> Log:
+    """The pipeline's log, even if its `log.json` is damaged."""
+    with contextlib.suppress(DamagedError):
+        return runtime.log
+    pipeline = runtime.pipeline
+    log = open_log(pipeline.log_uri, pipeline.storage_conn_id, runtime.connections)
+    if copy := log.identity_copy():
+        return runtime.own(_Salvaged(log.store, copy))
+    if not log.list("segments"):
+        raise PglogicalError(
+            f"{log.store.uri}/{IDENTITY} cannot be read, and no log is beside it, so it may be "
+            "someone else's file. Give the log a folder of its own, or delete that file."
+        )
+    assumed = Identity(
+        _ASSUMED,
+        pipeline.name,
+        pipeline.slot,
+        pipeline.plugin.kind,
+        datetime.now(UTC),
+        owns_slot=not pipeline.adopt_slot,
+        owns_publication=False,
+    )
+    return _Salvaged(log.store, assumed)

@@ -83,7 +83,11 @@ class Runtime:
 
     @cached_property
     def log(self) -> Log:
-        log = open_log(self.pipeline.log_uri, self.pipeline.storage_conn_id, self.connections)
+        uri, conn_id = self.pipeline.log_uri, self.pipeline.storage_conn_id
+        return self.own(open_log(uri, conn_id, self.connections))
+
+    def own(self, log: Log) -> Log:
+        """This log, unless it is another pipeline's."""
         declared = (self.pipeline.name, self.pipeline.slot, self.pipeline.plugin.kind)
         owner = log.find_identity()
         if owner and (recorded := (owner.pipeline, owner.slot, owner.plugin)) != declared:

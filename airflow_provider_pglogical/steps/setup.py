@@ -139,6 +139,7 @@ def create(runtime: Runtime) -> Manifest:
             continuity.require_slot(connection, pipeline.slot, inspection.slot, head)
         elif not log.find_identity():
             _claim(runtime, inspection)
+        log.copy_identity()
         _publish(inspection, running=head is not None)
         if pipeline.failover and inspection.slot and not inspection.slot.failover:
             _enable_failover(runtime, connection)

@@ -176,12 +176,12 @@ def test_of_two_captures_that_both_read_a_window_one_stores_it(rig, monkeypatch)
             lambda file: file.write_text(
                 file.read_text().replace(f'"format":{FORMAT}', '"format":7')
             ),
-            "format version 7",
+            "altered",
         ),
     ],
-    ids=["missing", "cut", "altered", "newer"],
+    ids=["missing", "cut", "altered", "version"],
 )
-def test_a_damaged_or_newer_manifest_is_refused(rig, damage, message):
+def test_a_damaged_manifest_is_refused(rig, damage, message):
     rig.start(TABLE)
     rig.capture(INSERT)
     damage(max(rig.folder.glob("log/segments/*")))

@@ -11,9 +11,9 @@ import psycopg
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.decoding import lake_types, records
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Manifest, Watermark
 from airflow_provider_pglogical.names import TableName, quote
 from airflow_provider_pglogical.planning.modes import mode_of
@@ -195,7 +195,7 @@ def _stored(connection: Connection, target: str) -> _Stored:
     row = connection.execute(
         _READ, {"target": target, "sql": TableName.parse(target).sql}
     ).fetchone()
-    return _Stored(interface.read_watermark(row.state, target), row.created) if row else _Stored()
+    return _Stored(envelope.unseal_watermark(row.state, target), row.created) if row else _Stored()
 
 
 def _prepare(connection: Connection, commits: list[Commit]) -> bool:
@@ -261,7 +261,7 @@ def _apply(
     if new_key:
         target.add_key()
     mark = commit.watermark
-    state = serialization.dumps(mark).decode()
+    state = envelope.seal_watermark(mark).decode()
     connection.execute(
         _WRITE, [mark.layout.target, target.name.sql, created, str(mark.position), state]
     )
