@@ -16,6 +16,9 @@ UV = Path(sys.executable).parent / "uv"
 MOTO, AZURITE = "moto[server]==5.2.7", "azurite@3.35.0"
 # They would slow every start of Airflow, and the package must work without them.
 PROVIDERS = {"amazon": "9.39.0", "cncf-kubernetes": "12.0.0", "openlineage": "2.20.3"}
+# The oldest Airflow that the package allows. It runs no task with the newest Cadwyn and FastAPI,
+# both of which its whole constraints pin.
+OLDEST_AIRFLOW = ("apache-airflow==3.2.1", "cadwyn==7.0.0", "fastapi==0.136.3")
 ON_EXECUTORS = ("numpy", "pandas", "pyarrow", "obstore", "psycopg", "psycopg-binary")
 
 
@@ -32,13 +35,20 @@ def pip_install(*arguments: object) -> None:
 
 
 def virtualenv(*requirements: str) -> Path:
-    """The home of a Python that has these packages, and neither Airflow nor this package."""
+    """The home of a Python that has only these packages, and what they depend on."""
 
     def install(home: Path) -> None:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
         pip_install("--python", home / "bin/python", *requirements)
 
     return _once("python", requirements, install)
+
+
+def oldest_airflow() -> Path:
+    """The folder of programs of the oldest Airflow, under its pins, with this checkout's code."""
+    pins = (ROOT / "tests/pins/airflow-3.2.txt").read_text().splitlines()
+    wanted = [*OLDEST_AIRFLOW, *(pin for pin in pins if pin[0] != "#"), "pyspark==4.1.1"]
+    return virtualenv("--compile-bytecode", *wanted, f"--editable={ROOT}") / "bin"
 
 
 def executor_python(*more: str) -> Path:

@@ -56,8 +56,7 @@ def as_the_readme_says():
     return command.partition("--constraint")[0].replace("\\", "").split()[3:]
 
 
-# Airflow 3.2.1 runs no task with the newest Cadwyn and FastAPI. Its whole constraints pin both.
-AIRFLOW_3_2 = ("apache-airflow==3.2.1", "cadwyn==7.0.0", "fastapi==0.136.3")
+AIRFLOW_3_2 = environments.OLDEST_AIRFLOW
 # Each with the versions of pyspark and pyspark-client that it must lead to, if it says which.
 INSTALLS = {
     "pip": (("pip", "wheel", "3.11", None), None),

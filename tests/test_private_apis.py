@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pendulum
 import pytest
 from airflow import sdk
+from airflow.dag_processing.bundles.local import LocalDagBundle
+from airflow.models.taskinstance import TaskInstance, uuid7
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pyspark.sql.connect.client import SparkConnectClient
@@ -15,6 +17,7 @@ from pyspark.sql.connect.client import SparkConnectClient
 from airflow_provider_pglogical.launch.connect_sessions import limit_retries
 from airflow_provider_pglogical.launch.spark_submit import SubmitHook
 from airflow_provider_pglogical.operators.dates import pinned_at, previous_tick
+from tests.support.airflow import dag_run
 
 TICK = pendulum.datetime(2030, 1, 1, 12)
 
@@ -47,10 +50,18 @@ def test_timetables_still_look_back():
     assert previous_tick(crons, TICK) == TICK - timedelta(hours=3)
 
 
-def test_only_a_run_of_a_versioned_bundle_can_be_older_than_its_file():
-    def context(version):
-        instance = SimpleNamespace(bundle_instance=SimpleNamespace(version=version))
-        return {"ti": instance, "dag_run": SimpleNamespace(run_after=TICK)}
+def test_only_a_run_of_a_versioned_bundle_can_be_older_than_its_file(tmp_path):
+    def pinned(version="1a2b3c", try_number=1, **run):
+        bundle = LocalDagBundle(name="b", path=str(tmp_path))
+        bundle.version = version
+        instance = RuntimeTaskInstance.model_construct(
+            id=uuid7(), bundle_instance=bundle, try_number=try_number
+        )
+        return pinned_at({"ti": instance, "dag_run": dag_run(run_after=TICK, **run)})
 
     assert "bundle_instance" in RuntimeTaskInstance.model_fields
-    assert (pinned_at(context("1a2b3c")), pinned_at(context(None))) == (TICK, None)
+    assert TaskInstance.id.default.arg.__name__ == uuid7.__name__
+    assert (pinned(), pinned(None)) == (TICK, None)
+    assert abs(pinned(run_type="backfill") - pendulum.now()) < timedelta(minutes=1)
+    assert pinned(run_type="backfill", clear_number=1) == TICK
+    assert pinned(run_type="backfill", try_number=2) == TICK

@@ -44,7 +44,7 @@ class AirflowConnections:
         user, password, port = connection.login, connection.password, connection.port
         if connection.extra_dejson.get("iam"):
             user, password, port = PostgresHook(connection=connection).get_iam_token(connection)
-            mask_secret(password)
+            self.mask(password)
         extra = {
             k: v
             for k, v in connection.extra_dejson.items()
@@ -57,15 +57,15 @@ class AirflowConnections:
             "user": user,
             "password": password,
         }
-        return {key: value for key, value in usual.items() if value} | _masked(extra)
+        return {key: value for key, value in usual.items() if value} | self._masked(extra)
 
     def password(self, conn_id: str) -> str | None:
         if password := self.get(conn_id).password:
-            mask_secret(password)
+            self.mask(password)
         return password
 
     def storage(self, conn_id: str) -> dict[str, Any]:
-        return _masked(clouds.storage_options(self.get(conn_id)))
+        return self._masked(clouds.storage_options(self.get(conn_id)))
 
     def properties(self, conn_id: str) -> dict[str, str]:
         """A `postgres` connection is a JDBC catalog's login, and an `aws` one has keys for S3
@@ -78,7 +78,16 @@ class AirflowConnections:
             given = _aws_properties(connection) | {
                 key: value for key, value in given.items() if not _AWS_FIELDS.fullmatch(key)
             }
-        return _masked({key: str(value) for key, value in given.items() if value is not None})
+        return self._masked({key: str(value) for key, value in given.items() if value is not None})
+
+    def mask(self, secret: str) -> None:
+        mask_secret(secret)
+
+    def _masked(self, options: dict[str, Any]) -> dict[str, Any]:
+        for key, value in options.items():
+            if is_secret(key):
+                self.mask(str(value))
+        return options
 
 
 def _aws_properties(connection: Connection) -> dict[str, str | None]:
@@ -91,10 +100,3 @@ def _aws_properties(connection: Connection) -> dict[str, str | None]:
     for service in ("s3", "glue"):
         properties[f"{service}.endpoint"] = clouds.aws_endpoint(connection, service)
     return properties | ({"s3.path-style-access": "true"} if properties["s3.endpoint"] else {})
-
-
-def _masked(options: dict[str, Any]) -> dict[str, Any]:
-    for key, value in options.items():
-        if is_secret(key):
-            mask_secret(str(value))
-    return options

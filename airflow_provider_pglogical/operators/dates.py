@@ -1,6 +1,6 @@
 """The times that a run covers."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from airflow.sdk import Context
 
@@ -13,7 +13,7 @@ def interval(context: Context) -> tuple[datetime | None, datetime | None]:
     end = (
         context.get("data_interval_end")
         or context.get("logical_date")
-        or context["dag_run"].partition_date
+        or getattr(context["dag_run"], "partition_date", None)  # from Airflow 3.3 on
     )
     if end is None or (start is not None and start < end):
         return start, end
@@ -25,5 +25,13 @@ def pinned_at(context: Context) -> datetime | None:
 
     Airflow has no public API for this. `tests/test_private_apis.py` pins what is used instead.
     """
-    bundle = getattr(context["ti"], "bundle_instance", None)  # absent under `dag.test()`
-    return context["dag_run"].run_after if bundle and bundle.version else None
+    run, instance = context["dag_run"], context["ti"]
+    bundle = getattr(instance, "bundle_instance", None)  # absent under `dag.test()`
+    if not (bundle and bundle.version):
+        return None
+    # A backfill's `run_after` is long past, but its code is that of the moment when it was made.
+    # So is each task's id, a UUIDv7, until the task is retried, cleared or mapped.
+    as_made = not run.clear_number and instance.try_number == 1 and instance.map_index in (-1, None)
+    if run.run_type == "backfill" and as_made:
+        return datetime.fromtimestamp((instance.id.int >> 80) / 1000, UTC)
+    return run.run_after

@@ -54,8 +54,9 @@ class BacklogTrigger(BaseEventTrigger):
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # Airflow starts the trigger anew after an event, so what it fired for is kept outside.
-        stores, key = _each_asset(self.asset_state_store), f"pglogical_backlog_{self._slot.name}"
+        # From Airflow 3.3 on, what it fired for is kept with the assets, and outlives a restart.
+        stores = _each_asset(getattr(self, "asset_state_store", None))
+        key = f"pglogical_backlog_{self._slot.name}"
         remembered = [await asyncio.to_thread(store.get, key) for store in stores]
         self._fired = max(filter(None, remembered), key=LSN.parse, default=self._fired)
         while True:

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from airflow.sdk import BaseHook
+from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
 
 from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
@@ -16,24 +18,46 @@ from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.triggers.conditions import Condition
 
 T = TypeVar("T")
+_FIELDS = ("conn_id", "conn_type", "host", "schema", "login", "password", "port", "extra")
+
+
+class _Parsed(Connection):
+    """A connection whose extra can be read without telling the supervisor to mask it again."""
+
+    @property
+    def extra_dejson(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.extra or "{}"))
+        except ValueError:  # Airflow takes that for empty too
+            return {}
 
 
 @dataclass
 class _Fetched(AirflowConnections):
     """Connections of which the only one needed has been fetched already, on the event loop."""
 
-    connection: Any
+    connection: _Parsed | None
 
     def find(self, conn_id: str) -> Any:
         return self.connection
 
+    def mask(self, secret: str) -> None:
+        """Airflow masked the connection's secrets when it fetched it."""
+
 
 async def off_the_loop(conn_id: str | None, work: Callable[[AirflowConnections], T]) -> T:
-    """Run blocking work on a thread, with the one connection that it needs."""
+    """Run blocking work on a thread, with the one connection that it needs.
+
+    All triggers share one channel to their supervisor. In Airflow 3.2, a request breaks it if it is
+    cancelled halfway, or comes from a plain thread. So the work itself sends none, and it runs on a
+    thread of asgiref's, which passes those of other providers' hooks to the event loop.
+    """
     connection = None
     with contextlib.suppress(AirflowNotFoundException):
-        connection = await BaseHook.aget_connection(conn_id) if conn_id else None
-    return await asyncio.to_thread(work, _Fetched(connection))
+        if conn_id:
+            found = await asyncio.shield(BaseHook.aget_connection(conn_id))
+            connection = _Parsed(**{name: getattr(found, name) for name in _FIELDS})
+    return await sync_to_async(work, thread_sensitive=False)(_Fetched(connection))
 
 
 class ConditionTrigger(BaseTrigger):

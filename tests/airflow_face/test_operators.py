@@ -1,7 +1,6 @@
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pendulum
 import pytest
@@ -16,7 +15,7 @@ from airflow_provider_pglogical.steps.wording import moment
 from airflow_provider_pglogical.ui.link import FAILURE_KEY
 from dev import standalone
 from tests.support import releases
-from tests.support.airflow import asset_events
+from tests.support.airflow import asset_events, dag_run
 
 TABLES = """
     CREATE TABLE t (id int PRIMARY KEY, n int); CREATE TABLE "{{ ds }}" (id int PRIMARY KEY);
@@ -165,7 +164,7 @@ def test_a_run_without_width_starts_at_the_previous_tick(schedule, length):
     assert interval(context | {"data_interval_start": TICK}) == (TICK - length, TICK)
     earlier = TICK - timedelta(days=9)
     assert interval(context | {"data_interval_start": earlier}) == (earlier, TICK)
-    assert interval({"dag_run": SimpleNamespace(partition_date=None)}) == (None, None)
+    assert interval({"dag_run": dag_run()}) == (None, None)
 
 
 def examples_from(files, dags, monkeypatch):
@@ -302,9 +301,7 @@ def test_execution_timeout_ends_a_snapshot_that_hangs(rig, dags):
 def test_a_backfill_without_a_start_fails_until_it_is_given_one(rig):
     dag = sdk.DAG("d", schedule="@once")
     operator = ApplyOperator(task_id="apply", pipeline=rig.pipeline, dag=dag)
-    run = SimpleNamespace(
-        run_type="backfill", dag_id="d", run_id="r", run_after=TICK, start_date=TICK
-    )
+    run = dag_run(run_type="backfill", run_after=TICK, start_date=TICK)
     context = {"dag": dag, "dag_run": run, "logical_date": TICK}
     with pytest.raises(PglogicalError, match="This backfill has no start"):
         operator._request(context)

@@ -11,6 +11,7 @@ from airflow_provider_pglogical.sinks.locking import locked
 from dev import standalone
 from dev.process import wait_for
 from tests.support.airflow import environment, write_file
+from tests.support.scheduler import Driver
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 DAGS = """
@@ -31,29 +32,6 @@ DAGS = """
     with DAG("backlog", schedule=Asset("backlog", watchers=[AssetWatcher("slot", trigger)])):
         nothing()
 """
-
-
-class Driver:
-    def __init__(self, airflow):
-        self.api = airflow.api
-
-    def runs(self, dag, **wanted):
-        runs = self.api("GET", f"/dags/{dag}/dagRuns?order_by=logical_date")["dag_runs"]
-        assert not [run["dag_run_id"] for run in runs if run["state"] == "failed"]
-        return [run for run in runs if wanted.items() <= run.items()]
-
-    def wait(self, dag, count, **wanted):
-        def done():
-            return (
-                len(succeeded := self.runs(dag, state="success", **wanted)) >= count and succeeded
-            )
-
-        return wait_for(done, f"{count} runs of {dag} with {wanted}", 600, pause=2)
-
-    def task(self, run, task, rest=""):
-        return self.api(
-            "GET", f"/dags/{run['dag_id']}/dagRuns/{run['dag_run_id']}/taskInstances/{task}{rest}"
-        )
 
 
 def test_backfills_and_sensors(rig):

@@ -35,6 +35,16 @@ def command(*arguments, env, status=0):
     return done
 
 
+def dag_run(**fields):
+    """A run as a task's context has it. By default, a manual one without dates."""
+    from airflow.sdk.api.datamodels._generated import DagRun
+
+    usual = {"dag_id": "d", "run_id": "r", "run_type": "manual", "state": "running"}
+    usual |= {"run_after": "2030-01-01T00:00:00Z", "consumed_asset_events": []}
+    absent = {name: None for name, field in DagRun.model_fields.items() if field.is_required()}
+    return DagRun(**absent | usual | fields)
+
+
 @dataclass
 class Run:
     run: object
