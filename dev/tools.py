@@ -109,6 +109,15 @@ def ensure_extension(programs: Path, name: str) -> None:
         sys.exit(f"The extension {name} is needed. On Debian: postgresql-{major}-{name}")
 
 
+def pgbouncer() -> str:
+    def installed() -> str | None:
+        return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+    if not (program := installed() or (apt("pgbouncer") and installed())):
+        sys.exit("pgbouncer is needed on PATH. On Debian: sudo apt-get install pgbouncer")
+    return program
+
+
 def ensure_chromium() -> None:
     if not (shutil.which("chromium") or apt("chromium")):
         sys.exit("chromium is needed on PATH. On Debian: sudo apt-get install chromium")

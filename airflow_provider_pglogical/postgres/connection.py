@@ -49,6 +49,12 @@ _REFUSALS = re.compile(
 )
 _BAD_LOGIN = re.compile("authentication failed|token has expired")
 _NAMES = re.compile(r""""[^"]*"|'[^']*'""")  # of hosts, roles and files, which may say anything
+_POOLER_REFUSAL = "unsupported startup parameter"  # as PgBouncer words it
+_BACKEND = "SELECT pg_catalog.pg_backend_pid()"
+_DROP_TEMPORARY_SLOTS = """
+    SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+    WHERE temporary AND active_pid = pg_backend_pid()
+"""
 _TRANSIENT_STATES = ("08", "25006", "40", "53", "55006", "55P03", "57", "58")
 
 
@@ -76,21 +82,50 @@ class Database:
     @contextlib.contextmanager
     def connect(self, *, replication: bool = False, encoding: str = "UTF8") -> Iterator[Connection]:
         try:
-            connection = self._open(replication)
+            with contextlib.ExitStack() as stack:
+                connection = stack.enter_context(self._connected(replication))
+                # A proxy makes up the process ID that it reports at the login.
+                if scalar(connection, _BACKEND) != connection.info.backend_pid:
+                    self._require_own_backend(connection)
+                    stack.callback(_drop_temporary_slots, connection)
+                _pin(connection, encoding)
+                yield connection
+        except psycopg.Error as error:
+            raise explained(error, self.conn_id) from None
+
+    def _connected(self, replication: bool) -> contextlib.closing[Connection]:
+        try:
+            return contextlib.closing(self._open(replication))
         except psycopg.Error as error:
             said = " ".join(str(error).split())
+            if _POOLER_REFUSAL in said:
+                raise self._pooled(f"which refuses it: {said}") from None
             refused = _REFUSALS.search(_NAMES.sub("", said))
             raise (PglogicalError if refused else TransientError)(
                 f"Could not connect with connection {self.conn_id!r}: {said} Check its host, "
                 "port, database, login and password, and that the server is up."
             ) from None
-        try:
-            _pin(connection, encoding)
-            yield connection
-        except psycopg.Error as error:
-            raise explained(error, self.conn_id) from None
-        finally:
-            connection.close()
+
+    def _require_own_backend(self, connection: Connection) -> None:
+        """Refuse a pooler that lends one backend to several clients, before anything is set.
+
+        No pooler tells its mode, so two connections take turns. Whichever idle backend it picks,
+        one of them soon gets the other's, or a second one.
+        """
+        with self._connected(replication=False) as other:
+            turns = [connection, connection, other, other] * 4
+            seen = {(each is other, scalar(each, _BACKEND)) for each in turns}
+        if len(seen) != 2 or len({backend for _, backend in seen}) != 2:
+            raise self._pooled(
+                "in transaction or statement mode. Other clients would get the pipeline's "
+                "settings and locks"
+            )
+
+    def _pooled(self, how: str) -> PglogicalError:
+        return PglogicalError(
+            f"Connection {self.conn_id!r} leads to a connection pooler, such as PgBouncer, {how}. "
+            "Give it the host and port of PostgreSQL itself."
+        )
 
     def _open(self, replication: bool) -> Connection:
         def attempt() -> Connection:
@@ -125,6 +160,12 @@ def _pin(connection: Connection, encoding: str) -> None:
         connection.execute("SET client_connection_check_interval = '2s'")
     if encoding != "UTF8":
         connection.execute("SET client_encoding = %s", [encoding])
+
+
+def _drop_temporary_slots(connection: Connection) -> None:
+    """A pooler in session mode keeps the backend, and its DISCARD ALL leaves these alone."""
+    with contextlib.suppress(psycopg.Error):  # it closes a backend that is still busy
+        connection.execute(_DROP_TEMPORARY_SLOTS)
 
 
 def is_transient(error: psycopg.Error) -> bool:
