@@ -117,6 +117,13 @@ class SinkWriter(abc.ABC):
         or kill, the table has either the old rows and watermark, or the new.
         """
 
+    def follow_keys(self, commit: Commit, moves: Callable[[], DataFrame]) -> None:  # noqa: B027
+        """Called before a write whose changes hold updates, for a writer that keeps more of a row.
+
+        An edit does not tell a row that got another key from a new one. `moves` gives those rows,
+        as `spark.key_changes.moves` describes, at the cost of a Spark job.
+        """
+
     def small_write(self, commit: Commit) -> SmallWrite | None:
         """A quicker way than `write` for an edit that fits one task, if the writer has one."""
         return None
@@ -157,10 +164,10 @@ def lost_race(target: str) -> LostRaceError:
     return LostRaceError(f"{target} has had another commit. Retry.")
 
 
-def foreign_rows(table: str) -> PglogicalError:
+def foreign_rows(table: str, way_out: str = "Or drop that table.") -> PglogicalError:
     return PglogicalError(
         f"{table} holds rows that no pipeline wrote, and they would be lost. "
-        "Drop that table, or choose another name with Table(rename_to=...)."
+        f"Choose another name with Table(rename_to=...). {way_out}"
     )
 
 
