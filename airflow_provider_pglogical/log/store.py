@@ -18,6 +18,7 @@ from obstore.store import LocalStore, from_url
 
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError, TransientError
 from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.log import disk
 
 SCRATCH = "tmp"
 _CONFLICT_PAUSES = (0.1, 0.5, 2, 5)
@@ -173,8 +174,8 @@ def _scratch_path() -> str:
 def _write_durably(root: Path, path: str, data: bytes, *, replace: bool) -> None:
     """obstore does not fsync local files, and the slot must not outrun the disk."""
     target, draft = root / path, root / _scratch_path()
-    _make_folder(target.parent)
-    _make_folder(draft.parent)
+    disk.make_folder(target.parent)
+    disk.make_folder(draft.parent)
     try:
         with draft.open("wb") as file:
             file.write(data)
@@ -183,19 +184,4 @@ def _write_durably(root: Path, path: str, data: bytes, *, replace: bool) -> None
         (os.replace if replace else os.link)(draft, target)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(target.parent)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.exists():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    disk.flush(target.parent)

@@ -156,6 +156,15 @@ class SinkWriter(abc.ABC):
         It changes neither rows nor watermark, and is safe beside writes.
         """
 
+    def mend(self, target: str) -> None:  # noqa: B027
+        """Write again the faulty files of earlier releases. It is as safe as `compact`."""
+
+    def erase(self, watermark: Watermark) -> None:  # noqa: B027
+        """Delete every earlier version of a lake table that is at this watermark, with its files.
+
+        Raises `LostRaceError` if it is at another. Calling it again finishes what a kill left.
+        """
+
     def close(self) -> None:  # noqa: B027
         """Remove what was only needed while writing. An error here fails the whole job."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.log.disk import make_folder
 from airflow_provider_pglogical.waiting import wait_until
 
 
@@ -16,7 +17,7 @@ def locked(warehouse: str | None, target: str) -> Iterator[None]:
     if warehouse is None:
         yield
         return
-    Path(warehouse).mkdir(parents=True, exist_ok=True)
+    make_folder(Path(warehouse))
     with Path(warehouse, f".pglogical-{serialization.digest(target)}.lock").open("a") as file:
 
         def acquired() -> bool:
