@@ -1,7 +1,7 @@
 """Which tables a pipeline follows, and with which options."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 
 from airflow_provider_pglogical import spelling
@@ -128,22 +128,33 @@ class Selection:
     generated_columns: bool = False
     hash_conn_id: str | None = None
 
-    def entries(self, name: TableName) -> list[Table]:
-        """All that match a table, unless it is excluded."""
-        if any(pattern.matches(name) for pattern in self.excluded_patterns):
+    def entries(self, name: TableName, ancestors: Collection[str] = ()) -> list[Table]:
+        """All that match a selected table, or one of the tables that it inherits from."""
+        if self.options(name, ancestors) is None:
             return []
+        lineage = (name, *map(TableName.parse, ancestors))
+        return list({e.name: e for table in lineage for e in self._matching(table)}.values())
+
+    def options(self, name: TableName, ancestors: Collection[str] = ()) -> Table | None:
+        """A table's first entry that has no narrower one beside it. None if it is not selected.
+
+        Without an entry, it goes by the nearest of `ancestors` that is selected or excluded.
+        """
+        for table in (name, *map(TableName.parse, ancestors)):
+            if any(pattern.matches(table) for pattern in self.excluded_patterns):
+                return None
+            if entries := self._matching(table):
+                best = min(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
+                return best if table == name else replace(best, rename_to=None)
+        return None
+
+    def options_of(self, name: str, ancestors: Collection[str] = ()) -> Table:
+        """The options of a table that the log has, which may have left the selection since."""
+        return self.options(TableName.parse(name), ancestors) or Table(name)
+
+    def _matching(self, name: TableName) -> list[Table]:
         own = [self._by_name[name]] if name in self._by_name else []
         return own + [table for table in self._with_wildcards if table.pattern.matches(name)]
-
-    def options(self, name: TableName) -> Table | None:
-        """A table's first entry that has no narrower one beside it. None if it is not selected."""
-        entries = self.entries(name)
-        widest_last = sorted(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
-        return next(iter(widest_last), None)
-
-    def options_of(self, name: str) -> Table:
-        """The options of a table that the log has, which may have left the selection since."""
-        return self.options(TableName.parse(name)) or Table(name)
 
     @property
     def named(self) -> list[TableName]:

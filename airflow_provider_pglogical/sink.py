@@ -1,7 +1,7 @@
 """What the pipeline needs to know of a sink. The kinds of sink are in `sinks`."""
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, get_args
@@ -110,13 +110,15 @@ class Sink(metaclass=abc.ABCMeta):
         """Its own `tables`."""
         return Selection(as_tables(self.tables or ()))
 
-    def takes(self, name: str) -> bool:
+    def takes(self, name: str, ancestors: Collection[str] = ()) -> bool:
         """Whether it gets this table, if the pipeline copies that."""
-        return self.tables is None or bool(self.picked.entries(TableName.parse(name)))
+        return self.tables is None or bool(self.picked.options(TableName.parse(name), ancestors))
 
     def has_own_options(self, entry: Table) -> bool:
         """Whether this one of its entries is a `Table(...)`, and not only a name."""
-        return entry in (self.tables or ())
+        return any(
+            isinstance(each, Table) and each.name == entry.name for each in self.tables or ()
+        )
 
     def require_fit(self, selection: Selection) -> None:
         """Raise unless the pipeline has the tables that it picks, with options that it can obey."""

@@ -26,6 +26,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import (
     DELETE,
     INSERT,
+    NULL,
     UNCHANGED,
     UNIX_OFFSET,
     UPDATE,
@@ -114,12 +115,15 @@ class Decoder:
         rows = columnar.decode(batch["message"], len(part.attnums), part.dialect, lsns)
         old = dict(zip(part.attnums, rows.old, strict=True))
         new = {n: c.completed_by(old[n]) for n, c in zip(part.attnums, rows.new, strict=True)}
-        key_changed = self._key_changed(rows, old, new)
-        gone = (rows.operations == DELETE) | key_changed if self.layout.key else rows.has_old
-        written, fields = np.flatnonzero(rows.operations != DELETE), self.layout.source_fields
+        was_null, is_null = self._null_key(rows, old), self._null_key(rows, new)
+        key_changed = self._key_changed(rows, old, new) & ~(was_null | is_null)
+        ends = (rows.operations == DELETE) | key_changed | is_null if self.layout.key else True
+        gone = rows.has_old & ends & ~was_null
+        written = np.flatnonzero((rows.operations != DELETE) & ~is_null)
+        fields = self.layout.source_fields
         sent = _Sent(rows, lsns, part.dialect.encoding, self._binary_types(batch, part))
         if len(written):
-            new_key = ((rows.operations == INSERT) | key_changed)[written]
+            new_key = ((rows.operations == INSERT) | key_changed | was_null)[written]
             yield self._values(sent, new, written, fields) | {
                 records.ORDINAL: pa.array(ordinals[written]),
                 records.NEW_KEY: pa.array(new_key),
@@ -151,6 +155,14 @@ class Decoder:
             zip(part.attnums, relation.relation.attributes, strict=True) if relation else ()
         )
         return {n: a.type_oid for n, a in attributes if a.type_oid and a.type_oid in PRINTERS}
+
+    def _null_key(self, rows: Rows, tuples: dict[int, Cells]) -> arrays.Mask:
+        """To a table with stamps, a row is absent while its key is NULL. A mirror never reads such
+        changes, since they cost it a new base."""
+        nulls = np.zeros(len(rows.operations), np.bool_)
+        for attnum in self.layout.key if self.stamping else ():
+            nulls |= tuples[attnum].kinds == NULL
+        return nulls
 
     def _key_changed(self, rows: Rows, old: dict[int, Cells], new: dict[int, Cells]) -> arrays.Mask:
         """An old tuple does not imply a key change: a TOASTed key and FULL send one too."""

@@ -22,10 +22,11 @@ _ALIASES = {"decimal": "numeric", "int": "int4", "float": "float8", "char": "bpc
 
 def options_of(sink: Sink, selection: Selection, definition: Definition) -> Table:
     """One entry that names this table, and has all that the pipeline and the sink say of it."""
-    name = TableName.parse(definition.name)
-    shared, own = selection.options_of(definition.name), sink.picked.options(name)
+    name, ancestors = TableName.parse(definition.name), definition.ancestors
+    shared = selection.options_of(definition.name, ancestors)
+    own = sink.picked.options(name, ancestors)
     own = own if own and sink.has_own_options(own) else None
-    entries = [*selection.entries(name), *sink.picked.entries(name)]
+    entries = [*selection.entries(name, ancestors), *sink.picked.entries(name, ancestors)]
     lists = {
         option: list(dict.fromkeys(column for e in entries for column in getattr(e, option)))
         for option in COLUMN_OPTIONS
@@ -66,7 +67,7 @@ def layout_of(
         if column.name not in options.exclude_columns
     ]
     layout = mode.layout(sink, replace(definition, columns=tuple(seen)), options)
-    entries = sink.picked.entries(TableName.parse(definition.name))
+    entries = sink.picked.entries(TableName.parse(definition.name), definition.ancestors)
     withheld = [*options.hash_columns, *(name for e in entries for name in e.exclude_columns)]
     layout = replace(
         layout,
@@ -138,11 +139,11 @@ def _require_columns(
     sink: Sink, selection: Selection, definition: Definition, options: Table
 ) -> None:
     """A pattern's names are those of many tables, so any one of them may lack some."""
-    name = TableName.parse(definition.name)
+    name, ancestors = TableName.parse(definition.name), definition.ancestors
     names = [column.name for column in definition.mirrored]
     # The source's own checks see to the columns that the pipeline excludes.
-    shared = (replace(entry, exclude_columns=()) for entry in selection.entries(name))
-    for entry in (*shared, *sink.picked.entries(name)):
+    shared = (replace(entry, exclude_columns=()) for entry in selection.entries(name, ancestors))
+    for entry in (*shared, *sink.picked.entries(name, ancestors)):
         for option in () if entry.is_pattern else COLUMN_OPTIONS:
             for column in getattr(entry, option):
                 require(

@@ -26,6 +26,7 @@ def oldest_pin(log: Log, tables: Mapping[str, History], sinks: Sequence[Sink]) -
 def _pins(log: Log, tables: Mapping[str, History], sink: Sink) -> Iterator[Pin]:
     mode, marks = mode_of(sink), receipts.read(log, sink).watermarks
     for name, history in {**tables, **mode.departed_tables(log, sink)}.items():
-        position = mode.needed_from(history, marks.get(name)) if sink.takes(name) else None
+        taken = sink.takes(name, history.definition.ancestors)
+        position = mode.needed_from(history, marks.get(name)) if taken else None
         if position is not None and position < history.head.end:
             yield Pin(position, sink.name, name)

@@ -37,7 +37,7 @@ class Layouts(NamedTuple):
 def tables_of(log: Log, sink: Sink) -> dict[str, History]:
     """The tables that this sink may have work on."""
     tables = histories(log) | mode_of(sink).departed_tables(log, sink)
-    return {name: history for name, history in tables.items() if sink.takes(name)}
+    return {name: e for name, e in tables.items() if sink.takes(name, e.definition.ancestors)}
 
 
 def layouts(
@@ -45,7 +45,7 @@ def layouts(
 ) -> Layouts:
     """How these tables are to look in a sink. Those that cannot be followed are left out."""
     wanted, problems = {}, {}
-    for table in (each for each in definitions if not each.problem and sink.takes(each.name)):
+    for table in (e for e in definitions if not e.problem and sink.takes(e.name, e.ancestors)):
         if table.misfit:
             problems[table.name] = table.misfit
             continue
@@ -69,7 +69,7 @@ def ready(job: ApplyJob, tables: Mapping[str, History], hash_key: str | None = N
     selected = {
         name: history.definition
         for name, history in tables.items()
-        if job.selection.options(TableName.parse(name))
+        if job.selection.options(TableName.parse(name), history.definition.ancestors)
     }
     usable, problems = layouts(job.sink, job.selection, selected.values(), hash_key)
     chosen = selected.keys() if job.tables is None else selected.keys() & job.tables

@@ -24,6 +24,7 @@ class Column:
         True  # false if the server sends it, but it is excluded, or generated and unwanted
     )
     comment: str | None = None
+    missing_varies: bool = False  # each partition has its own `missing`, so none is given
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Definition:
     column_list: bool = False  # so a new column is not sent until it is listed
     comment: str | None = None
     append_only: bool = False  # only its inserts are followed, so it has no key here
+    # The OIDs of the tables that it inherits from, by their names, nearest first.
+    ancestors: dict[str, int] = field(default_factory=dict)
 
     @cached_property
     def by_attnum(self) -> dict[int, Column]:

@@ -97,6 +97,18 @@ def doubtful_types(versions: Sequence[Definition]) -> list[Column]:
     ]
 
 
+def doubtful_keys(versions: Sequence[Definition]) -> list[Column]:
+    """Columns of the key that were altered, and so may have allowed NULL in between."""
+    newest = versions[-1]
+    return [
+        column
+        for column in map(newest.by_attnum.__getitem__, newest.key)
+        if any(
+            each.by_attnum.get(column.attnum, column).version != column.version for each in versions
+        )
+    ]
+
+
 def _obstacles(old: Definition, new: Definition) -> Iterator[str]:
     if old.problem or new.problem:
         yield "it could not be followed for a time"
@@ -144,6 +156,8 @@ def _column_obstacles(old: Definition, new: Definition, rewritten: bool) -> Iter
         if column.attnum > old.last_attnum:
             if column.type_versions and column.missing is not None:
                 yield f"column {column.name!r} was added with a default of a user-defined type"
+            if column.missing_varies:
+                yield f"column {column.name!r} was added with another default in each partition"
         elif was is None or not was.mirrored:
             yield f"column {column.name!r} was left out before"
         elif was.base_oid != column.base_oid and {was.base_oid, column.base_oid} != _SAME_TEXT:

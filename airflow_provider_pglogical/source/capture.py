@@ -49,12 +49,17 @@ logger = logging.getLogger(__name__)
 DEFAULT_BOUNDS = {"sql": (5_000_000, 1 << 30), "stream": (20_000_000, 16 << 30)}
 _CATALOG_READS = 3
 _MOST_CHANGES = 2**31 - 1  # that a peek can be asked for
-_PARTITIONS = "SELECT count(*) FROM pg_class WHERE oid = ANY(%s::oid[]) AND relispartition"
+# While its detachment is pending, a partition counts as the root of its own tree.
+_IS_ATTACHED = """
+    relispartition
+    AND NOT (SELECT relispartition FROM pg_class WHERE oid = pg_partition_root(c.oid))
+"""
+_PARTITIONS = f"SELECT count(*) FROM pg_class c WHERE oid = ANY(%s::oid[]) AND {_IS_ATTACHED}"
 # Relations that cannot have left a table within the slot's backlog, as detaching updates pg_class.
-_NEVER_DETACHED = """
+_NEVER_DETACHED = f"""
     SELECT c.oid FROM pg_class c, pg_replication_slots s
     WHERE c.oid = ANY(%s::oid[]) AND slot_name = %s
-      AND (relispartition OR age(c.xmin) > age(catalog_xmin))
+      AND ({_IS_ATTACHED} OR age(c.xmin) > age(catalog_xmin))
 """
 
 
@@ -366,4 +371,9 @@ class Capture:
 
     def _dropped(self, present: Iterable[str]) -> list[str]:
         gone = {*self._head.tables, *self._head.dropped} - set(present)
-        return sorted(n for n in gone if self._pipeline.selection.options(TableName.parse(n)))
+        return sorted(filter(self._is_selected, gone))
+
+    def _is_selected(self, name: str) -> bool:
+        entry = self._head.entry(name)
+        ancestors = entry.definition.ancestors if entry else ()
+        return self._pipeline.selection.options(TableName.parse(name), ancestors) is not None

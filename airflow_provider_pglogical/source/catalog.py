@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from psycopg.rows import args_row
+from psycopg.rows import args_row, tuple_row
 
 from airflow_provider_pglogical.names import TableName, TablePattern
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
@@ -39,6 +39,13 @@ class Class(NamedTuple):
         return TableName(self.schema, self.table)
 
 
+class Relative(NamedTuple):
+    """A table that inherits or is inherited from, which is not the same as partitioning."""
+
+    oid: int
+    name: TableName
+
+
 class CatalogColumn(NamedTuple):
     """A column of a table or of a partition, as `pg_attribute` has it."""
 
@@ -49,7 +56,7 @@ class CatalogColumn(NamedTuple):
     typmod: int
     type_sql: str
     generated: str
-    not_null: bool
+    not_null: bool  # in its old rows too, unlike under NOT NULL NOT VALID
     version: str
     missing: str | None
     original: bool  # unchanged since CREATE TABLE; attaching a partition changes every column
@@ -89,6 +96,8 @@ _CLASSES = """
         SELECT root, inhrelid, inhparent, attachment || ' ' || i.xmin
         FROM tree JOIN pg_inherits i ON inhparent = tree.oid
         JOIN pg_class c ON c.oid = inhrelid AND relispartition
+        -- After an interrupted DETACH CONCURRENTLY (14+), queries no longer see that partition.
+        WHERE (to_jsonb(i) -> 'inhdetachpending')::bool IS NOT TRUE
     )
     SELECT tree.*, nspname, relname, relnamespace, relkind, relpersistence = 'p',
            relreplident, relfilenode, reltoastrelid, relnatts, t.xmin::text, c.xmin::text,
@@ -104,11 +113,14 @@ _CLASSES = """
     JOIN pg_type t ON t.oid = reltype
     ORDER BY c.oid
 """
-_CHILDREN = """
-    SELECT inhparent, nspname, relname
-    FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE inhparent = ANY(%s::oid[]) AND NOT relispartition ORDER BY nspname, relname
+_PARENTS = """
+    SELECT c.oid, cn.nspname, c.relname, p.oid, pn.nspname, p.relname
+    FROM pg_inherits
+    JOIN pg_class c ON c.oid = inhrelid JOIN pg_namespace cn ON cn.oid = c.relnamespace
+    JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace pn ON pn.oid = p.relnamespace
+    WHERE NOT c.relispartition AND c.relpersistence <> 't' ORDER BY inhseqno
 """
+_CHUNKS_SCHEMA = "_timescaledb_internal"
 _LISTS_HYPERTABLES = """
     SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -116,8 +128,10 @@ _LISTS_HYPERTABLES = """
 """
 _ATTRIBUTES = """
     SELECT a.attrelid, a.attnum, a.attname, a.atttypid, a.atttypmod,
-           format_type(a.atttypid, a.atttypmod), a.attgenerated, a.attnotnull, a.xmin::text,
-           array_to_string(a.attmissingval, ''),
+           format_type(a.atttypid, a.atttypmod), a.attgenerated,
+           a.attnotnull AND (a.attrelid, ARRAY[a.attnum]) NOT IN (
+               SELECT conrelid, conkey FROM pg_constraint WHERE contype = 'n' AND NOT convalidated),
+           a.xmin::text, array_to_string(a.attmissingval, ''),
            -- A statement that is under way or was rolled back leaves its own number in cmin.
            a.xmin = ctid.xmin AND a.cmin = ctid.cmin AND a.xmax = 0 AND ctid.xmax = 0
     FROM pg_attribute a JOIN pg_attribute ctid ON ctid.attrelid = a.attrelid AND ctid.attnum = -1
@@ -162,9 +176,12 @@ def find_tables(
     """The selected tables' OIDs, and why each of the other listed names is not among them."""
     schemas = all_schemas(connection)
     relations = find_relations(connection, selection.patterns, schemas)
-    tables = {
-        str(n): r.oid for n, r in sorted(relations.items()) if r.is_table and selection.options(n)
-    }
+    found = {name: r.oid for name, r in relations.items() if r.is_table and selection.options(name)}
+    for child, ancestors in inheritance(connection).items():
+        names = [str(each.name) for each in ancestors]
+        if child.name.schema != _CHUNKS_SCHEMA and selection.options(child.name, names):
+            found[child.name] = child.oid
+    tables = {str(name): oid for name, oid in sorted(found.items())}
     refused = {
         str(name): "It is a view, a foreign table or a partition. List a table, or the root."
         if name in relations
@@ -176,6 +193,20 @@ def find_tables(
         if pattern.wildcards and pattern.one_schema and pattern.schema not in schemas:
             refused[str(pattern)] = "There is no such schema. Check its spelling and quoting."
     return tables, refused
+
+
+def inheritance(connection: Connection) -> dict[Relative, list[Relative]]:
+    """Each table of the database that inherits from others, with its ancestors, nearest first."""
+    parents = defaultdict(list)
+    for row in connection.cursor(row_factory=tuple_row).execute(_PARENTS):
+        child, parent = (Relative(oid, TableName(*name)) for oid, *name in (row[:3], row[3:]))
+        parents[child].append(parent)
+
+    def above(tables: list[Relative]) -> list[Relative]:
+        nearest = list(dict.fromkeys(each for table in tables for each in parents.get(table, ())))
+        return list(dict.fromkeys(nearest + above(nearest))) if nearest else []
+
+    return {child: above([child]) for child in parents}
 
 
 def all_schemas(connection: Connection) -> set[str]:
@@ -201,18 +232,20 @@ class Catalog:
             connection, CatalogColumn, _ATTRIBUTES, members
         )
         self.indexes: dict[int, list[Index]] = _grouped(connection, Index, _INDEXES, members)
-        self.children: dict[int, list[TableName]] = defaultdict(list)  # by plain inheritance
-        for parent, schema, table in connection.execute(_CHILDREN, [members]):
-            self.children[parent].append(TableName(schema, table))
+        self._inheritance = inheritance(connection)
         codec = _codec(connection)
         self.comments: dict[tuple[int, int], str] = {  # by root and attnum, which is 0 for itself
             (oid, attnum): text.decode(codec, "replace")
             for oid, attnum, text in connection.execute(_COMMENTS, [list(self.trees)])
         }
-        self._hypertables: set[TableName] = set()
+        self._hypertables = {
+            ancestors[0].name
+            for child, ancestors in self._inheritance.items()
+            if child.name.schema == _CHUNKS_SCHEMA
+        }
         if scalar(connection, _LISTS_HYPERTABLES):
             query = "SELECT schema_name, table_name FROM _timescaledb_catalog.hypertable"
-            self._hypertables = {TableName(*row) for row in connection.execute(query)}
+            self._hypertables |= {TableName(*row) for row in connection.execute(query)}
         self._types: dict[int, Any] = {}
         wanted = {a.type_oid for attributes in self.attributes.values() for a in attributes}
         while wanted:
@@ -221,8 +254,12 @@ class Catalog:
             wanted = {part for row in rows for part in row.parts} - self._types.keys()
 
     def is_hypertable(self, table: Class) -> bool:
-        schemas = {child.schema for child in self.children[table.oid]}
-        return table.name in self._hypertables or "_timescaledb_internal" in schemas
+        return table.name in self._hypertables
+
+    def inherits_from(self, table: Class) -> dict[str, int]:
+        """For `Definition.ancestors`."""
+        ancestors = self._inheritance.get(Relative(table.oid, table.name), ())
+        return {str(each.name): each.oid for each in ancestors}
 
     def ancestry(self, leaf: Class) -> list[Class]:
         """From a leaf up to its root."""

@@ -81,11 +81,13 @@ def read(
     wanted, warnings = [], []
     for name, oid in roots.items():
         root, before = catalog.classes[oid], by_oid.get(oid)
-        options = selection.options_of(name)
+        ancestors = catalog.inherits_from(root)
+        options = selection.options_of(name, ancestors)
         leaves = {
             c: cover(catalog.ancestry(c), options) for c in catalog.trees[oid] if c.kind != "p"
         }
-        excluded = Exclusions(selection.entries(root.name), catalog.attributes[oid], before)
+        entries = selection.entries(root.name, ancestors)
+        excluded = Exclusions(entries, catalog.attributes[oid], before)
         table = _Table(
             catalog,
             root,
@@ -99,13 +101,6 @@ def read(
         )
         wanted.append(table.wanted())
         warnings += [f"{name}: {text}" for text in (*excluded.warnings(), *table.warnings())]
-        outside = [str(child) for child in catalog.children[oid] if str(child) not in roots]
-        if outside and not catalog.is_hypertable(root):
-            warnings.append(
-                f"{name}: Only its own rows are copied, and not those of the {len(outside)} "
-                f"table(s) that inherit from it and are not selected, such as {outside[0]}. "
-                "Add them to `tables` to have them copied too."
-            )
     return Tables(
         wanted,
         refused,
@@ -157,8 +152,9 @@ class _Table:
             column_list=coverage.columns is not None,
             comment=self.catalog.comments.get((self.root.oid, 0)),
             append_only=append_only,
+            ancestors=self.catalog.inherits_from(self.root),
         )
-        definition = replace(definition, problem=next(self._problems(definition), None))
+        definition = replace(definition, problem=self._first_problem(definition))
         identities = {str(leaf.name): self._identity(leaf) for leaf in self.leaves}
         wanted = Wanted(definition, None, self.options.where, identities)
         if (full and not append_only) or self.root.kind == "p" or not self.excluded.attnums:
@@ -213,6 +209,7 @@ class _Table:
         info = self.catalog.type_info(attribute.type_oid, attribute.typmod)
         with_generated = self.copies_generated and self.major >= generated_columns.SINCE
         mirrored = (with_generated or not attribute.generated) and attribute not in self.excluded
+        missing, varies = self._missing(attribute) if mirrored else (None, False)
         return Column(
             attribute.attnum,
             attribute.name,
@@ -224,24 +221,33 @@ class _Table:
             attribute.version,
             info.versions,
             info.labels,
-            self._missing(attribute) if mirrored else None,
+            missing,
             mirrored,
             self.catalog.comments.get((self.root.oid, attribute.attnum)),
+            varies,
         )
 
-    def _missing(self, attribute: CatalogColumn) -> str | None:
-        """Partitions come and go with values of their own, but that of the table's rows stays."""
-        leaves = list(self.leaves)
+    def _missing(self, attribute: CatalogColumn) -> tuple[str | None, bool]:
+        """A column's value in rows that are older than it, and whether the partitions disagree.
+
+        Partitions come and go with values of their own, but that of the table's rows stays.
+        """
+        leaves, known = list(self.leaves), self._known_leaves
         if self.before and self.root.kind == "p":
             was = self.before.by_attnum.get(attribute.attnum)
             if was and was.mirrored and was.type_oid == attribute.type_oid:
-                return was.missing
-            known = self._known_leaves
+                return was.missing, was.missing_varies
             leaves = [e for e in leaves if (e.oid, e.attachment) in known or self._born_attached(e)]
-        values = (
-            a.missing for e in leaves for a in self._attributes(e) if a.name == attribute.name
-        )
-        return next((text for text in values if text is not None), None)
+        # A leaf that is new, or was rewritten, may have no row that is older than the column.
+        old_files = {(each.oid, each.filenode) for each in known.values()}
+        values = {
+            a.missing
+            for leaf in leaves
+            for a in self._attributes(leaf)
+            if a.name == attribute.name
+            and (a.missing is not None or (leaf.oid, leaf.filenode) in old_files)
+        }
+        return (None, True) if len(values) > 1 else (next(iter(values), None), False)
 
     @cached_property
     def _known_leaves(self) -> dict[tuple[int, str], Leaf]:
@@ -304,6 +310,15 @@ class _Table:
                 return index
         return None
 
+    def _first_problem(self, definition: Definition) -> str | None:
+        problem = next(self._problems(definition), None)
+        if problem and not self.options.pattern.matches(self.root.name):
+            return (
+                f"It is selected because it inherits from {next(iter(definition.ancestors))}, and "
+                f"exclude_tables would leave it out. {problem}"
+            )
+        return problem
+
     def _problems(self, definition: Definition) -> Iterator[str]:
         if self.catalog.is_hypertable(self.root):
             yield (
@@ -352,7 +367,8 @@ class _Table:
         if edited and not definition.key and leaf.identity != "f":
             yield (
                 f"The replica identity of {leaf.name} holds no key of the whole table that is free "
-                f"of generated and excluded columns. Add such a primary key, or run: {make_full}"
+                "of generated and excluded columns, and of NULL. Add such a primary key, or run: "
+                f"{make_full}"
             )
 
 

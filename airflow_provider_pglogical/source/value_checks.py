@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.protocol import columnar
 from airflow_provider_pglogical.protocol.dialect import Dialect
-from airflow_provider_pglogical.protocol.messages import INSERT, UNCHANGED, Relation
+from airflow_provider_pglogical.protocol.messages import INSERT, NULL, UNCHANGED, Relation
 from airflow_provider_pglogical.schema import evolution
 from airflow_provider_pglogical.schema.definition import Definition
 
@@ -20,14 +20,19 @@ def fault(
 ) -> str | None:
     """Why these rows cannot be trusted, if they cannot."""
     doubtful = evolution.doubtful_types(versions) if len(versions) > 1 else []
-    if not (doubtful or versions[-1].filtered):
+    keys = evolution.doubtful_keys(versions)
+    if not (doubtful or keys or versions[-1].filtered):
         return None
     width, lsns = len(relation.attributes), changes["commit_lsn"].to_numpy()
     rows = columnar.decode(changes["message"], width, dialect, lsns)
     # An update that enters a row filter arrives as an insert, still without unchanged values.
     if any(((cells.kinds == UNCHANGED) & (rows.operations == INSERT)).any() for cells in rows.new):
         return "a row entered its row filter without its large values"
-    cells = dict(zip(evolution.locate(relation, oid, versions) or (), rows.new, strict=False))
+    attnums = evolution.locate(relation, oid, versions) or ()
+    cells, old = (dict(zip(attnums, each, strict=False)) for each in (rows.new, rows.old))
+    for column in (column for column in keys if column.attnum in cells):
+        if any((each[column.attnum].kinds == NULL).any() for each in (cells, old)):
+            return f"its key column {column.name!r} held NULL for a time"
     for column in (column for column in doubtful if column.attnum in cells):
         sent = set(rows.values(cells[column.attnum]).drop_null().unique().to_pylist())
         known = {

@@ -59,8 +59,8 @@ def _due(runtime: Runtime, sink: Sink) -> tuple[str, ...]:
             or not clock.within_a_day(last.at)
         )
 
-    healthy = receipt.watermarks.keys() & log.head().tables.keys() - receipt.errors.keys()
-    return tuple(sorted(name for name in healthy if sink.takes(name) and due(name)))
+    taken = {name for name, e in log.head().definitions.items() if sink.takes(name, e.ancestors)}
+    return tuple(sorted(filter(due, receipt.watermarks.keys() & taken - receipt.errors.keys())))
 
 
 def _compact(runtime: Runtime, job: CompactJob, report: Maintained) -> None:

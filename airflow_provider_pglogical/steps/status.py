@@ -100,7 +100,7 @@ def status(runtime: Runtime) -> Status:
     tables: list[TableStatus] = []
     for sink in pipeline.sinks:
         receipt = receipts.read(log, sink)
-        taken = (history for name, history in followed.items() if sink.takes(name))
+        taken = (e for name, e in followed.items() if sink.takes(name, e.definition.ancestors))
         standing = [(_table(sink, history, receipt), history) for history in taken]
         tables += side_by_side(lambda pair: _dated(*pair, now), standing, _READS_AT_ONCE)
         for name in filter(sink.takes, head.dropped):

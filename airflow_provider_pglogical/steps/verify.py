@@ -32,8 +32,10 @@ def verify(
             "There is no mirror to compare: a changelog has no equal in the source."
         )
     capture(runtime)
-    names = runtime.followed(tables) or tuple(runtime.log.head().tables)
-    names = tuple(name for name in names if any(sink.takes(name) for sink in sinks))
+    followed = runtime.log.head().definitions
+    takes = {s.name: {n for n, e in followed.items() if s.takes(n, e.ancestors)} for s in sinks}
+    names = runtime.followed(tables) or tuple(followed)
+    names = tuple(name for name in names if any(name in each for each in takes.values()))
     require(
         names or not tables,
         f"No sink that is compared takes {', '.join(tables)}. Name another table, or another sink.",
@@ -48,7 +50,7 @@ def verify(
     try:
         capture(runtime)
         for sink in sinks:
-            if own := tuple(each for each in snapshots if sink.takes(each.definition.name)):
+            if own := tuple(each for each in snapshots if each.definition.name in takes[sink.name]):
                 job = apply.describe(runtime, sink, Request(end=own[0].position.lsn))
                 reports[sink.name] = runtime.run(VerifyJob(job, own), VerifyReport, sink)
     finally:
@@ -65,7 +67,7 @@ def verify(
                     each.position.lsn,
                 )
     for sink in sinks:
-        unread = {name: failure for name, failure in failures.items() if sink.takes(name)}
+        unread = {name: failure for name, failure in failures.items() if name in takes[sink.name]}
         report = reports[sink.name]
         reports[sink.name] = replace(report, failures=unread | report.failures)
     return reports

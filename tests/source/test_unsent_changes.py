@@ -73,28 +73,21 @@ def test_turning_the_origin_filter_off_takes_new_bases(make_rig, plugin):
     assert new_bases(rig, {}) == {"t": 1}
 
 
-def test_hypertables_are_refused_and_other_parents_are_warned_of(rig, caplog):
+def test_hypertables_are_refused(rig):
     """The catalog entries are those that TimescaleDB makes. The extension itself is not run."""
     rig.sql("""
-        CREATE SCHEMA _timescaledb_internal; CREATE SCHEMA _timescaledb_catalog; CREATE SCHEMA other;
+        CREATE SCHEMA _timescaledb_internal; CREATE SCHEMA _timescaledb_catalog;
         CREATE TABLE metrics (id int PRIMARY KEY); CREATE TABLE empty (id int PRIMARY KEY);
         CREATE TABLE _timescaledb_internal._hyper_1_1_chunk () INHERITS (metrics);
         CREATE TABLE _timescaledb_catalog.hypertable AS SELECT 'public'::name schema_name, 'empty'::name table_name;
-        CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE other.child (PRIMARY KEY (id)) INHERITS (parent);
+        CREATE TABLE t (id int PRIMARY KEY);
     """)
     with pytest.raises(
         PglogicalError, match=r"(?s)empty: It is a TimescaleDB.*metrics: It is a Ti"
     ):
         setup.create(rig.runtime)
     rig.configure(exclude_tables=["metrics", "empty"])
-    for step in (check, setup.create):
-        caplog.clear()
-        step(rig.runtime)
-        assert "public.parent: Only its own rows are copied" in caplog.text
-        assert "such as other.child" in caplog.text
-    caplog.clear()
-    rig.configure(tables=["public.*", "other.child"])
-    assert (check(rig.runtime), caplog.text) == ([], "")
+    assert check(rig.runtime) == []
 
 
 @pytest.mark.slow
