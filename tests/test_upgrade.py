@@ -145,7 +145,7 @@ def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
 
 
 @pytest.mark.timeout(1200)
-def test_a_repair_converts_the_values_that_were_rescued(make_rig, release):
+def test_the_values_that_were_rescued_are_converted(make_rig, release):
     types = {"plain": "timestamp", "whole": "bigint"}
     rig = make_rig(tables=[Table("t", column_types=types)])
     lake = IcebergSink(warehouse=f"file://{rig.folder}/lake")
@@ -163,8 +163,6 @@ def test_a_repair_converts_the_values_that_were_rescued(make_rig, release):
 
     converted = (datetime(2026, 1, 2, 3, 4, tzinfo=UTC), 50, 0)
     rig.sync(insert.format(2))
-    assert values() == [(None, None, 2), converted]
-    rig.apply(repair=True)
     assert values() == [converted, converted]
 
 

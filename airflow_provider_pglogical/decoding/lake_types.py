@@ -1,6 +1,7 @@
 """PostgreSQL's text to a lake's types. Snapshots and the stream both pass through here.
 
-A value that its type cannot hold exactly becomes null, and its text is returned beside it.
+A value that its type cannot hold exactly is rescued: the nearest one takes its place, and its text
+is returned beside that.
 """
 
 import binascii
@@ -15,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_pglogical.decoding import nearest
 from airflow_provider_pglogical.protocol import arrays, binary, oids
 from airflow_provider_pglogical.protocol.arrays import Octets
 from airflow_provider_pglogical.protocol.messages import BINARY
@@ -40,9 +42,10 @@ _TIMES = {
     oids.TIMESTAMPTZ: _ARROW_TYPES["timestamp"],
 }
 # Possessive, or the engine would keep a place to go back to for each character.
-_ELEMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"|([^,]+)', re.DOTALL)
-_NUMBER = re.compile(rb"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_ELEMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"|([^,{}]+)', re.DOTALL)
 _ESCAPE = re.compile(rb"\\(.)", re.DOTALL)
+_ARRAY = re.compile(rb"(?:[\[\]:\d-]+=)?\{(.*)\}", re.DOTALL)
+_TEXTS = pa.list_(pa.large_binary())
 
 
 class Converted(NamedTuple):
@@ -85,10 +88,27 @@ def untyped(text: pa.LargeBinaryArray) -> Converted:
 def typed(
     text: pa.LargeBinaryArray, kind: str, column: Column, *, rounded: bool = False
 ) -> Converted:
-    values = _leniently(_parser(arrow_type(kind), column.base_oid, rounded), text)
+    """With `rounded`, a decimal that has only too many places does not count as rescued."""
+    values, unfit = _nearest(text, arrow_type(kind), column.base_oid, rounded)
+    return Converted(values, None if unfit is None else readable(pc.if_else(unfit, text, None)))
+
+
+def _nearest(
+    text: pa.LargeBinaryArray, kind: pa.DataType, source_oid: int, rounded: bool
+) -> tuple[pa.Array, pa.BooleanArray | None]:
+    """The values, and which of them are not exact, if any."""
+    values = _leniently(_parser(kind, source_oid, rounded), text)
     if values.null_count == text.null_count:
-        return Converted(values)
-    return Converted(values, readable(pc.if_else(values.is_null(), text, None)))
+        return values, None
+    unfit = pc.and_(values.is_null(), text.is_valid())
+    distinct = pc.if_else(unfit, text, None).dictionary_encode()
+    if pa.types.is_list(kind):
+        lists = pa.array(map(_unnested, distinct.dictionary.to_pylist()), _TEXTS)
+        elements, _ = _nearest(lists.flatten(), kind.value_type, source_oid, rounded)
+        near = pa.ListArray.from_arrays(lists.offsets, elements, mask=lists.is_null())
+    else:
+        near = nearest.values(distinct.dictionary, kind)
+    return pc.coalesce(values, near.take(distinct.indices)), unfit
 
 
 def readable(text: pa.LargeBinaryArray) -> pa.StringArray:
@@ -167,13 +187,19 @@ def _decimals(kind: pa.Decimal128Type, text: pa.LargeBinaryArray) -> pa.Array:
     if digits > 76 or ((data[bounds[0] : bounds[-1]] | 0x20) == ord("e")).any():
         return _singly(kind, text, rounded=False)
     wide = kind if digits <= 38 else pa.decimal256(76, kind.scale)
-    return text.view(pa.large_string()).cast(wide).cast(kind)
+    try:
+        return text.view(pa.large_string()).cast(wide).cast(kind)
+    except pa.ArrowInvalid:  # too common for `_leniently`: each quotient may have too many places
+        room = kind.precision - kind.scale
+        before = rf"\d{{1,{room}}}" if room else "0"
+        fits = pc.match_substring_regex(text, rf"^-?{before}(\.\d{{0,{kind.scale}}})?$")
+        plain = pc.if_else(fits, text, None).view(pa.large_string()).cast(kind)
+        return pc.coalesce(plain, _singly(kind, pc.if_else(fits, None, text), rounded=False))
 
 
 def _rounded_decimals(kind: pa.Decimal128Type, text: pa.LargeBinaryArray) -> pa.Array:
-    with contextlib.suppress(ValueError):
-        if (exact := _decimals(kind, text)).null_count == text.null_count:
-            return exact
+    if (exact := _decimals(kind, text)).null_count == text.null_count:
+        return exact
     return _singly(kind, text, rounded=True)
 
 
@@ -184,7 +210,7 @@ def _singly(kind: pa.Decimal128Type, text: pa.LargeBinaryArray, *, rounded: bool
     unit = decimal.Decimal(f"1e-{kind.scale}")
 
     def parse(value: bytes | None) -> decimal.Decimal | None:
-        if value and _NUMBER.fullmatch(value):
+        if value and nearest.NUMBER.fullmatch(value):
             with contextlib.suppress(decimal.DecimalException):
                 return decimal.Decimal(value.decode()).quantize(unit, context=context)
         return None
@@ -203,7 +229,7 @@ def _lists(parse: _Parser, text: pa.LargeBinaryArray) -> pa.Array:
     plain = pc.and_not(pc.starts_with(text, "{"), pc.starts_with(text, "{{"))
     inner = pc.binary_slice(pc.if_else(plain, text, None), 1, -1)
     if pc.any(pc.match_substring(inner, '"')).as_py():
-        lists = pa.array(map(_elements, inner.to_pylist()), pa.list_(pa.large_binary()))
+        lists = pa.array(map(_elements, inner.to_pylist()), _TEXTS)
         elements = lists.flatten()
     else:
         lists = pc.split_pattern(pc.if_else(pc.equal(inner, b""), None, inner), ",")
@@ -222,3 +248,9 @@ def _elements(inner: bytes | None) -> list[bytes | None]:
         None if bare == b"NULL" else bare or _ESCAPE.sub(rb"\1", quoted)
         for quoted, bare in _ELEMENT.findall(inner or b"")
     ]
+
+
+def _unnested(text: bytes) -> list[bytes | None] | None:
+    """The elements of an array of any bounds and dimensions, in the order of `unnest`."""
+    array = _ARRAY.fullmatch(text)
+    return _elements(array[1]) if array else None

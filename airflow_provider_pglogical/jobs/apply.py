@@ -8,7 +8,7 @@ from dataclasses import replace
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
-from airflow_provider_pglogical.jobs import session, small_tables, tracking
+from airflow_provider_pglogical.jobs import converting, session, small_tables, tracking
 from airflow_provider_pglogical.jobs.audit import Audit
 from airflow_provider_pglogical.jobs.decoders import decoder_of
 from airflow_provider_pglogical.jobs.each_table import each_table
@@ -184,6 +184,9 @@ class Apply:
         if plan.action is Action.RESHAPE:
             tracking.reshape(self._writer, plan, commit, decoder)
             return ChangeStatistics()
+        if plan.action is Action.CONVERT:
+            converting.convert(self._writer, plan, commit, decoder.definition)
+            return ChangeStatistics()
         edit = build_edit(self._spark, plan, commit.options, decoder)
         self._writer.write(commit.of(edit))
         return edit.statistics
@@ -208,7 +211,7 @@ class Apply:
         """Add what a commit did to the job's report, and return that."""
         name = plan.history.name
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
-        if plan.action not in (Action.MERGE, Action.RESHAPE) or same_layout:
+        if plan.action not in (Action.MERGE, Action.RESHAPE, Action.CONVERT) or same_layout:
             self._repaired.add(name)
         if name in self._repaired or plan.stored_layout:
             self._diverged.pop(name, None)

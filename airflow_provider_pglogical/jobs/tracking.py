@@ -32,13 +32,13 @@ def reshape(writer: SinkWriter, plan: Plan, commit: Commit, decoder: Decoder) ->
         writer.write(commit.of(Edit(RecordSchema(new))))
         return
     with writer.reading(new.target) as (mark, rows):
-        _require_unchanged(mark, commit)
+        require_unchanged(mark, commit)
         rows = stored.reshaped(stored.as_records(rows, old), old, new, decoder)
         columns = decoder.definition.by_attnum
         added = [columns[f.attnum] for f in new.source_fields if f.attnum not in old.attnums]
         filled = any(column.missing is not None for column in added)
         if stamps.SYNCED_AT in new.attnums and (reshaping.converted(new, old) or filled):
-            rows = rows.withColumn(value(stamps.SYNCED_AT), _synced_at(commit))
+            rows = rows.withColumn(value(stamps.SYNCED_AT), synced_at(commit))
         writer.write(commit.of(Edit(stored.schema_of(new), rows, replace=True)))
 
 
@@ -65,7 +65,7 @@ def track(
     whole = bool(plan.endings or plan.stored_layout)
     first_keys = None if whole else seen.first_keys
     with writer.reading(layout.target, first_keys) as (mark, rows):
-        _require_unchanged(mark, commit)
+        require_unchanged(mark, commit)
         before = stored.as_records(rows, layout)
         needless = seen.counted.appends and bool(layout.key) and not (whole or plan.doubtful)
         narrowed = first_keys is not None and len(layout.source_key) == 1
@@ -82,7 +82,7 @@ def track(
 def _folded(frame: DataFrame, events: Events, commit: Commit) -> DataFrame:
     fold, layout = Fold(events.schema, events.in_order), commit.layout
     if stamps.VALID_TO not in layout.attnums:
-        return fold.last_states(frame, _synced_at(commit))
+        return fold.last_states(frame, synced_at(commit))
     columns = {c.attnum: c.name for c in events.plan.history.definition.mirrored}
     own = [field.attnum for field in layout.source_fields]
     untracked = [n for n in own if columns.get(n) in commit.options.untracked_columns]
@@ -134,12 +134,12 @@ def _whole_table(edit: Edit, before: DataFrame) -> Edit:
     return Edit(schema, rows if edit.add is None else rows.unionByName(edit.add), replace=True)
 
 
-def _synced_at(commit: Commit) -> Column:
+def synced_at(commit: Commit) -> Column:
     assert commit.watermark.latest
     time = F.timestamp_micros(F.lit(stamping.microseconds(commit.watermark.latest)))
     return time if commit.layout.typed else F.concat(time.cast("string"), F.lit("+00"))
 
 
-def _require_unchanged(mark: Watermark, commit: Commit) -> None:
+def require_unchanged(mark: Watermark, commit: Commit) -> None:
     if mark != commit.previous:
         raise lost_race(commit.layout.target)

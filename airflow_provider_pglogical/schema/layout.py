@@ -34,10 +34,10 @@ class Field:
     attnum: int
     name: str
     type: str  # Spark's spelling in a lake, PostgreSQL's in PostgreSQL
-    # The type is known to be as wide as the source's, so no value was rescued for its size.
+    # The type is the default one. If it can widen, it has rescued no value for its size.
     natural: bool = dataclasses.field(default=False, compare=False)
     hashed: bool = False
-    rounded: bool = False  # a decimal with too many places is rounded, and not rescued
+    rounded: bool = False  # a decimal with too many places is rounded without being rescued
     # The source's type, where the field may outlive the column that tells it.
     base_oid: int = dataclasses.field(default=oids.TEXT, compare=False)
 
@@ -60,6 +60,8 @@ class Layout:
     # The attnum of each name that the sink hashes or excludes; 0 if the table lacks it.
     withheld: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
     comments: dict[str, str] = dataclasses.field(default_factory=dict)  # the table's is under ""
+    # Whether a rescued value has the nearest one in its column. Formats 1 and 2 left NULL there.
+    nearest: bool = False
 
     def __post_init__(self) -> None:
         mode = self.mode or ("changelog" if self.changelog else "mirror")
@@ -128,15 +130,22 @@ def wider(old: str, new: str) -> bool:
 
 
 def lake_type(column: Column) -> str:
-    """The natural type. Whatever has none keeps PostgreSQL's text, as a string."""
+    """The lake's equal of a column's type. Whatever has none keeps its text, as a string."""
     kind = _LAKE_TYPES.get(column.base_oid, "string")
-    if column.base_oid == oids.NUMERIC and column.typmod >= 4:
-        precision, packed = divmod(column.typmod - 4, 1 << 16)
-        scale = (packed ^ 1024) - 1024  # since PostgreSQL 15 it may be negative
+    if declared := numeric_digits(column):
+        precision, scale = declared
         digits = max(precision, scale, precision - scale)
         if digits <= 38:
             kind = f"decimal({digits},{max(scale, 0)})"
     return f"array<{kind}>" if column.is_array else kind
+
+
+def numeric_digits(column: Column) -> tuple[int, int] | None:
+    """The precision and the scale of a numeric that declares them."""
+    if column.base_oid != oids.NUMERIC or column.typmod < 4:
+        return None
+    precision, packed = divmod(column.typmod - 4, 1 << 16)
+    return precision, (packed ^ 1024) - 1024  # since PostgreSQL 15 it may be negative
 
 
 def as_text(definition: Definition) -> Layout:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.schema.layout import Field, Layout, lake_name, lake_type
+from airflow_provider_pglogical.schema import lake_columns
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.layout import Layout, lake_name
 from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.sink import Sink
 
@@ -35,12 +36,19 @@ class LakeSink(Sink):
         return Layout(
             target,
             tuple(
-                _field(column, own_names[column.name], options) for column in definition.mirrored
+                lake_columns.field_of(
+                    definition,
+                    column,
+                    own_names[column.name],
+                    options.column_types.get(column.name),
+                )
+                for column in definition.mirrored
             ),
             definition.key,
             typed=True,
             partition_by=tuple(options.partition_by),
             partition_columns=tuple(own_names[name] for name in partitioned),
+            nearest=True,
         )
 
     def column_names(self, names: list[str]) -> list[str]:
@@ -51,8 +59,3 @@ class LakeSink(Sink):
 def escaped(characters: str, name: str) -> str:
     """With each character of this class as its code: `a b` becomes `a_x20b`."""
     return re.sub(characters, lambda match: f"_x{ord(match[0]):02X}", name)
-
-
-def _field(column: Column, name: str, options: Table) -> Field:
-    kind = options.column_types.get(column.name) or lake_type(column)
-    return Field(column.attnum, name, kind, natural=kind == lake_type(column))

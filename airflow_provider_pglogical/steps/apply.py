@@ -99,7 +99,8 @@ def _show(name: str, table: TableReport) -> None:
         logger.info("%s was loaded whole, because %s", name, table.reason)
     for column, count in table.rescued.items():
         logger.warning(
-            "%s: %s values of column %r do not fit its type. They are NULL there, and their text "
-            "is in %s. Table(column_types=...) chooses another type.",
+            "%s: %s values of column %r do not fit its type. It has the nearest values that do, "
+            "which are rounded, or its greatest or least; and NULL where none is near, as for NaN. "
+            "Their exact text is in %s. Table(column_types=...) chooses another type.",
             *(name, f"{count:,}", column, RESCUED),
         )

@@ -1,14 +1,18 @@
 """What `check` says of the types that lakes will get."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import psycopg
 
+from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.planning import planner
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.postgres.connection import Connection, one_snapshot, scalar
 from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.lake_columns import roomy_decimal, with_stored_types
+from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.source import table_reader
 from airflow_provider_pglogical.steps.runtime import Runtime
 
@@ -29,21 +33,35 @@ def problems(runtime: Runtime) -> Iterator[str]:
     for sink in (
         each for each in pipeline.sinks if each.typed and mode_of(each).has_source_columns
     ):
-        for name, layout in planner.layouts(
-            sink, pipeline.selection, tables.values()
-        ).usable.items():
-            for field in layout.source_fields:
-                column = tables[name].by_attnum[field.attnum]
-                as_text = field.natural and "string" in field.type and not field.hashed
-                if column.base_oid == oids.NUMERIC and as_text:
-                    texts.setdefault(name, {})[column.name] = None
-    for name, columns in texts.items():
+        marks = receipts.read(runtime.log, sink).watermarks if head else {}
+        wanted = planner.layouts(sink, pipeline.selection, tables.values()).usable
+        for name, layout in wanted.items():
+            mark, table = marks.get(name), tables[name]
+            stored = with_stored_types(layout, mark.layout, table) if mark else layout
+            if columns := _numbers_as_text(stored, table):
+                texts.setdefault(name, {}).update(dict.fromkeys(columns))
+    for name, numbers in texts.items():
         logger.warning(
-            "%s: Its columns %s are numeric without a precision of up to 38 digits, so a lake has "
-            "them as strings, where 9.5 exceeds 10.25. To have numbers, set "
-            'type_map={"numeric": "decimal(38,9)"}.',
-            *(name, ", ".join(columns)),
+            "%s: Its columns %s are numbers that a lake has as strings, where 9.5 exceeds 10.25. "
+            "To have decimals, use Table(%r, column_types=%r). That rewrites the table.",
+            *(name, ", ".join(numbers), name, _as_decimals(tables[name], numbers)),
         )
+
+
+def _numbers_as_text(layout: Layout, table: Definition) -> list[str]:
+    """A key is spared, since it is rather joined on than added up, and must stay exact."""
+    return [
+        table.by_attnum[field.attnum].name
+        for field in layout.source_fields
+        if field.base_oid in (oids.NUMERIC, oids.MONEY)
+        and field.natural
+        and "string" in field.type
+        and field.attnum not in layout.key
+    ]
+
+
+def _as_decimals(table: Definition, names: Container[str]) -> dict[str, str]:
+    return {c.name: roomy_decimal(c) for c in table.mirrored if c.name in names}
 
 
 def _is_type(connection: Connection, name: str) -> bool:

@@ -108,7 +108,7 @@ def test_a_hashed_column_that_is_dropped_needs_its_key_for_its_last_values(make_
     assert sinks.show("history", "t", "id", "email") == [f"1 {digest('a')}", "2 -"]
 
 
-def test_a_type_map_rounds_only_when_asked_to(rig, caplog):
+def test_a_type_map_rescues_what_it_rounds_unless_asked_not_to(rig, caplog):
     rig.sync("""
         CREATE DOMAIN weight AS numeric;
         CREATE TABLE t (id int PRIMARY KEY, bare numeric, own numeric, exact numeric(5,3), cash money,
@@ -116,7 +116,7 @@ def test_a_type_map_rounds_only_when_asked_to(rig, caplog):
         INSERT INTO t VALUES (1, 0.125, 0.125, 0.125, -1234.5, '{0.135}', 'NaN', '2020-01-02 00:00Z');
     """)
     assert not check.check(rig.runtime)
-    assert "public.t: Its columns bare, own, list, weight are numeric" in caplog.text
+    assert "public.t: Its columns cash are numbers" in caplog.text
     types = {
         "DECIMAL": "Decimal(9, 2)",
         "money": "numeric(19,2)",
@@ -133,18 +133,16 @@ def test_a_type_map_rounds_only_when_asked_to(rig, caplog):
         "at": "2020-01-02 00:00:00+00",
     }
     rescued = [("bare", "0.125"), ("list", "{0.135}"), ("weight", "NaN")]
-    assert rig.rows("t").to_pylist() == [
-        row | {"bare": None, "list": None, "_cdc_rescued": rescued}
-    ]
+    row |= {"bare": Decimal("0.12"), "list": [Decimal("0.14")]}
+    assert rig.rows("t").to_pylist() == [row | {"_cdc_rescued": rescued}]
     rig.configure(round_decimals=True)
     rig.sync()
-    rounded = {"bare": Decimal("0.12"), "list": [Decimal("0.14")], "_cdc_rescued": rescued[2:]}
-    assert rig.rows("t").to_pylist() == [row | rounded]
+    assert rig.rows("t").to_pylist() == [row | {"_cdc_rescued": rescued[2:]}]
     caplog.clear()
-    rig.configure(type_map={"numerc": "double", "numeric": "double"})
+    rig.configure(type_map={"numerc": "double", "money": "double"})
     (problem,) = check.check(rig.runtime)
     assert "type_map has 'numerc', which is not a type of the source" in problem
-    assert "are numeric" not in caplog.text
+    assert "are numbers" not in caplog.text
 
 
 def test_an_override_converts_each_value_that_the_other_type_holds_exactly(rig, caplog):
@@ -160,7 +158,7 @@ def test_an_override_converts_each_value_that_the_other_type_holds_exactly(rig, 
     own = {"days": "array<date>", "noon": "date", "chosen": "string"}
     rig.configure(type_map=types, tables=[Table("t", column_types=own)])
     assert not check.check(rig.runtime)
-    assert "are numeric" not in caplog.text
+    assert "are numbers" not in caplog.text
     rig.sync()
     rig.sync(
         "INSERT INTO t SELECT 2, plain, zoned, day, days, noon, whole, part, flag, chosen FROM t"
@@ -170,9 +168,9 @@ def test_an_override_converts_each_value_that_the_other_type_holds_exactly(rig, 
         "zoned": datetime.fromisoformat("2020-01-02 01:00"),
         "day": datetime(9999, 12, 31, tzinfo=UTC),
         "days": [date(1960, 1, 2)],
-        "noon": None,
+        "noon": date(2020, 1, 2),
         "whole": 50,
-        "part": None,
+        "part": 50,
         "flag": 1,
         "chosen": "1.0",
         "_cdc_rescued": [("noon", "2020-01-02 12:00:00+00"), ("part", "50.50")],

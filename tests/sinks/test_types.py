@@ -19,7 +19,7 @@ BINARY_TOO = {
     "oid": ("long", ["4294967295"]),
     "float4": ("float", ["3.4028235e38", "1e-45", "NaN", "-Infinity", "0.1", "-0"]),
     "float8": ("double", ["0.30000000000000004", "5e-324", "1e23", "Infinity"]),
-    "numeric": ("string", ["1e60", "-0.000000000000000000000000000000000000000010", "NaN"]),
+    "numeric": ("decimal(38, 18)", ["1e60", "-0." + "0" * 40 + "10", "NaN", "10.25"]),
     "numeric(38,9)": ("decimal(38, 9)", ["9" * 29 + "." + "9" * 9, "-0.000000001", "NaN"]),
     "numeric(3,-2)": ("decimal(5, 0)", ["99900"]),
     "numeric(2,5)": ("decimal(5, 5)", ["0.00012"]),
@@ -152,7 +152,7 @@ def test_bytes_that_are_not_text_in_sql_ascii(make_rig):
     rig.sync(insert.format(3, 4))
     rows = rig.rows("t").sort_by("id").drop_columns("id").to_pylist()
     assert rows == 2 * [
-        {"v": None, "_cdc_rescued": [("v", "\\x61ff")]},
+        {"v": "a\ufffd", "_cdc_rescued": [("v", "\\x61ff")]},
         {"v": "é", "_cdc_rescued": None},
     ]
 
@@ -175,10 +175,11 @@ def test_bytes_that_are_not_text_in_sql_ascii(make_rig):
 def test_a_decimal_is_rescued_only_if_it_does_not_fit(kind, fitting, unfit):
     column = Column(1, "n", oids.NUMERIC, "numeric", oids.NUMERIC, -1)
     for texts in [[*fitting, *unfit], *([text] for text in fitting + unfit)]:
-        values = lake_types.typed(
-            arrays.pack([text.encode() for text in texts]), kind, column
-        ).values
-        assert values.to_pylist() == [Decimal(text) if text in fitting else None for text in texts]
+        values, rescued = lake_types.typed(arrays.pack([t.encode() for t in texts]), kind, column)
+        rescued = rescued.to_pylist() if rescued else [None] * len(texts)
+        assert rescued == [None if text in fitting else text for text in texts]
+        for text, value in zip(texts, values.to_pylist(), strict=True):
+            assert text in unfit or value == Decimal(text)
 
 
 def test_widening_an_override_brings_rescued_values_back(rig):

@@ -43,7 +43,7 @@ def assert_postgres_equal(source, target, table, there=None, names=None, where="
 
 
 def assert_lake_equal(source, rows, table, names=None, where="true"):
-    """Each value is in its column, exactly; or it is NULL there, and its text is rescued."""
+    """Each value is in its column, exactly; or its text is rescued, and the column has one near it."""
     names = names or columns(source, table)
     *stored, last = rows.column_names
     assert (len(stored), last) == (len(names), "_cdc_rescued"), (table, stored)
@@ -66,9 +66,17 @@ def assert_lake_equal(source, rows, table, names=None, where="true"):
     got = Counter()
     for row in rows.to_pylist():
         rescued = dict(row.pop("_cdc_rescued") or ())
-        assert all(row[name] is None for name in rescued), (table, rescued)
+        for name, text in rescued.items():
+            _assert_near(row[name], text)
         got[tuple(("rescued", rescued[n]) if n in rescued else _plain(row[n]) for n in stored)] += 1
     _assert_same(got, want, table)
+
+
+def _assert_near(value, text):
+    assert (value is None) == (text == "NaN"), (value, text)
+    if isinstance(value, date):
+        early = text.startswith("-") or text.endswith("BC")
+        assert value.isoformat()[:10] == ("0001-01-01" if early else "9999-12-31"), (value, text)
 
 
 def _spellings(name):
@@ -115,8 +123,11 @@ def _expected(kind, text, elements):
 def _parsed(kind, text):
     if text is None:
         return None
-    if pa.types.is_decimal(kind) and text == "NaN":
-        raise ValueError(text)
+    if pa.types.is_decimal(kind):
+        whole, _, places = text.lstrip("-0").partition(".")
+        fits = len(whole) <= kind.precision - kind.scale and len(places.rstrip("0")) <= kind.scale
+        if not (fits and Decimal(text).is_finite()):
+            raise ValueError(text)
     parsers = [
         (pa.types.is_boolean, {"t": True, "f": False}.get),
         (pa.types.is_integer, int),

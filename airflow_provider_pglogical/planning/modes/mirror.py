@@ -10,6 +10,7 @@
 | Came from another base than the log's present one                | Load                      |
 | Lacks changes that have been pruned                              | Load                      |
 | Has a layout that cannot be changed in place (`Layout.obstacle`) | Load                      |
+| Has NULL for its rescued values, as formats 1 and 2 did          | Convert                   |
 | Has an old layout                                                | Merge; a repair follows   |
 | Is behind its base, and has partitions to exchange               | Load                      |
 | Is to be repaired, over changes that do not name today's keys    | Load                      |
@@ -33,6 +34,7 @@ from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.planning.modes.mode import Mode
 from airflow_provider_pglogical.planning.plan import Action, Goal, Plan, Standing
 from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema import lake_columns
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.selection import Table
@@ -54,7 +56,11 @@ class Mirror(Mode):
         target = sink.table_name(options.target(TableName.parse(definition.name)))
         return sink.layout(str(target), definition, options)
 
+    def carried(self, wanted: Layout, old: Layout, definition: Definition) -> Layout:
+        return lake_columns.with_stored_types(wanted, old, definition)
+
     def next_step(self, standing: Standing, goal: Goal) -> Plan | None:
+        standing = with_stored_types(standing)
         history, mark, base = standing.history, standing.watermark, standing.history.base
         assert base
         end = max(goal.end, history.settled)
@@ -76,6 +82,11 @@ class Mirror(Mode):
         assert mark
         if reason := standing.layout.obstacle(mark.layout, history.definition):
             return load(reason)
+        if converting := to_convert(standing, mark):
+            watermark = converting.next_watermark(mark.position, mark.unbroken_since)
+            return Plan(
+                Action.CONVERT, history, mark, watermark, Span(mark.position, mark.position)
+            )
         if goal.repair and mark.layout == standing.layout:
             start, stop = goal.repair[0], min(goal.repair[1], mark.position)
             if start < stop and start.epoch < base.position.epoch:
@@ -100,6 +111,27 @@ class Mirror(Mode):
             return history.next_change(mark.position)
         # Without a base, its next one will be newer than all that is in the log.
         return history.base.position if history.base else None
+
+
+def with_stored_types(standing: Standing) -> Standing:
+    """A table's columns keep their types, even if all its rows are written again."""
+    if standing.watermark is None:
+        return standing
+    old, definition = standing.watermark.layout, standing.history.definition
+    return replace(
+        standing, layout=lake_columns.with_stored_types(standing.layout, old, definition)
+    )
+
+
+def to_convert(standing: Standing, mark: Watermark) -> Standing | None:
+    """What `Action.CONVERT` makes of a table that needs it.
+
+    It comes before any change, since stored rows are compared with those that the log gives.
+    """
+    if mark.layout.nearest or not standing.layout.nearest:
+        return None
+    layout = lake_columns.upgraded(mark.layout, standing.layout, standing.history.definition)
+    return replace(standing, layout=layout)
 
 
 def _exchanging_leaves(merge: Plan, base: Base) -> Plan:

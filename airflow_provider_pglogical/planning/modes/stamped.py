@@ -6,6 +6,7 @@ reconciled with it. `Stamped.next_step` takes the first row that applies.
 | The table in the sink                                             | Step                       |
 |-------------------------------------------------------------------|----------------------------|
 | Has no watermark, or no stamps yet                                | Load                       |
+| Has NULL for its rescued values, as formats 1 and 2 did           | Convert                    |
 | Has changes left of a source table, or a key, that was replaced   | Track them in its layout   |
 | Has an old layout                                                 | Reshape                    |
 | Cannot simply go on, for the reasons for which a mirror is loaded;| Track what changes the log |
@@ -27,7 +28,12 @@ from airflow_provider_pglogical.log.history import History, LoggedChunk, Span
 from airflow_provider_pglogical.log.times import time_at
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.planning.modes import endings, reshaping
-from airflow_provider_pglogical.planning.modes.mirror import Mirror, why_not_continued
+from airflow_provider_pglogical.planning.modes.mirror import (
+    Mirror,
+    to_convert,
+    why_not_continued,
+    with_stored_types,
+)
 from airflow_provider_pglogical.planning.plan import Action, Ending, Goal, Plan, Standing
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL
@@ -63,12 +69,15 @@ class Stamped(Mirror):
         return replace(plain, fields=fields, mode=sink.variant, relation=definition.oid)
 
     def next_step(self, standing: Standing, goal: Goal) -> Plan | None:
+        standing = with_stored_types(standing)
         history, mark = standing.history, standing.watermark
         if mark is None or mark.layout.mode == "mirror":
             why = "it is to have metadata" if mark else "the sink does not have it yet"
             return None if history.departed else self._load(standing, why)
         if reason := self._why_replaced(standing, mark):
             return self._load(standing, reason)
+        if converting := to_convert(standing, mark):
+            return replace(self._reshape(converting, mark, goal), action=Action.CONVERT)
         if plan := self._left_over(standing, mark):
             return plan
         if history.departed:
@@ -81,6 +90,7 @@ class Stamped(Mirror):
         return self._reconcile(standing, mark, goal) or self._follow(standing, mark, goal)
 
     def carried(self, wanted: Layout, old: Layout, definition: Definition) -> Layout:
+        wanted = super().carried(wanted, old, definition)
         return reshaping.with_room_for_old_values(wanted, reshaping.renumbered(old, wanted))
 
     def is_ready(self, history: History) -> bool:

@@ -58,7 +58,7 @@ def reshaped(rows: DataFrame, old: Layout, new: Layout, decoder: Decoder) -> Dat
     for field in fields:
         if was := before.get(field.attnum):
             value, *rescued = map(F.col, schema_of(old).of([field.attnum]))
-            text = F.coalesce(_text(value, was.type if old.typed else "string"), *rescued)
+            text = F.coalesce(*rescued, _text(value, was.type if old.typed else "string"))
         else:
             text = F.lit(decoder.definition.by_attnum[field.attnum].missing).cast("string")
         texts[f"t{field.attnum}"] = text.cast("binary")
