@@ -65,12 +65,20 @@ def test_every_case_in_both_sinks(both):
             "d": "infinity",
             "ts": "-infinity",
             "tz": "infinity",
+            "n": "1" + "0" * 44 + "1",
             "m": "NaN",
         }
-        assert (infinite["n"], infinite["b"]) == ("1" + "0" * 44 + "1", b"\x00\\A\xff")
-        assert (ancient["d"], ancient["m"], str(ancient["f"])) == (None, Decimal("-0.01"), "-0.0")
+        assert (infinite["ts"], infinite["b"]) == (datetime.min, b"\x00\\A\xff")
+        assert (ancient["d"], ancient["m"], str(ancient["f"])) == (
+            date.min,
+            Decimal("-0.01"),
+            "-0.0",
+        )
         assert (odd["d"], odd["ts"]) == (date(2030, 2, 3), datetime(300, 5, 6, 1, 2, 3))
-        assert (odd["tz"], odd["_cdc_rescued"]) == (datetime(1582, 10, 10, tzinfo=UTC), None)
+        assert (odd["tz"], odd["_cdc_rescued"]) == (
+            datetime(1582, 10, 10, tzinfo=UTC),
+            [("n", "NaN")],
+        )
     rows = {row["id"]: row for row in both.rows("t", "arrays_and_json").to_pylist()}
     assert rows[12]["w"] == ["NULL", None, "", "a,b", 'x"y', "c\\d", "{z}"]
     assert dict(rows[11]["_cdc_rescued"]) == {"a": "[-1:1]={4,4,4}", "w": "{{p,NULL},{q,r}}"}
