@@ -61,13 +61,21 @@ def distrust(
     log: Log, sink: Sink, marks: Mapping[str, Watermark | None], *, reloaded: bool
 ) -> None:
     """Note that these tables went back to these watermarks. The rest of the sink may have too."""
+    if reloaded:  # each is loaded again, at least as far as it had been
+        suspect(log, sink, marks)
+        return
+    old = read(log, sink)  # each goes on from where it stands
+    truth = {name: mark for name, mark in {**old.watermarks, **marks}.items() if mark}
+    others = tuple(name for name in old.went_back if name not in marks)
+    log.put(_path(sink), replace(old, watermarks=truth, went_back=others, checked_at=None))
+
+
+def suspect(log: Log, sink: Sink, lost: Collection[str]) -> None:
+    """Have the next job look at all tables. Until then, the `lost` ones count as unloaded."""
     old = read(log, sink)
-    if not reloaded:  # each goes on from where it stands
-        truth = {name: mark for name, mark in {**old.watermarks, **marks}.items() if mark}
-        new = replace(old, watermarks=truth)
-    else:  # each is loaded again, at least as far as it had been
-        new = replace(old, went_back=tuple(sorted({*old.went_back, *marks})))
-    log.put(_path(sink), replace(new, checked_at=None))
+    new = replace(old, went_back=tuple(sorted({*old.went_back, *lost})), checked_at=None)
+    if new != old:
+        log.put(_path(sink), new)
 
 
 def doubted(receipt: Receipt, tables: Collection[str], *, whole_sink: bool) -> set[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import or_
@@ -17,33 +16,18 @@ from airflow_provider_pglogical.decoding import records
 from airflow_provider_pglogical.decoding.lake_types import arrow_type
 from airflow_provider_pglogical.decoding.nested import maps
 from airflow_provider_pglogical.decoding.records import COPIES, RecordSchema
-from airflow_provider_pglogical.log import envelope
-from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.schema.layout import RESCUED, Layout
 from airflow_provider_pglogical.sinks.interface import Write
+from airflow_provider_pglogical.sinks.watermarks import STATE as STATE
+from airflow_provider_pglogical.sinks.watermarks import stamp as stamp
 from airflow_provider_pglogical.spark import executors, shuffle_fold
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import literal, quoted
 from airflow_provider_pglogical.spark.stamped import stored
 
-STATE = "pglogical.state"
 _MAP = "map<string,string>"
 _ROW, _COPIES = "_cdc_row", "_cdc_copies"
-
-
-def stamp(watermark: Watermark) -> dict[str, str]:
-    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
-    state = zlib.compress(envelope.seal_watermark(watermark)).hex()
-    return {"pglogical.watermark": str(watermark.position), STATE: state}
-
-
-def unstamp(state: str, table: str) -> Watermark:
-    try:
-        data = zlib.decompress(bytes.fromhex(state))
-    except (ValueError, zlib.error):
-        raise envelope.damaged_watermark(table) from None
-    return envelope.unseal_watermark(data, table)
 
 
 def set_properties(properties: dict[str, str]) -> str:

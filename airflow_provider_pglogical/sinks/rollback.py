@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+from typing import TYPE_CHECKING
 
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
 
 def surmised(
-    stamps: Sequence[Watermark], rows: Callable[[], DataFrame], *, went_back: bool
+    stamps: Sequence[Watermark], rows: Callable[[], "DataFrame"], *, went_back: bool
 ) -> Watermark:
     """A changelog's rows tell where it ends. Any other table must be loaded, or reconciled.
 
@@ -21,6 +22,8 @@ def surmised(
     latest = max(stamps, key=lambda stamp: stamp.commit)
     if not mode_of(latest.layout).only_grows:
         return replace(latest, unbroken_since=UNKNOWN)
+    from pyspark.sql import functions as F  # a task that reads watermarks seldom gets here
+
     place, is_gap = F.struct("_cdc_epoch", "_cdc_commit_lsn"), F.col("_cdc_operation") == "gap"
     ((change, gap),) = (
         rows().agg(F.max(F.when(~is_gap, place)), F.max(F.when(is_gap, place))).collect()

@@ -1,8 +1,10 @@
 """A Delta Lake sink, as the user declares it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from airflow_provider_pglogical.locations import folder
 from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.sink import Sink, SparkRequirements
 from airflow_provider_pglogical.sinks.lake_sink import LakeSink, escaped
@@ -14,6 +16,7 @@ from airflow_provider_pglogical.validation import (
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from airflow_provider_pglogical.log.formats import Watermark
     from airflow_provider_pglogical.log.log import Log
     from airflow_provider_pglogical.planning.job_specs import Secrets
     from airflow_provider_pglogical.sinks.interface import SinkWriter
@@ -85,6 +88,17 @@ class DeltaSink(LakeSink):
     def shares_folders_with(self, other: Sink) -> bool:
         # A Delta table is its folder, so two such sinks write the very same tables.
         return super().shares_folders_with(other) and type(other) is not type(self)
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        from airflow_provider_pglogical.sinks.delta.commits import watermarks
+
+        # Only Spark has the credentials for another store than the log's.
+        warehouse = folder(self.warehouse) or ""
+        if warehouse.startswith("/") or warehouse.split(":")[0] == log_uri.split(":")[0]:
+            return watermarks(warehouse.rstrip("/"), secrets.storage, targets)
+        return {}
 
     def spark_requirements(self, spark_version: str) -> SparkRequirements:
         if spark_version in _PACKAGES:

@@ -4,7 +4,7 @@ RESTORE brings back rows, but leaves the later commits in the history. Once the 
 it leaves no trace at all, so the copy says at which version it was true.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from pyspark.sql import Row, SparkSession
 
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.sinks import lake, rollback
+from airflow_provider_pglogical.sinks import rollback
+from airflow_provider_pglogical.sinks.watermarks import STATE, stamp, unstamp
 from airflow_provider_pglogical.spark.sql import condition
 
-_PREFIX = "pglogical "
-_VERSION, _ROWS = "pglogical.version", "pglogical.rows"
+PREFIX = "pglogical "
+VERSION, _ROWS = "pglogical.version", "pglogical.rows"
 _ABSENT = (
     "PATH_NOT_FOUND",
     "DELTA_PATH_DOES_NOT_EXIST",
@@ -33,12 +34,12 @@ class State(NamedTuple):
 
 def note(watermark: Watermark) -> str:
     """A commit's user metadata."""
-    return _PREFIX + lake.stamp(watermark)[lake.STATE]
+    return PREFIX + stamp(watermark)[STATE]
 
 
 def copy(spark: SparkSession, name: str, version: int, watermark: Watermark) -> dict[str, str]:
     """The properties that keep the watermark of this version. They go in the next commit."""
-    properties = lake.stamp(watermark) | {_VERSION: str(version)}
+    properties = stamp(watermark) | {VERSION: str(version)}
     if mode_of(watermark.layout).only_grows:  # so its size tells its states apart
         properties[_ROWS] = str(spark.sql(f"SELECT * FROM {name} VERSION AS OF {version}").count())
     return properties
@@ -71,13 +72,13 @@ def _without_note(
     """`commits` is all that is left of the history, newest first."""
     version, stored = commits[0].version, properties(spark, name)
     noted = [_noted(commit, name) for commit in commits if _is_ours(commit)]
-    copied = [lake.unstamp(stored[lake.STATE], name)] if lake.STATE in stored else []
+    copied = [unstamp(stored[STATE], name)] if STATE in stored else []
     if not (noted or copied):
         return None
-    dated = _VERSION in stored
+    dated = VERSION in stored
     # Each of our commits took a version, so the version bounds a number that has been lost.
     highest = max(each.commit for each in noted + copied) if noted else version + 1
-    if not restored and dated and commits[-1].version <= int(stored[_VERSION]) + 2:
+    if not restored and dated and commits[-1].version <= int(stored[VERSION]) + 2:
         return copied[0]
     rows = spark.sql(f"SELECT * FROM {name} VERSION AS OF {version}")
     if _ROWS in stored and rows.count() == int(stored[_ROWS]):
@@ -87,14 +88,18 @@ def _without_note(
 
 
 def _is_ours(commit: Row) -> bool:
-    return bool((commit.userMetadata or "").startswith(_PREFIX))
+    return bool((commit.userMetadata or "").startswith(PREFIX))
 
 
 def _noted(commit: Row, name: str) -> Watermark:
-    return lake.unstamp(commit.userMetadata.removeprefix(_PREFIX), name)
+    return unstamp(commit.userMetadata.removeprefix(PREFIX), name)
 
 
 def _replaces(commit: Row) -> bool:
+    return replaces(commit.operation, commit.operationParameters)
+
+
+def replaces(operation: str | None, parameters: Mapping[str, str] | None) -> bool:
     """RESTORE, and the other ways to put an older version's rows in place."""
-    operation, mode = commit.operation or "", (commit.operationParameters or {}).get("mode")
+    operation, mode = operation or "", (parameters or {}).get("mode")
     return operation in ("RESTORE", "CLONE") or "REPLACE TABLE" in operation or mode == "Overwrite"

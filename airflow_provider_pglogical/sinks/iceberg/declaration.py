@@ -1,6 +1,6 @@
 """An Iceberg sink, as the user declares it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -25,6 +25,7 @@ from airflow_provider_pglogical.validation import (
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from airflow_provider_pglogical.log.formats import Watermark
     from airflow_provider_pglogical.log.log import Log
     from airflow_provider_pglogical.planning.job_specs import Secrets
     from airflow_provider_pglogical.sinks.interface import SinkWriter
@@ -206,6 +207,13 @@ class IcebergSink(LakeSink):
         require_choice(what, self.catalog_type or "rest", *known.TYPES)
         if not self.file_system:
             check(self, self.hidden_properties(log_uri, secrets) | self.properties)
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        from airflow_provider_pglogical.sinks.iceberg.stored_marks import watermarks
+
+        return watermarks(self, self.hidden_properties(log_uri, secrets) | self.properties, targets)
 
     def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
         return not (self.needs_sql or any(known.table_obstacle(t.properties) for t in tables))

@@ -9,14 +9,15 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
-
-from pyspark.sql import DataFrame
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.sinks import rollback
-from airflow_provider_pglogical.sinks.lake import STATE, stamp, unstamp
+from airflow_provider_pglogical.sinks.watermarks import STATE, stamp, unstamp
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 DEFAULTS = {  # the properties of a new table
     "format-version": "2",
@@ -59,13 +60,38 @@ def branch_commits(refs: Iterable[str]) -> dict[str, int]:
     return {name: int(match[1]) for name in refs if (match := _BRANCH.fullmatch(name))}
 
 
+def from_metadata(
+    table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], "DataFrame"]
+) -> Watermark | None:
+    """The watermark of the current snapshot, by the table's metadata as JSON."""
+    properties, current = metadata.get("properties", {}), metadata.get("current-snapshot-id")
+    snapshots = {
+        str(each["snapshot-id"]): _ancestor(each) for each in metadata.get("snapshots", ())
+    }
+    snapshot_id = current if str(current) in snapshots else None
+    if is_copied(properties, snapshot_id):
+        return copied(properties, table)
+    branches = branch_commits(metadata.get("refs", ()))
+    return from_history(table, snapshot_id, properties, snapshots, branches, rows)
+
+
+def _ancestor(snapshot: Mapping[str, Any]) -> Ancestor:
+    summary = snapshot.get("summary", {})
+    return Ancestor(
+        snapshot.get("parent-snapshot-id"),
+        summary.get("operation"),
+        snapshot["timestamp-ms"],
+        summary.get(STATE),
+    )
+
+
 def from_history(
     table: str,
     snapshot_id: int | None,
     properties: Mapping[str, str],
     snapshots: Mapping[str, Ancestor],
     branches: Mapping[str, int],
-    rows: Callable[[Watermark], DataFrame],
+    rows: Callable[[Watermark], "DataFrame"],
 ) -> Watermark | None:
     """The watermark of a snapshot that the properties do not speak of.
 

@@ -1,6 +1,6 @@
 """A PostgreSQL sink, as the user declares it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from airflow_provider_pglogical.validation import require
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from airflow_provider_pglogical.log.formats import Watermark
     from airflow_provider_pglogical.log.log import Log
     from airflow_provider_pglogical.planning.job_specs import Secrets
     from airflow_provider_pglogical.postgres.connection import Database
@@ -69,6 +70,14 @@ class PostgresSink(Sink):
 
         with database(self.conn_id).connect() as connection:
             return list(role_problems(connection, self.name))
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        from airflow_provider_pglogical.sinks.postgres import watermarks
+
+        with secrets.database(self.conn_id).connect() as connection:
+            return watermarks.read_all(connection, targets)
 
     def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
         from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import psycopg
@@ -15,7 +14,7 @@ from airflow_provider_pglogical.decoding import lake_types, records
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Manifest, Watermark
-from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.names import quote
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import (
@@ -37,7 +36,7 @@ from airflow_provider_pglogical.sinks.interface import (
     SmallWrite,
     Write,
 )
-from airflow_provider_pglogical.sinks.postgres import references
+from airflow_provider_pglogical.sinks.postgres import references, watermarks
 from airflow_provider_pglogical.sinks.postgres.staging import Staging, stage, stage_small
 from airflow_provider_pglogical.sinks.postgres.statements import Statements
 from airflow_provider_pglogical.sinks.postgres.target import Target
@@ -54,10 +53,6 @@ _SET_UP = """
         state jsonb NOT NULL
     )
 """
-_READ = """
-    SELECT state::text, created FROM _cdc.watermarks
-    WHERE target = %(target)s AND relation = to_regclass(%(sql)s)
-"""
 _WRITE = """
     INSERT INTO _cdc.watermarks VALUES (%s, %s, %s, %s, %s) ON CONFLICT (target) DO UPDATE
     SET (relation, created, position, state)
@@ -70,12 +65,6 @@ _STAGING = """
 """
 _HAS_SLOT = "SELECT database = current_database() FROM pg_replication_slots WHERE slot_name = %s"
 _ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(%s))"
-
-
-@dataclass(frozen=True)
-class _Stored:
-    watermark: Watermark | None = None
-    created: bool = False
 
 
 class PostgresWriter(SinkWriter):
@@ -103,7 +92,7 @@ class PostgresWriter(SinkWriter):
                 f"Connection {self._database.conn_id!r} leads to the source database, where "
                 f"{target} is a source table. Use another database, or Table(rename_to=...)."
             )
-        return _stored(self._connection, target).watermark
+        return watermarks.read(self._connection, target).watermark
 
     def write(self, write: Write) -> None:
         try:
@@ -146,7 +135,7 @@ class PostgresWriter(SinkWriter):
     ) -> Iterator[tuple[Watermark, DataFrame]]:
         database = self._database
         with database.connect() as connection, one_snapshot(connection):
-            if not (watermark := _stored(connection, target).watermark):
+            if not (watermark := watermarks.read(connection, target).watermark):
                 raise interface.never_written(target)
             table, fields = Target(connection, watermark.layout), watermark.layout.fields
             exported = scalar(connection, "SELECT pg_export_snapshot()")
@@ -191,13 +180,6 @@ class PostgresWriter(SinkWriter):
                 self._connection.execute(f"DROP TABLE IF EXISTS _cdc.{name}")
 
 
-def _stored(connection: Connection, target: str) -> _Stored:
-    row = connection.execute(
-        _READ, {"target": target, "sql": TableName.parse(target).sql}
-    ).fetchone()
-    return _Stored(envelope.unseal_watermark(row.state, target), row.created) if row else _Stored()
-
-
 def _prepare(connection: Connection, commits: list[Commit]) -> bool:
     """Fence the batch. Return whether triggers and foreign keys are off, as for a subscriber."""
     connection.execute("SET LOCAL lock_timeout = '1h'")
@@ -206,7 +188,7 @@ def _prepare(connection: Connection, commits: list[Commit]) -> bool:
     connection.execute("SET LOCAL lock_timeout = '1min'; SET LOCAL work_mem = '64MB'")
     if scalar(connection, "SHOW synchronous_commit") == "off":
         connection.execute("SET LOCAL synchronous_commit = local")  # the receipt must not outrun it
-    if any(_stored(connection, w.layout.target).watermark != w.previous for w in commits):
+    if any(watermarks.read(connection, w.layout.target).watermark != w.previous for w in commits):
         raise LostRaceError("Another job has committed to these tables. Retry.")
     with contextlib.suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
         connection.execute("SET LOCAL session_replication_role = replica")
@@ -230,7 +212,7 @@ def _apply(
         Target(connection, commit.layout),
         commit.previous.layout if commit.previous else None,
     )
-    created = not target.exists or _stored(connection, commit.layout.target).created
+    created = not target.exists or watermarks.read(connection, commit.layout.target).created
     new_key = (
         created and (not old or _key_names(old) != _key_names(commit.layout)) and staging.replace
     )

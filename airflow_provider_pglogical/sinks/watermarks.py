@@ -1,0 +1,22 @@
+"""A watermark as the properties of a lake table. Reading one needs no Spark."""
+
+import zlib
+
+from airflow_provider_pglogical.log import envelope
+from airflow_provider_pglogical.log.formats import Watermark
+
+STATE = "pglogical.state"
+
+
+def stamp(watermark: Watermark) -> dict[str, str]:
+    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
+    state = zlib.compress(envelope.seal_watermark(watermark)).hex()
+    return {"pglogical.watermark": str(watermark.position), STATE: state}
+
+
+def unstamp(state: str, table: str) -> Watermark:
+    try:
+        data = zlib.decompress(bytes.fromhex(state))
+    except (ValueError, zlib.error):
+        raise envelope.damaged_watermark(table) from None
+    return envelope.unseal_watermark(data, table)
