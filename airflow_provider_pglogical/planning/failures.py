@@ -9,6 +9,13 @@ from airflow_provider_pglogical.planning.job_specs import Failure
 
 logger = logging.getLogger(__name__)
 
+_ABOUT_A_VALUE = re.compile(
+    r"SQLSTATE: (2200[378]|22018|22P03|23\w{3})|\[(CAST_|MALFORMED_RECORD|DUPLICATED_MAP_KEY)"
+    r"|(NumberFormat|DateTime|DateTimeParse|Arithmetic|InvariantViolation)Exception"
+    r"|ArrowInvalid(?=: (Failed to parse|Could not convert|\w+ value|The string|Invalid value))"
+    r"|ValueError(?=: (invalid literal|could not convert|Invalid isoformat))"
+)
+
 
 def failure(error: Exception) -> Failure:
     if isinstance(error, PglogicalError):
@@ -19,7 +26,8 @@ def failure(error: Exception) -> Failure:
         return Failure(ours[-1][1], transient=ours[-1][0] == TransientError.__name__)
     logger.error("Unexpected error:\n%s", "".join(traceback.format_exception(error))[:6000])
     message = f"{type(error).__name__}: {_without_traces(text)}"
-    if _is_refusal(error, message):
+    refused, message = _is_refusal(error, message), _without_values(message)
+    if refused:
         advice = "A retry will not help: mend what this names. The job's output has the details."
         return Failure(f"{message} {advice}")
     advice = "The job's output has the details. Check that Spark and the sink are well, and retry."
@@ -42,6 +50,15 @@ def _is_refusal(error: Exception, message: str) -> bool:
         r"|(Connect|Socket|UnknownHost|TTransport)Exception|SCHEMA_CHANGE_SINCE_ANALYSIS"
     )
     return bool(re.search(refusal, f"{classes} {message}")) and not re.search(passing, message)
+
+
+def _without_values(message: str) -> str:
+    """A failure goes to XCom and to the receipt, so an error about a value ends at its name."""
+    if not (found := _ABOUT_A_VALUE.search(message)):
+        return message
+    condition = re.search(r"\[[A-Z][A-Z_.]+\]", message)
+    name = condition[0] if condition else found[0]
+    return f"{name}: a value was refused. The error is left out here, since it may quote a row."
 
 
 def _without_traces(text: str) -> str:

@@ -1,5 +1,8 @@
 """An engine's error says whether a retry can help."""
 
+import re
+
+import pyarrow as pa
 import pytest
 from pyspark.errors.exceptions import connect
 
@@ -35,3 +38,28 @@ def test_only_what_may_pass_is_transient(error, transient):
     outcome = failure(error)
     assert (outcome.transient, "will not help" in outcome.message) == (transient, not transient)
     assert "Run this." in outcome.message and "Frame" not in outcome.message
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT CAST('7654321x' AS int)",
+        "SELECT CAST(7654321 AS tinyint)",
+        "SELECT CAST(7654321 AS decimal(3, 1))",
+        "SELECT CAST('7654321' || '-x' AS date)",
+        "SELECT map(7654321, 1, 7654321, 2)",
+    ],
+)
+def test_a_failure_quotes_no_value_that_spark_refused(spark, query):
+    with pytest.raises(Exception, match="7654321") as caught:
+        spark.sql(query).collect()
+    message = failure(caught.value).message
+    assert "7654321" not in message
+    assert re.match(r"\[[A-Z_.]+\]: a value was refused", message)
+
+
+@pytest.mark.parametrize("convert", [int, float, lambda text: pa.array([text]).cast("int8")])
+def test_a_failure_quotes_no_value_that_python_refused(convert):
+    with pytest.raises(ValueError, match="secret") as caught:
+        convert("secret")
+    assert "secret" not in failure(caught.value).message
