@@ -1,7 +1,7 @@
 """A job and its result, as documents in the log. Secrets travel apart from both."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -174,7 +174,7 @@ class Keys:
     """How many keys differ in one way, and a few of them."""
 
     count: int = 0
-    examples: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()  # row values: for a terminal, never for XCom or a log
 
 
 @dataclass(frozen=True)
@@ -186,10 +186,18 @@ class Comparison:
     missing: Keys
     extra: Keys
     differing: Keys
+    columns: tuple[str, ...] = ()  # in which rows differ
+    log_differs: bool | None = None  # from the source too; None if that was not looked at
+
+    @property
+    def kinds(self) -> dict[str, Keys]:
+        """The ways in which it does differ."""
+        kinds = {"missing": self.missing, "extra": self.extra, "differing": self.differing}
+        return {kind: keys for kind, keys in kinds.items() if keys.count}
 
     @property
     def equal(self) -> bool:
-        return not (self.missing.count or self.extra.count or self.differing.count)
+        return not self.kinds
 
 
 @dataclass
@@ -198,6 +206,14 @@ class VerifyReport:
 
     tables: dict[str, Comparison] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
+
+    def without_values(self) -> "VerifyReport":
+        """With counts and column names only."""
+        tables = {
+            name: replace(each, **{kind: Keys(keys.count) for kind, keys in each.kinds.items()})  # type: ignore[arg-type]
+            for name, each in self.tables.items()
+        }
+        return replace(self, tables=tables)
 
 
 def result_path(job_path: str) -> str:
