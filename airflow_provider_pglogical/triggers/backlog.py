@@ -1,6 +1,7 @@
 """Start a run when enough changes wait."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -24,8 +25,8 @@ class BacklogTrigger(BaseEventTrigger):
     the slot. The event holds ``changes``, counted no further than needed, and the server's position
     as ``end_lsn``. See ``docs/monitoring.md``.
 
-    :param pipeline: The pipeline whose slot is watched. Only Airflow passes a dict, when it
-        restores the trigger.
+    :param pipeline: The pipeline whose slot is watched. Only Airflow passes its stored form,
+        when it restores the trigger.
     :param min_changes: How many changes must wait in the slot.
     :param poke_interval: Seconds between checks of the slot.
     """
@@ -33,7 +34,7 @@ class BacklogTrigger(BaseEventTrigger):
     def __init__(
         self,
         *,
-        pipeline: Pipeline | dict[str, Any],
+        pipeline: Pipeline | str | dict[str, Any],
         min_changes: int = 1,
         poke_interval: float = 30,
     ) -> None:
@@ -42,13 +43,15 @@ class BacklogTrigger(BaseEventTrigger):
         if isinstance(pipeline, Pipeline):
             self._slot = WatchedSlot.of(pipeline)
         else:
-            self._slot = serialization.restore(WatchedSlot, pipeline)  # as `serialize` left it
+            stored = json.loads(pipeline) if isinstance(pipeline, str) else pipeline
+            self._slot = serialization.restore(WatchedSlot, stored)
         self.min_changes, self.poke_interval = min_changes, poke_interval
         self._fired: Any = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return f"{__name__}.BacklogTrigger", {
-            "pipeline": serialization.plain(self._slot),
+            # Airflow 3.2 does not give a watcher's nested dict back as it was.
+            "pipeline": serialization.dumps(self._slot).decode(),
             "min_changes": self.min_changes,
             "poke_interval": self.poke_interval,
         }
