@@ -13,6 +13,7 @@ from pyiceberg.table import StaticTable
 from airflow_provider_pglogical import IcebergSink, PglogicalError, SparkOptions
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.launch.launcher import runtime_for
+from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.steps import setup
 from dev import environments, services, yarn
@@ -174,7 +175,8 @@ class IgnoresConditions(BaseHTTPRequestHandler):
     do_PUT = do_DELETE = do_POST = answer
 
 
-def test_a_store_without_create_if_absent_is_refused_and_one_that_is_down_is_retried():
+def test_a_store_without_create_if_absent_is_refused_and_one_that_is_down_is_retried(monkeypatch):
+    monkeypatch.setitem(clients.RETRIES, "max_retries", 1)
     with ThreadingHTTPServer(("127.0.0.1", 0), IgnoresConditions) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "region": "us-east-1"}

@@ -124,6 +124,10 @@ def _azure(connection: Connection, extra: dict[str, Any]) -> dict[str, Any]:
     if text := given.pop("connection_string", None):
         parts = (part.strip().partition("=") for part in text.split(";"))
         fields = {name.lower(): value for name, _, value in parts}
+        if fields.get("endpointsuffix") and fields.get("accountname"):
+            protocol = fields.get("defaultendpointsprotocol", "https").lower()
+            host = f"{fields['accountname']}.blob.{fields['endpointsuffix']}"
+            fields.setdefault("blobendpoint", f"{protocol}://{host}")
         return {ours: fields.get(name) for name, ours in _CONNECTION_STRING.items()} | given
     host = (connection.host or "").rstrip("/")
     options: dict[str, Any] = {}

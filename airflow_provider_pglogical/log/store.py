@@ -6,25 +6,22 @@ import time
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import obstore
-from obstore.exceptions import AlreadyExistsError, BaseError, UnknownConfigurationKeyError
-from obstore.store import LocalStore, from_url
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore
 
-from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError, TransientError
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.locations import local_path
-from airflow_provider_pglogical.log import disk
+from airflow_provider_pglogical.log import clients, disk
 
 SCRATCH = "tmp"
 _CONFLICT_PAUSES = (0.1, 0.5, 2, 5)
 RENEWAL_SECONDS = 600  # temporary keys last a quarter of an hour at the least
-_ALLOW_HTTP = ("AWS_ALLOW_HTTP", "AZURE_ALLOW_HTTP")
-_CLIENT_OPTIONS = ("allow_http", "allow_invalid_certificates", "root_certificate", "proxy_url")
 
 
 @dataclass(frozen=True)
@@ -56,22 +53,9 @@ class Store:
     def _new_client(self, period: float) -> Any:
         if self._folder:
             return LocalStore(self._folder, automatic_cleanup=False)
-        options = dict(self.renewed() if self.renewed and period else self.options)
-        patience: Any = {"max_retries": 5, "retry_timeout": timedelta(minutes=2)}
-        client: Any = {"timeout": timedelta(minutes=10)}
-        # Client options of our own take the place of those that obstore finds in the environment.
-        allowed = any(os.environ.get(name, "").lower() in ("true", "1") for name in _ALLOW_HTTP)
-        client["allow_http"] = allowed or str(options.get("endpoint", "")).startswith("http://")
-        if urlsplit(self.uri).username:  # abfss://container@account, and obstore takes only one
-            options.pop("account_name", None)
-        client |= {key: options.pop(key) for key in _CLIENT_OPTIONS if key in options}
-        try:
-            return from_url(self.uri, client_options=client, retry_config=patience, **options)
-        except UnknownConfigurationKeyError as error:
-            raise ConfigurationError(
-                f"The connection for {self.uri} has a field that this storage does not know: "
-                f"{str(error).splitlines()[0]} Remove it, or name another storage_conn_id."
-            ) from None
+        return clients.connect(
+            self.uri, self.renewed() if self.renewed and period else self.options
+        )
 
     def get(self, path: str, offset: int = 0, length: int | None = None) -> bytes | None:
         with self._trying("read", path), contextlib.suppress(FileNotFoundError):

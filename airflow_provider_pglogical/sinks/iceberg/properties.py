@@ -51,7 +51,9 @@ _S3_OPTIONS = {  # by obstore's names
     "access_key_id": "s3.access-key-id",
     "secret_access_key": "s3.secret-access-key",
     "session_token": "s3.session-token",
+    "token": "s3.session-token",
     "endpoint": "s3.endpoint",
+    "endpoint_url": "s3.endpoint",
     "region": "client.region",
 }
 _UNSUPPORTED_FOR_TABLES = (
@@ -77,8 +79,9 @@ def catalog_type(properties: Mapping[str, str]) -> str | None:
 
 def of_storage(options: Mapping[str, Any]) -> dict[str, str]:
     """The properties that reach S3 as these options of obstore do."""
-    properties = {_S3_OPTIONS[key]: str(options[key]) for key in options.keys() & _S3_OPTIONS}
-    return properties | ({"s3.path-style-access": "true"} if "endpoint" in options else {})
+    given = {key.lower().removeprefix("aws_"): str(value) for key, value in options.items()}
+    properties = {_S3_OPTIONS[key]: given[key] for key in given.keys() & _S3_OPTIONS}
+    return properties | ({"s3.path-style-access": "true"} if "s3.endpoint" in properties else {})
 
 
 def catalog_obstacle(properties: Mapping[str, str]) -> str | None:
