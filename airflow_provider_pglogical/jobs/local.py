@@ -24,6 +24,6 @@ if __name__ == "__main__":
         gc.freeze()  # each worker is a fork, and inherits what has been imported
         pyspark.daemon.manager()  # type: ignore[no-untyped-call]
     else:
-        from airflow_provider_pglogical.jobs.main import main
+        from airflow_provider_pglogical.jobs.main import script
 
-        sys.exit(main(*sys.argv[1:]))
+        script(sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from functools import partial
 from typing import Any
@@ -18,6 +19,8 @@ from airflow_provider_pglogical.planning.failures import failure
 from airflow_provider_pglogical.spark import executors, jars
 
 logger = logging.getLogger("airflow_provider_pglogical")
+
+_JOB_ARGUMENT = re.compile(r"(?:--[\w-]+=)?(.+/jobs/[^/]+/job\.json)", re.DOTALL)
 
 
 def run(spark: SparkSession, job_uri: str, secrets: job_specs.Secrets) -> bool:
@@ -74,5 +77,14 @@ def main(job_uri: str) -> int:
         spark.stop()
 
 
+def script(arguments: list[str]) -> None:
+    """Run the job that one of the arguments names. Glue, for one, adds many of its own."""
+    uris = [found[1] for each in arguments if (found := _JOB_ARGUMENT.fullmatch(each))]
+    if not uris:
+        sys.exit("No argument names a job. Pass the job's URI, which ends in /job.json.")
+    if status := main(uris[0]):  # Glue and Databricks take any SystemExit for a failure
+        sys.exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    script(sys.argv[1:])

@@ -33,7 +33,7 @@ def newest(log: Log, pipeline: Pipeline, declared_at: datetime) -> Pipeline:
     )
     while True:
         path = max(log.list("declarations"), default=None)
-        stored = log.read_replaceable(_Dated, path) if path else None
+        stored = _read(log, path) if path else None
         if stored and serialization.plain(stored.declaration) == serialization.plain(ours):
             return pipeline
         if stored and declared_at < stored.at and not clock.in_the_future(stored.at):
@@ -41,6 +41,13 @@ def newest(log: Log, pipeline: Pipeline, declared_at: datetime) -> Pipeline:
         number = int(path.removesuffix(".json")[-12:]) + 1 if path else 0
         if log.create(f"declarations/{number:012}.json", _Dated(ours, declared_at)):
             return pipeline
+
+
+def _read(log: Log, path: str) -> _Dated | None:
+    """None also for one that an earlier release took, and this one refuses."""
+    with contextlib.suppress(ConfigurationError):
+        return log.read_replaceable(_Dated, path)
+    return None
 
 
 def _updated(pipeline: Pipeline, newer: Declaration) -> Pipeline:
