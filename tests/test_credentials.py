@@ -2,21 +2,27 @@
 
 import base64
 import json
+import os
+import re
 import secrets
 import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 import boto3
 import pytest
 from airflow.sdk import Connection
 
-from airflow_provider_pglogical import PglogicalError
+from airflow_provider_pglogical import IcebergSink, PglogicalError
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log import store as stores
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.planning.job_specs import Secrets
+from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.source.snapshot import Copying
 from airflow_provider_pglogical.steps import check, drop, setup
 from airflow_provider_pglogical.steps.runtime import open_log
@@ -57,6 +63,10 @@ class One(AirflowConnections):
         (
             One("wasb", {"connection_string": f"DefaultEndpointsProtocol=https;AccountName=acme;AccountKey={KEY};"}),
             {"account_name": "acme", "account_key": KEY},
+        ),
+        (
+            One("wasb", {"connection_string": f"AccountName=acme;AccountKey={KEY};EndpointSuffix=core.chinacloudapi.cn"}),
+            {"account_name": "acme", "account_key": KEY, "endpoint": "https://acme.blob.core.chinacloudapi.cn"},
         ),
         (
             One("adls", {"tenant_id": "t"}, host="acme", login="app", password="s"),
@@ -127,17 +137,98 @@ class Empty(BaseHTTPRequestHandler):
     """An S3 with nothing in it, which notes whose keys sign each request."""
 
     def do_GET(self):
-        self.server.keys.append(self.headers["Authorization"].split("=")[1].partition("/")[0])
-        self.send_error(404)
+        self.server.requests.append(f"{self.path}\n{self.headers}")
+        if key := re.search(r"Credential=(\w+)", self.headers.get("Authorization", "")):
+            self.server.keys.append(key[1])
+        self.send_error(next(self.server.statuses, 404))
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        """Azure's login, whose token is the client's secret."""
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        token = {"access_token": form.get("client_secret", "ambient"), "expires_in": 3600}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(token).encode())
 
 
 @pytest.fixture
 def empty_s3():
     with ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
-        server.keys = []
+        server.keys, server.requests, server.statuses = [], [], iter(())
         server.start = threading.Thread(target=server.serve_forever, daemon=True).start
         yield server
         server.shutdown()
+
+
+def test_a_connections_credentials_are_not_mixed_with_the_environments(
+    empty_s3, monkeypatch, tmp_path
+):
+    empty_s3.start()
+    url = f"http://127.0.0.1:{empty_s3.server_port}"
+    (file := tmp_path / "token").write_text("ambient")
+    ambient = dict.fromkeys(
+        ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"], "ambient"
+    )
+    ambient |= {"AZURE_STORAGE_TOKEN": "ambient", "AZURE_STORAGE_ACCOUNT_KEY": KEY}
+    ambient |= {"AZURE_CLIENT_ID": "c", "AZURE_TENANT_ID": "t", "AZURE_AUTHORITY_HOST": url}
+    ambient |= dict.fromkeys(
+        ["AZURE_FEDERATED_TOKEN_FILE", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_APPLICATION_CREDENTIALS"],
+        str(file),
+    )
+    for name, value in ambient.items():
+        monkeypatch.setenv(name, value)
+    azure = {"account_name": "acme", "endpoint": url}
+    google = {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
+    google = {"service_account_key": json.dumps(google | {"gcs_base_url": url}), "allow_http": True}
+    for uri, options, sign in [
+        ("s3://lake/log", KEYS | {"endpoint": url}, "Credential=a/"),
+        ("s3://lake/log", KEYS | {"endpoint": url, "session_token": "own"}, "token: own"),
+        ("az://lake/log", azure | {"account_key": KEY}, "SharedKey acme:"),
+        ("az://lake/log", azure | {"sas_key": "sv=1&sig=own"}, "sig=own"),
+        (
+            "az://lake/log",
+            azure | {"tenant_id": "t", "client_id": "app", "client_secret": "own"},
+            "Bearer own",
+        ),
+        ("gs://lake/log", google, "/lake/log"),
+    ]:
+        assert Store(uri, options).get("x") is None
+        assert sign in empty_s3.requests[-1]
+        assert "ambient" not in empty_s3.requests[-1]
+    assert ambient.items() <= os.environ.items()
+    Store("s3://lake/log", {"endpoint": url}).get("x")
+    assert "token: ambient" in empty_s3.requests[-1]
+
+
+@pytest.mark.parametrize(
+    ("storage", "catalog", "key", "token"),
+    [
+        (KEYS, {}, "a", None),
+        ({f"aws_{k}": v for k, v in (KEYS | {"token": "own"}).items()}, {}, "a", "own"),
+        (KEYS | {"session_token": "own"}, {"s3.access-key-id": "c", "s3.secret-access-key": "d"}, "c", None),
+        (KEYS, {"client.access-key-id": "c", "client.secret-access-key": "d", "client.session-token": "e"}, "a", None),
+    ],
+)  # fmt: skip
+def test_nor_are_a_lakes(empty_s3, monkeypatch, storage, catalog, key, token):
+    empty_s3.start()
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "ambient")
+    url = f"http://127.0.0.1:{empty_s3.server_port}"
+    sink = IcebergSink(warehouse="s3://lake/w", catalog={"type": "glue", "s3.endpoint": url})
+    hidden = sink.hidden_properties("s3://lake/log", Secrets(storage=storage, catalog=catalog))
+    assert not Storage(hidden | sink.properties).new_input("s3://lake/w/x").exists()
+    assert set(empty_s3.keys) == {key}
+    assert re.findall(r"(?i)security-token: (\w+)", empty_s3.requests[0]) == [token] * bool(token)
+
+
+@pytest.mark.slow
+def test_a_store_that_throttles_is_waited_for(empty_s3):
+    empty_s3.start()
+    empty_s3.statuses = iter([503] * 6 + [429, 500])
+    options = KEYS | {"endpoint": f"http://127.0.0.1:{empty_s3.server_port}"}
+    assert Store("s3://lake/log", options).get("x") is None
+    assert len(empty_s3.requests) == 9
 
 
 def test_aws_allow_http_is_obeyed(empty_s3, monkeypatch):
@@ -150,7 +241,8 @@ def test_aws_allow_http_is_obeyed(empty_s3, monkeypatch):
     assert empty_s3.keys == ["a"]
 
 
-def test_verify_names_an_authority_or_turns_the_check_off(empty_s3, tmp_path):
+def test_verify_names_an_authority_or_turns_the_check_off(empty_s3, tmp_path, monkeypatch):
+    monkeypatch.setitem(clients.RETRIES, "max_retries", 0)
     pem = tmp_path / "server.pem"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=s3 -days 1"
     request += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"

@@ -30,6 +30,8 @@ class Storage(PyArrowFileIO):
                 raise UnsupportedError(f"its catalog asks for {key}={own[key]}")
         if own.get("s3.path-style-access", "").lower() == "false":
             own["s3.force-virtual-addressing"] = "true"
+        if "s3.access-key-id" in own:  # PyIceberg would add the other keys' token to these
+            own.pop("client.session-token", None)
         if "s3.endpoint" in own:
             own.setdefault("client.region", "us-east-1")  # or PyIceberg would ask AWS for it
         super().__init__(own)
