@@ -1,12 +1,12 @@
 """Checks of what users declare. Each raises `ConfigurationError` while the DAG is parsed."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.locations import decoded, local_path
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -83,16 +83,43 @@ def freeze_lists(declaration: object, *fields: str) -> None:
         object.__setattr__(declaration, name, tuple(value))
 
 
-def checked_uri(what: str, value: object) -> str:
-    """A path or a URI of storage, as text without a closing slash."""
+def require_trimmed(what: str, text: str) -> None:
+    """A path or a URI without the blanks and line breaks that come of pasting it."""
+    bare = text.rstrip("/")
+    ends_show = all(end.isprintable() and not end.isspace() for end in bare[:1] + bare[-1:])
+    require(
+        ends_show and not re.search(r"[\x00-\x1f]", text),
+        f"{what} is {text!r}, which has a line break, or a blank at one end. Take that out.",
+    )
+
+
+def checked_location(what: str, value: object) -> str:
+    """A path, a URI or a catalog's name for a warehouse, with a file URI's escapes decoded."""
     text = str(value)
     require_literal(what, text)
+    # Earlier releases took the text as it is, and what they stored there must stay in use.
+    if (path := local_path(text)) and os.path.isdir(path):  # noqa: PTH112
+        return text
+    require_trimmed(what, text)
+    try:
+        text = decoded(text)
+    except UnicodeDecodeError:
+        raise ConfigurationError(
+            f"{what} is {text!r}, whose escapes are not UTF-8. Write it as a plain path."
+        ) from None
+    require_trimmed(what, text)
+    return text
+
+
+def checked_uri(what: str, value: object) -> str:
+    """A path or a URI of storage, as text without a closing slash."""
+    require(
+        not re.match(r"\s*(?!file:)\w+://[^/@]*:[^/]+@", str(value)),
+        f"{what} holds a password. Put it in an Airflow connection, as storage_conn_id.",
+    )
+    text = checked_location(what, value)
     require(
         local_path(text) or re.match(r"(s3a?|gs|az|abfss?|hdfs)://[^/]", text),
         f"{what} is {text!r}. Use an absolute path, or an s3://, gs:// or abfss:// URI.",
-    )
-    require(
-        local_path(text) or not urlsplit(text).password,
-        f"{what} holds a password. Put it in an Airflow connection, as storage_conn_id.",
     )
     return text.rstrip("/")

@@ -15,11 +15,12 @@ from airflow_provider_pglogical.sinks.iceberg import properties as known
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.lake_sink import LakeSink, escaped
 from airflow_provider_pglogical.validation import (
+    checked_location,
     checked_uri,
     require,
     require_choice,
-    require_literal,
     require_text_maps,
+    require_trimmed,
 )
 
 if TYPE_CHECKING:
@@ -101,8 +102,13 @@ class IcebergSink(LakeSink):
                 "the extra of an Airflow connection, and pass that as IcebergSink(conn_id=...).",
             )
         if self.warehouse is not None:
-            object.__setattr__(self, "warehouse", str(self.warehouse))
-            require_literal("warehouse", self.warehouse)
+            object.__setattr__(self, "warehouse", checked_location("warehouse", self.warehouse))
+        if given := self.catalog.get("warehouse"):
+            warehouse = checked_location("The catalog's warehouse", given)
+            object.__setattr__(self, "catalog", {**self.catalog, "warehouse": warehouse})
+        for key, value in self.catalog.items():
+            if key.endswith(("uri", "endpoint")):
+                require_trimmed(f"The catalog's {key}", value)
         if self.file_system:
             where = self.properties.get("warehouse")
             require(where, "IcebergSink needs a warehouse, or a catalog with a type.")
