@@ -1,8 +1,11 @@
 """The launcher that a pipeline's `spark_conn_id` calls for."""
 
+import contextlib
 from functools import cached_property
 
+from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
+from airflow_provider_pglogical.launch import leftovers
 from airflow_provider_pglogical.launch.spark_connect import ConnectLauncher
 from airflow_provider_pglogical.launch.spark_submit import SubmitLauncher
 from airflow_provider_pglogical.pipeline import Pipeline
@@ -44,8 +47,17 @@ class SparkLauncher:
         if self._started:
             self._route.kill()
 
+    def clean_up(self) -> None:
+        """Remove the logins that tasks left behind when they were killed on this machine."""
+        if abandoned := leftovers.remove_abandoned():
+            with contextlib.suppress(ConfigurationError):  # this task may need no Spark
+                if isinstance(self._route, SubmitLauncher):
+                    self._route.clean_up_after(abandoned)
+
 
 def runtime_for(pipeline: Pipeline, connections: AirflowConnections | None = None) -> Runtime:
-    """A pipeline's runtime inside Airflow."""
+    """A pipeline's runtime inside Airflow. Each task and command starts with this."""
     connections = connections or AirflowConnections()
-    return Runtime(pipeline, connections, SparkLauncher(pipeline, connections))
+    launcher = SparkLauncher(pipeline, connections)
+    launcher.clean_up()
+    return Runtime(pipeline, connections, launcher)

@@ -5,9 +5,8 @@ import logging
 import os
 import re
 import sys
-import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from airflow.sdk.exceptions import AirflowException
 
 from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.errors import ConfigurationError, TransientError
-from airflow_provider_pglogical.launch import dependencies, kubernetes, settings
+from airflow_provider_pglogical.launch import dependencies, kubernetes, leftovers, settings
 from airflow_provider_pglogical.launch.installation import Installation
 from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.planning.job_specs import SECRETS_CONF, SECRETS_VARIABLE, Secrets
@@ -34,6 +33,11 @@ _LOCAL = {
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.ui.enabled": "false",
     _PYTHON: sys.executable,
+}
+# A job's description and logins last only until spark-submit returns.
+_WAITING = {
+    "spark.kubernetes.submission.waitAppCompletion": "true",
+    "spark.yarn.submit.waitAppCompletion": "true",
 }
 
 
@@ -111,6 +115,11 @@ class SubmitLauncher:
         if self._hook:
             self._hook.on_kill()
 
+    def clean_up_after(self, abandoned: Container[str]) -> None:
+        """Remove what the jobs of these folders left in the cluster."""
+        if self._in_a_pod:
+            kubernetes.remove_unused(self._master, self.conf({}), abandoned)
+
     def _check_spark(self) -> None:
         dependencies.check_java()
         self._spark.check()
@@ -124,9 +133,9 @@ class SubmitLauncher:
 
     def _submit(self, job_uri: str, secrets: str, needs: dict[str, str]) -> None:
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pglogical-")))
+            folder = stack.enter_context(leftovers.job_folder())
             script, environment = str(dependencies.MAIN), self._environment()
-            if self._master.startswith("k8s") and not self._client_mode:
+            if self._in_a_pod:
                 script, conf = kubernetes.SCRIPT, self.conf(needs)
                 own = stack.enter_context(kubernetes.mounted(self._master, conf, secrets, folder))
             elif self._installed:
@@ -138,7 +147,8 @@ class SubmitLauncher:
             elif script != kubernetes.SCRIPT:
                 own[SECRETS_CONF] = secrets
             # Settings go in a file that only this user can read: arguments are visible to all.
-            settings.write_properties(file := folder / "spark.properties", self.conf(needs | own))
+            file = folder / "spark.properties"
+            settings.write_properties(file, settings.merged(self.conf(needs), own, _WAITING))
             # Spark 4 can read the spark-defaults.conf that its own scripts choose beside that file.
             flags = ["--load-spark-defaults"] if self._spark.version >= (4, 0) else []
             self._hook = SubmitHook(
@@ -180,7 +190,7 @@ class SubmitLauncher:
             ours["SPARK_HOME"] = str(self._spark.home)
         if ivy_home := self._chosen.get("spark.jars.ivy"):
             ours["PGLOGICAL_IVY_HOME"] = str(Path(ivy_home).absolute())  # for our Ivy settings
-        if self._master.startswith("k8s") and not self._client_mode:
+        if self._in_a_pod:
             for name in ("PYSPARK_PYTHON", "PYSPARK_DRIVER_PYTHON"):  # paths on this machine
                 inherited.pop(name, None)
         return ours | inherited
@@ -218,6 +228,10 @@ class SubmitLauncher:
             and chosen.isdisjoint({"SPARK_HOME", "SPARK_CONF_DIR", _PYTHON, _DRIVER_PYTHON})
             and self._spark.is_ours
         )
+
+    @property
+    def _in_a_pod(self) -> bool:
+        return self._master.startswith("k8s") and not self._client_mode
 
     @property
     def _client_mode(self) -> bool:
