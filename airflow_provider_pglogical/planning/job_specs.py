@@ -91,6 +91,7 @@ class CompactJob:
 
     sink: Sink
     tables: tuple[str, ...]
+    only_mends: bool = False  # the faulty files of earlier releases; the rest is the user's to do
     kind: str = field(default="compact", init=False)
 
 

@@ -58,6 +58,8 @@ class Action(enum.Enum):
     APPEND = "append"  # add a row per change to a changelog
     TRACK = "track"  # apply the changes after the watermark, beside the stored rows that they end
     RESHAPE = "reshape"  # give the stored rows a new layout
+    REDACT = "redact"  # hash or remove the values of protected columns in a changelog's rows
+    ERASE = "erase"  # delete the earlier versions of a lake table, which have such values
     CONVERT = "convert"  # put the nearest values where formats 1 and 2 left NULL for rescued ones
 
 
