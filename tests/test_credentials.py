@@ -112,6 +112,11 @@ def test_googles_usual_fields(tmp_path):
             "Give it key_path or keyfile_dict",
         ),
         (One("google_cloud_platform", {"key_path": "/no/key.json"}), "cannot be read"),
+        (
+            One("aws", {"endpoint_url": "http://127.0.0.1:1\n"}),
+            "endpoint .* a line break at one end",
+        ),
+        (One("aws", login="a ", password="b"), "access_key_id of connection 'c' has a blank"),
         (One("aws", {"role_arn": "arn"}), "pip install apache-airflow-providers-amazon"),
         (One("generic", KEYS | {"endpont": "http://127.0.0.1:1"}), "does not know: .*endpont"),
     ],

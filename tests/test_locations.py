@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Pipeline
+from airflow_provider_pglogical.cli.loading import load_pipeline
 from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log import envelope
 
@@ -55,7 +56,9 @@ def test_a_blank_at_one_end_or_a_line_break_is_refused(declare):
             declare(text)
 
 
-def test_so_is_one_in_a_catalogs_address():
+def test_so_is_one_in_a_catalogs_address_or_a_commands_file():
+    with pytest.raises(PglogicalError, match="a line break, or a blank at one end"):
+        load_pipeline("shop.py\r")
     with pytest.raises(PglogicalError, match="a line break, or a blank at one end"):
         IcebergSink(catalog=REST | {"uri": "https://catalog.example.com\n"})
 

@@ -14,6 +14,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.validation import require_trimmed
 
 
 class CommandConnections(AirflowConnections):
@@ -30,6 +31,7 @@ class CommandConnections(AirflowConnections):
 
 
 def load_pipeline(argument: str) -> Pipeline:
+    require_trimmed("FILE", argument)
     file, _, variable = argument.rpartition(":")
     if not (file and variable.isidentifier()):
         file, variable = argument, ""

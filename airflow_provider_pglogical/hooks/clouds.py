@@ -11,6 +11,7 @@ from airflow.sdk import Connection
 from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 
 _BY_AMAZON_PROVIDER = {"role_arn", "profile_name", "assume_role_method"}
+_FILES = ("root_certificate", "service_account_key", "google_service_account_key")  # as text
 _GOOGLE_IRRELEVANT = {"project", "scope", "num_retries", "key_secret_project_id"}
 _GOOGLE_UNSUPPORTED = {"key_secret_name", "credential_config_file", "impersonation_chain"}
 _AZURE_IRRELEVANT = {
@@ -48,6 +49,12 @@ def storage_options(connection: Connection) -> dict[str, Any]:
             options = _azure(connection, extra)
         case _:
             options = extra
+    for key, value in options.items():
+        if isinstance(value, str) and value != value.strip() and key not in _FILES:
+            raise ConfigurationError(
+                f"The {key} of connection {connection.conn_id!r} has a blank or a line break at "
+                "one end. Take that out."
+            )
     return {key: value for key, value in options.items() if value not in (None, "")}
 
 
@@ -155,6 +162,6 @@ def _contents(connection: Connection, field: str, path: str) -> str:
         return Path(path).read_text()
     except OSError as error:
         raise ConfigurationError(
-            f"Connection {connection.conn_id!r} has {field}={path}, which cannot be read: "
+            f"Connection {connection.conn_id!r} has {field}={path!r}, which cannot be read: "
             f"{error.strerror}. Put that file on every worker, or correct the path."
         ) from None
