@@ -2,10 +2,12 @@
 
 import io
 import math
+import re
 import selectors
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import psycopg
 import pyarrow as pa
 from psycopg.pq import ExecStatus
@@ -18,6 +20,7 @@ from airflow_provider_pglogical.protocol import arrays
 BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 256 << 20
 _HEADER_BYTES = 64  # more than any transport puts before a message
+_BYTEA = re.compile(rb"\\x[0-9a-f]{64,}+")  # as text; a short one makes no difference
 
 
 def start(connection: Connection, command: str) -> None:
@@ -50,10 +53,10 @@ def batches(
                 note(total := total + size)
             elif size < 0 or not _wait(connection, patience):
                 break
-        if clip and (excess := size - MAX_ROW_BYTES - _HEADER_BYTES) > 0:
+        if clip and (excess := size - 2 * MAX_ROW_BYTES - _HEADER_BYTES) > 0:
             del data[-excess:]
             offsets[-1] -= excess
-        elif size > MAX_ROW_BYTES and not clip:
+        elif not clip and size > MAX_ROW_BYTES and (size := _row_bytes(row)) > MAX_ROW_BYTES:
             raise PglogicalError(
                 f"A row of {size:,} bytes exceeds the limit of {MAX_ROW_BYTES:,}. Leave its column "
                 "out with Table(exclude_columns=...), or its table with exclude_tables."
@@ -62,6 +65,20 @@ def batches(
             while _result(connection):
                 pass
         yield arrays.from_offsets(data, offsets)
+
+
+def too_large(rows: pa.LargeBinaryArray) -> arrays.Mask:
+    """Which of these rows or messages exceed the limit."""
+    data, bounds = arrays.buffers(rows)
+    large = np.diff(bounds) > MAX_ROW_BYTES
+    for index in np.flatnonzero(large):
+        large[index] = _row_bytes(data.data[bounds[index] : bounds[index + 1]]) > MAX_ROW_BYTES
+    return large
+
+
+def _row_bytes(row: memoryview) -> int:
+    """A row's size for the limit, in which a bytea counts by its bytes and not its hex digits."""
+    return len(row) - sum((each.end() - each.start()) // 2 for each in _BYTEA.finditer(row))
 
 
 def text_rows(connection: Connection, query: str, names: list[str]) -> Iterator[pa.RecordBatch]:

@@ -1,5 +1,6 @@
 """Startup parameters: what the client asks of a plugin, and what it accepts as the answer."""
 
+import csv
 import ctypes
 import sys
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,13 @@ class Agreement:
     @property
     def streaming(self) -> bool:
         return "streaming" in self.parameters
+
+    @property
+    def publications(self) -> list[str]:
+        return next(csv.reader([self.parameters.get("publication_names", "")]))
+
+    def publications_new_since(self, earlier: "Agreement | None") -> set[str]:
+        return set(self.publications).difference((earlier or self).publications)
 
 
 def name_list(names: Sequence[str]) -> str:

@@ -23,11 +23,16 @@ class Backlog:
     slot: slot.Slot
     agreement: Agreement
 
-    def pieces(self, max_bytes: int | None = None) -> Iterator[Piece]:
+    def pieces(
+        self, max_bytes: int | None = None, last: Agreement | None = None
+    ) -> Iterator[Piece]:
+        """`last` is the agreement of the last capture, if that is known."""
         start = self.slot.confirmed_lsn
         window = Window(start, min(self.slot.wal_end, start + (max_bytes or self.slot.wal_end)))
         if window.start < window.end:
-            yield from WindowReader(self.agreement, window).read_copy(self.database, self.slot.name)
+            new = self.agreement.publications_new_since(last)
+            reader = WindowReader(self.agreement, window, new_publications=new)
+            yield from reader.read_copy(self.database, self.slot.name)
 
     def count(self, enough: int) -> tuple[int, datetime | None]:
         """How many changes wait, counting no further than needed, and when the first committed."""

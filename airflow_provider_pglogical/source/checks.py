@@ -25,7 +25,8 @@ _SERVER = """
                       OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')
            ) AS may_replicate
 """
-# The minor versions of May 2025, before which the server can miss that a table was published.
+# The minor versions of May 2025. Before them, the server can miss that a table was published, and
+# pg_replication_slot_advance can move catalog_xmin too far.
 _FIXED_IN = {13: 21, 14: 18, 15: 13, 16: 9, 17: 5}
 _INACCESSIBLE = """
     SELECT * FROM (
@@ -85,14 +86,19 @@ def server_problems(connection: Connection, pipeline: Pipeline, new_slots: int) 
             )
 
 
+def is_outdated(connection: Connection) -> bool:
+    """Whether the server lacks the fixes of `_FIXED_IN`."""
+    version, minor = divmod(connection.info.server_version, 10000)
+    return minor < _FIXED_IN.get(version, 0)
+
+
 def misses_new_tables(connection: Connection, pipeline: Pipeline) -> bool:
     """Whether the server can fail to send the changes of a table that has just been published.
 
     A transaction that was open while the table was added leaves it cached as unpublished, for the
     rest of the read in which that transaction is decoded.
     """
-    version, minor = divmod(connection.info.server_version, 10000)
-    return pipeline.plugin.kind == PGOUTPUT and minor < _FIXED_IN.get(version, 0)
+    return pipeline.plugin.kind == PGOUTPUT and is_outdated(connection)
 
 
 def server_warnings(connection: Connection, pipeline: Pipeline) -> Iterator[str]:

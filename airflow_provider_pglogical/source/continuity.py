@@ -126,7 +126,9 @@ def require_same_overlap(database: Database, log: Log, head: Manifest, slot: Slo
     # The changes of these partitions were not always kept as their tables'.
     unsteady = {event.leaf for entry in head.tables.values() for event in entry.leaf_breaks}
     agreement = in_text(oldest if unasked else head.agreement, "only commits are compared")
-    reader = WindowReader(agreement, Window(slot.confirmed_lsn, end))
+    # Capture has judged already whether a publication may be missing in this range.
+    window = Window(slot.confirmed_lsn, end)
+    reader = WindowReader(agreement, window, new_publications=agreement.publications)
     commits: list[Commit] = []
     reader.framer.commits = commits
     reading = CatalogReading(end, end, head.captured_at, lambda _: False)

@@ -21,8 +21,9 @@ from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.messages import Startup
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL, PGOUTPUT, Agreement
 from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source import standbys
 from airflow_provider_pglogical.source.publishing import publication, replication_set
-from airflow_provider_pglogical.source.slot import Slot
+from airflow_provider_pglogical.source.slot import Slot, flushed_lsn
 from airflow_provider_pglogical.source.transports import peek_call
 from airflow_provider_pglogical.source.window_reader import require_acceptable
 
@@ -112,12 +113,14 @@ def confirm(database: Database, slot: Slot, agreement: Agreement) -> Agreement:
     """Put the proposal to the plugin. Nothing is consumed."""
     with database.connect() as connection:
         if agreement.plugin == PGOUTPUT:
+            standbys.wait_for(connection, slot.name, slot.confirmed_lsn)
             call = peek_call(slot.name, agreement, slot.confirmed_lsn, 1)
             scalar(connection, f"SELECT count(*) FROM {call}")
             return agreement
         # The startup message comes with the first transaction, so make sure that there is one.
         connection.execute("SET synchronous_commit = local")
         connection.execute("SELECT pg_logical_emit_message(true, 'airflow-provider-pglogical', '')")
+        standbys.wait_for(connection, slot.name, flushed_lsn(connection))
         first = scalar(
             connection, f"SELECT data FROM {peek_call(slot.name, agreement, None, 1)} LIMIT 1"
         )

@@ -20,7 +20,7 @@ from airflow_provider_pglogical.postgres.connection import Connection, Database,
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.source import slot, transports
+from airflow_provider_pglogical.source import slot, standbys, transports
 from airflow_provider_pglogical.source.transports import Batch
 from airflow_provider_pglogical.threads import in_background
 
@@ -53,7 +53,9 @@ class ReadAhead:
         with _optional():
             connect = self._database.connect(encoding=agreement.client_encoding)
             connection = self._open.enter_context(connect)
-            if scalar(connection, _FREE_SLOTS) > 1:  # the last one is left to those who need it
+            spare = scalar(connection, _FREE_SLOTS) > 1  # the last is left to those who need it
+            # A copy is no failover slot, so the server would not hold it back for a standby.
+            if spare and not standbys.behind(connection, self._slot, LSN(window.end)):
                 copy = slot.copy_slot(connection, self._slot)
                 peek = in_background(lambda: _decoded(connection, copy, agreement, window))
                 self._open.callback(_stop, connection, peek)
@@ -74,6 +76,7 @@ class ReadAhead:
 def _decoded(
     connection: Connection, copy: str, agreement: Agreement, window: Window
 ) -> Iterator[Batch]:
+    # Where this can move the copy's catalog_xmin too far, that of the slot itself still holds.
     connection.execute("SELECT pg_replication_slot_advance(%s, %s)", [copy, str(LSN(window.start))])
     batches = transports.peek(connection, copy, agreement, LSN(window.end), window.max_changes)
     return itertools.chain(list(itertools.islice(batches, 1)), batches)

@@ -1,13 +1,14 @@
-"""The two ways to read a slot. Neither moves it."""
+"""The two ways to read a slot. Neither moves it unless asked to."""
 
 import struct
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from psycopg.errors import Diagnostic
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.names import quote
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
 
     messages: pa.LargeBinaryArray
     sent_to: int = 0  # the server has nothing more below this LSN
+    skipped: Sequence[str] = ()  # its warnings so far of publications that it did not find
 
 
 Batches = Generator[Batch, None, None]
@@ -41,6 +43,7 @@ def peek(
 ) -> Batches:
     """The SQL interface. With `limit`, it stops at the first commit after that many messages."""
     connection.execute("SET work_mem = '64MB'")  # the server holds the result, and spills beyond
+    skipped = _watch_publications(connection)
     query = f"SELECT data FROM {peek_call(slot, agreement, end, limit)}"
     copy.start(connection, f"COPY ({query}) TO STDOUT (FORMAT binary)")
     count, first = 0, True
@@ -52,35 +55,55 @@ def peek(
             bounds = bounds[:-1]
         count += len(bounds) - 1
         rows = arrays.from_offsets(data, bounds)
-        yield Batch(pc.binary_replace_slice(rows, 0, _COPY_ROW_HEADER, b""))
+        yield Batch(pc.binary_replace_slice(rows, 0, _COPY_ROW_HEADER, b""), skipped=skipped)
     if limit is None or count < limit:
-        yield Batch(arrays.pack([]), end)
+        yield Batch(arrays.pack([]), end, skipped)
 
 
-def stream(connection: Connection, slot: str, agreement: Agreement) -> Batches:
-    """START_REPLICATION. It never ends by itself."""
+def stream(connection: Connection, slot: str, agreement: Agreement, confirm: int = 0) -> Batches:
+    """START_REPLICATION. It never ends by itself. With `confirm`, it moves the slot there."""
+    skipped = _watch_publications(connection)
     # A slow store must not cost the connection while a file is being written.
     connection.execute("SET wal_sender_timeout = '15min'")
     options = ", ".join(f"{quote(k)} {literal(v)}" for k, v in agreement.parameters.items())
-    copy.start(connection, f"START_REPLICATION SLOT {quote(slot)} LOGICAL 0/0 ({options})")
+    command = f"START_REPLICATION SLOT {quote(slot)} LOGICAL {LSN(confirm)} ({options})"
+    copy.start(connection, command)
+    if confirm:
+        _send_feedback(connection, confirm)
     asked = 0.0
     for frames in copy.batches(connection, patience=0.05, clip=True):
         data, bounds = arrays.buffers(frames)
         keepalive = arrays.first_bytes(frames) == ord("k")
         sent_to = arrays.gather(data, bounds[:-1][keepalive] + 1, 8).max(initial=0)
         if time.monotonic() - asked > 0.2:
-            _send_feedback(connection)
+            _send_feedback(connection, confirm)
             asked = time.monotonic()
         messages = pc.binary_replace_slice(frames.filter(~keepalive), 0, _XLOG_DATA_HEADER, b"")
-        yield Batch(messages, int(sent_to))
+        yield Batch(messages, int(sent_to), skipped)
     raise TransientError(f"The server ended the stream of slot {slot}. Retry when it is back.")
 
 
-def _send_feedback(connection: Connection) -> None:
-    """Ask for a keepalive, and confirm nothing.
+def _watch_publications(connection: Connection) -> list[str]:
+    """From 18, pgoutput only warns of a publication that was missing, and leaves its changes out.
+
+    The returned list grows as such warnings arrive.
+    """
+    warnings: list[str] = []
+
+    def note(notice: Diagnostic) -> None:
+        if notice.source_function == "LoadPublications":  # its text may be translated
+            warnings.append(notice.message_primary or "")
+
+    connection.execute("SET client_min_messages = warning")
+    connection.add_notice_handler(note)
+    return warnings
+
+
+def _send_feedback(connection: Connection, flushed: int) -> None:
+    """Ask for a keepalive. A `flushed` of 0 confirms nothing.
 
     The slot is advanced once the window is stored. A reader without a flush position also never
     counts as a synchronous standby, for which the application's commits would wait.
     """
-    connection.pgconn.put_copy_data(struct.pack(">cQQQq?", b"r", 0, 0, 0, 0, True))
+    connection.pgconn.put_copy_data(struct.pack(">cQQQq?", b"r", flushed, flushed, 0, 0, True))
     connection.pgconn.flush()

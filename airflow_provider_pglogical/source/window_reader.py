@@ -1,10 +1,9 @@
 """Read one window from the slot, through either transport and with either plugin."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
-import numpy as np
 import psycopg
 import pyarrow as pa
 from psycopg import errors
@@ -12,15 +11,14 @@ from psycopg import errors
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Database, answer, is_transient
-from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.framer import Framer, Piece
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import Relation
 from airflow_provider_pglogical.protocol.sequencer import Sequencer
 from airflow_provider_pglogical.protocol.startup import PGOUTPUT, Agreement, objection
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.source import transports
-from airflow_provider_pglogical.source.slot import copy_slot
+from airflow_provider_pglogical.source import standbys, transports
+from airflow_provider_pglogical.source.slot import copy_slot, flushed_lsn
 
 Transport = Literal["sql", "stream"]
 _NO_ROOM = errors.ConfigurationLimitExceeded, errors.DiskFull
@@ -36,7 +34,10 @@ class SpillError(PglogicalError):
 
 
 class WindowReader:
-    """One read of a window. The slot must stand at the window's start."""
+    """One read of a window. The slot must stand at the window's start.
+
+    `new_publications` were not asked for before, so it is no loss if they are newer than a change.
+    """
 
     def __init__(
         self,
@@ -44,7 +45,9 @@ class WindowReader:
         window: Window,
         ordinal: int = 0,
         prepared: dict[int, Iterable[pa.LargeBinaryArray]] | None = None,
+        new_publications: Collection[str] = (),
     ) -> None:
+        self._new_publications = new_publications
         self.agreement, self.window = agreement, window
         self.framer = Framer(agreement.dialect, window, ordinal)
         self.sequencer = Sequencer(agreement.dialect, window, prepared or {})
@@ -54,11 +57,15 @@ class WindowReader:
         if self.window.start >= self.window.end:
             return
         # Each read has its own connection: neither plugin starts afresh on a used one.
-        streams, encoding = transport == "stream", self.agreement.client_encoding
+        streams = transport == "stream"
         with (
-            database.connect(replication=streams, encoding=encoding) as connection,
-            self._explaining(transport),
+            database.connect(replication=streams) as connection,
+            explaining(self.agreement, transport),
         ):
+            # A WAL sender reads ahead as far as it can, and waits for the standbys to have that.
+            reach = flushed_lsn(connection) if streams else LSN(self.window.end)
+            standbys.wait_for(connection, slot, reach)
+            connection.execute("SET client_encoding = %s", [self.agreement.client_encoding])
             if streams:
                 batches = transports.stream(connection, slot, self.agreement)
             else:
@@ -73,7 +80,7 @@ class WindowReader:
     def read_peeked(self, batches: Iterable[transports.Batch]) -> Iterator[Piece]:
         """Read a peek of this window that was begun elsewhere, and has obeyed its bounds."""
         self.window.max_changes = None
-        with self._explaining("sql"):
+        with explaining(self.agreement, "sql"):
             yield from self.frame(batches)
 
     def read_copy(self, database: Database, slot: str) -> Iterator[Piece]:
@@ -81,12 +88,13 @@ class WindowReader:
         encoding = self.agreement.client_encoding
         with database.connect(replication=True, encoding=encoding) as connection:
             name = copy_slot(connection, slot)
-            with self._explaining("stream"):
+            with explaining(self.agreement, "stream"):
                 yield from self.frame(transports.stream(connection, name, self.agreement))
 
     def frame(self, batches: Iterable[transports.Batch]) -> Iterator[Piece]:
         try:
-            for messages, sent_to in batches:
+            for messages, sent_to, skipped in batches:
+                self._require_publications(skipped)
                 sequenced = self.agreement.plugin == PGOUTPUT
                 for plain in self.sequencer.feed(messages) if sequenced else [messages]:
                     pieces = list(self.framer.feed(plain))
@@ -103,8 +111,17 @@ class WindowReader:
             raise
         self.window.close_early()
 
+    def _require_publications(self, warnings: Iterable[str]) -> None:
+        for warning in set(warnings):
+            named = (name for name in self.agreement.publications if name in warning)
+            if max(named, key=len, default="") not in self._new_publications:
+                raise GapError(
+                    f"The server left out changes that wait in the slot: {warning}. That "
+                    "publication was missing, or had another name, when they were made."
+                )
+
     def _within_limit(self, piece: Piece) -> Iterator[Piece]:
-        too_large = np.diff(arrays.buffers(piece.changes["message"])[1]) > copy.MAX_ROW_BYTES
+        too_large = copy.too_large(piece.changes["message"])
         if piece.described and too_large.any():
             last = piece.changes["commit_lsn"].filter(too_large)[-1].as_py()
             self.oversized.append((piece.described.relation, last))
@@ -116,33 +133,34 @@ class WindowReader:
         if self.framer.startup:
             require_acceptable(self.agreement, self.framer.startup.answer)
 
-    @contextlib.contextmanager
-    def _explaining(self, transport: Transport) -> Iterator[None]:
-        """Tell apart the errors that another way of reading avoids, and those that none does."""
-        try:
-            yield
-        except psycopg.Error as error:
-            said = error.diag.message_primary
-            if self.agreement.binary and isinstance(error, errors.UndefinedFunction):
-                raise NoBinaryError(said) from None
-            if transport == "sql" and isinstance(error, _NO_ROOM):
-                raise SpillError(
-                    f"The server could not hold a peek: {said}. "
-                    "Use transport='stream' or 'auto', or smaller windows."
-                ) from None
-            if isinstance(error, _NO_UTF8):
-                raise GapError(
-                    f"The slot holds text that has no form in UTF-8: {said}. "
-                    "Correct that value at the source."
-                ) from None
-            if is_transient(error) or isinstance(error, errors.InsufficientPrivilege):
-                raise
-            # The server decodes by the catalog of the past, so mending the cause is not enough.
-            raise GapError(
-                f"The server cannot decode what waits in the slot: {answer(error)}. First remove "
-                "the cause, such as a row filter that fails, two column lists for one table, or "
-                "a value too large to send."
+
+@contextlib.contextmanager
+def explaining(agreement: Agreement, transport: Transport) -> Iterator[None]:
+    """Tell apart the errors that another way of reading avoids, and those that none does."""
+    try:
+        yield
+    except psycopg.Error as error:
+        said = error.diag.message_primary
+        if agreement.binary and isinstance(error, errors.UndefinedFunction):
+            raise NoBinaryError(said) from None
+        if transport == "sql" and isinstance(error, _NO_ROOM):
+            raise SpillError(
+                f"The server could not hold a peek: {said}. "
+                "Use transport='stream' or 'auto', or smaller windows."
             ) from None
+        if isinstance(error, _NO_UTF8):
+            raise GapError(
+                f"The slot holds text that has no form in UTF-8: {said}. "
+                "Correct that value at the source."
+            ) from None
+        if is_transient(error) or isinstance(error, errors.InsufficientPrivilege):
+            raise
+        # The server decodes by the catalog of the past, so mending the cause is not enough.
+        raise GapError(
+            f"The server cannot decode what waits in the slot: {answer(error)}. First remove "
+            "the cause, such as a row filter that fails, two column lists for one table, or "
+            "a value too large to send."
+        ) from None
 
 
 def require_acceptable(agreement: Agreement, answer: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """The `check` command: list every problem of a pipeline at once, and change nothing."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,6 +14,8 @@ from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps import setup, type_checks
 from airflow_provider_pglogical.steps.runtime import Runtime
 
+logger = logging.getLogger(__name__)
+
 
 def check(runtime: Runtime) -> list[str]:
     pipeline, problems = runtime.pipeline, list[str]()
@@ -21,6 +24,7 @@ def check(runtime: Runtime) -> list[str]:
         partial(type_checks.problems, runtime),
         partial(_hash_key_problems, runtime),
         partial(_standby_problems, runtime),
+        partial(_warn_of_unlimited_wal, runtime),
         partial(_folder_problems, "log_uri", pipeline.log_uri),
         *(partial(_sink_problems, runtime, sink) for sink in pipeline.sinks),
         runtime.check_spark,
@@ -46,6 +50,17 @@ def _standby_problems(runtime: Runtime) -> Iterator[str]:
                 "The source is a standby with hot_standby_feedback = off, so a vacuum on its "
                 "primary will invalidate the slot. Have a DBA run this on the standby: "
                 "ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();"
+            )
+
+
+def _warn_of_unlimited_wal(runtime: Runtime) -> None:
+    with runtime.source.connect() as connection:
+        if scalar(connection, "SELECT current_setting('max_slot_wal_keep_size', true) = '-1'"):
+            logger.warning(
+                "max_slot_wal_keep_size is unlimited, so the slot fills the source's disk with WAL "
+                "while the DAG is paused or fails. Past a limit, the server gives up the slot "
+                "instead. With a size that the disk has to spare, have a DBA run: "
+                "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();"
             )
 
 
