@@ -126,6 +126,7 @@ class Framer:
                 self._origin = self._origins.setdefault(message.name, len(self._origins))
             case m.LogicalMessage(transactional=False) if not self._begin:
                 # Its LSN is its record's end. It stands in the log as a transaction of its own.
+                self._window.make_room(message.lsn, len(message.prefix) + len(message.content))
                 if self._window.admits(message.lsn - 1):
                     self._begin = m.Begin(message.lsn - 1, self.latest_time, 0)
                     self._origin = self._index = 0

@@ -42,6 +42,15 @@ class Window:
         self.closed |= lsn >= self.end
         return not self.closed
 
+    def make_room(self, end_lsn: int, size: int) -> None:
+        """Take in a WAL record with this much data, if it may have begun before the end.
+
+        The server goes by where a record begins, and so would not send it for the next window.
+        """
+        headers = 256 + size // 32  # at most: its own, and those of the pages that it spans
+        if not self.closed and end_lsn - size - headers < self.end:
+            self.end = max(self.end, end_lsn)
+
     def reach(self, end_lsn: int) -> None:
         self.reached = max(self.reached, end_lsn)
         self.admits(end_lsn)

@@ -24,7 +24,7 @@ def check(runtime: Runtime) -> list[str]:
         partial(type_checks.problems, runtime),
         partial(_hash_key_problems, runtime),
         partial(_standby_problems, runtime),
-        partial(_warn_of_unlimited_wal, runtime),
+        partial(_warn_of_settings, runtime),
         partial(_folder_problems, "log_uri", pipeline.log_uri),
         *(partial(_sink_problems, runtime, sink) for sink in pipeline.sinks),
         runtime.check_spark,
@@ -53,9 +53,19 @@ def _standby_problems(runtime: Runtime) -> Iterator[str]:
             )
 
 
-def _warn_of_unlimited_wal(runtime: Runtime) -> None:
+def _warn_of_settings(runtime: Runtime) -> None:
+    setting = "SELECT current_setting(%s, true)"
     with runtime.source.connect() as connection:
-        if scalar(connection, "SELECT current_setting('max_slot_wal_keep_size', true) = '-1'"):
+        if (
+            runtime.pipeline.failover
+            and scalar(connection, setting, "synchronized_standby_slots") == ""
+        ):
+            logger.warning(
+                "failover is on, but synchronized_standby_slots is empty. So the log can get ahead "
+                "of a standby, whose promotion is then a gap. Have a DBA put the standbys' "
+                "physical slots in that setting."
+            )
+        if scalar(connection, setting, "max_slot_wal_keep_size") == "-1":
             logger.warning(
                 "max_slot_wal_keep_size is unlimited, so the slot fills the source's disk with WAL "
                 "while the DAG is paused or fails. Past a limit, the server gives up the slot "

@@ -6,6 +6,7 @@ import pytest
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.source import read_ahead, standbys
+from airflow_provider_pglogical.steps.check import check
 from dev import tools
 from dev.postgres import Server
 from dev.process import wait_for
@@ -62,6 +63,14 @@ def test_capture_stops_at_the_standby_and_names_it(
             heed(primary, "")
         capturing.result(120)
     assert len(rig.changes()) == 5001
+
+
+def test_check_warns_if_no_standby_is_waited_for(make_rig, primary, caplog):
+    rig = make_rig(primary, failover=True, sinks=[])
+    for slots in ("far_away", ""):
+        heed(primary, slots)
+        assert check(rig.runtime) == []
+        assert ("synchronized_standby_slots is empty" in caplog.text) == (not slots)
 
 
 def test_only_a_failover_slot_waits(make_rig, primary):
