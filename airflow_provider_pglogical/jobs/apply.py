@@ -13,8 +13,10 @@ from airflow_provider_pglogical.jobs.audit import Audit
 from airflow_provider_pglogical.jobs.decoders import decoder_of
 from airflow_provider_pglogical.jobs.each_table import each_table
 from airflow_provider_pglogical.jobs.edits import build_edit
+from airflow_provider_pglogical.jobs.taking_turns import Turns
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.planning import planner
 from airflow_provider_pglogical.planning.failures import failure
@@ -65,8 +67,11 @@ class Apply:
         self._setbacks: Counter[str] = Counter()
 
     def run(self) -> ApplyReport:
+        turns = Turns(Leases(self._log, self._job.sink.name), atomic=self._writer.atomic)
         while plans := self._plan():
-            self._commit(plans)
+            with turns.taken(plans) as ours:
+                if ours:
+                    self._commit(ours)
         errors = {name: each.message for name, each in self._report.failures.items()}
         receipts.record(self._log, self._job.sink, errors=errors, checked_at=self._audit.checked_at)
         return self._report

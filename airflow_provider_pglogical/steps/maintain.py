@@ -74,6 +74,27 @@ def _compact(runtime: Runtime, job: CompactJob, report: Maintained) -> None:
 
 
 def _prune(runtime: Runtime, report: Maintained) -> None:
+    """Another run that prunes meanwhile deletes what this one reads, so this one plans again."""
+
+    def state() -> object:
+        return runtime.log.floor(), runtime.log.list("bases").keys()
+
+    while True:
+        planned_on, tried = state(), Maintained()
+        try:
+            _try_to_prune(runtime, tried)
+        except PglogicalError:
+            if state() == planned_on:
+                raise
+        else:
+            if not tried.failures or state() == planned_on:
+                break
+        logger.info("The log has changed since pruning was planned, so it is planned again")
+    report.pruned_segments = tried.pruned_segments
+    report.failures |= tried.failures
+
+
+def _try_to_prune(runtime: Runtime, report: Maintained) -> None:
     pipeline, log = runtime.pipeline, runtime.log
     floor, before = log.floor(), datetime.now(UTC) - pipeline.retention
     pin = oldest_pin(log, histories(log), pipeline.sinks)

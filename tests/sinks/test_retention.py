@@ -126,7 +126,7 @@ def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch, as_if_large):
     rig.check()
 
 
-def test_the_slower_of_two_maintain_steps_fails_and_loses_nothing(rig, monkeypatch):
+def test_the_slower_of_two_maintain_steps_plans_again(rig, monkeypatch):
     rig.sync(TOASTED)
     rig.sync(SWAP)
     rig.configure(retention=AT_ONCE)
@@ -141,8 +141,7 @@ def test_the_slower_of_two_maintain_steps_fails_and_loses_nothing(rig, monkeypat
     monkeypatch.setattr(Replay, "table", hang_once)
     with held(lambda: failures.update(maintain(rig.runtime).failures), hanging, release):
         assert maintain(rig.runtime).pruned_segments
-    assert "is missing" in failures["public.t"].message
-    assert maintain(rig.runtime).failures == {}
+    assert failures == {}
     rig.tamper("DELETE FROM t")
     rig.apply(repair=True)
     rig.assert_equal()
