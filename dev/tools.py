@@ -118,6 +118,11 @@ def pgbouncer() -> str:
     return program
 
 
+def ensure_locale_sources() -> None:
+    if not (Path("/usr/share/i18n/locales/ja_JP").exists() or apt("locales")):
+        sys.exit("The sources of locales are needed. On Debian: sudo apt-get install locales")
+
+
 def ensure_chromium() -> None:
     if not (shutil.which("chromium") or apt("chromium")):
         sys.exit("chromium is needed on PATH. On Debian: sudo apt-get install chromium")
