@@ -8,7 +8,7 @@ from dataclasses import replace
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
-from airflow_provider_pglogical.jobs import converting, session, small_tables, tracking
+from airflow_provider_pglogical.jobs import converting, key_changes, session, small_tables, tracking
 from airflow_provider_pglogical.jobs.audit import Audit
 from airflow_provider_pglogical.jobs.decoders import decoder_of
 from airflow_provider_pglogical.jobs.each_table import each_table
@@ -158,7 +158,9 @@ class Apply:
     def _commit(self, plans: list[Plan]) -> None:
         by_name = {plan.history.name: plan for plan in plans}
         commits = {name: self._announced(plan) for name, plan in by_name.items()}
-        outcomes = small_tables.write(self._spark, self._writer, by_name, commits, self._hash_key)
+        outcomes = key_changes.offer(self._spark, self._writer, by_name, commits, self._hash_key)
+        ready = {name: plan for name, plan in by_name.items() if name not in outcomes}
+        outcomes |= small_tables.write(self._spark, self._writer, ready, commits, self._hash_key)
         if others := [name for name in by_name if name not in outcomes]:
             session.size_shuffles(self._spark, max(by_name[name].size for name in others))
             outcomes |= each_table(others, lambda name: self._write(by_name, commits[name]))

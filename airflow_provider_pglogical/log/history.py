@@ -19,6 +19,7 @@ from airflow_provider_pglogical.log.formats import (
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.protocol.startup import PGLOGICAL
 from airflow_provider_pglogical.schema.definition import Definition
 
 
@@ -179,6 +180,12 @@ class History:
         """Whether every change from here on is still in the log."""
         pruned = self.floor.link(self.name)
         return pruned is None or pruned.end <= start
+
+    def is_legible(self, logged: LoggedChunk, since: Position) -> bool:
+        """Whether a chunk can be read, though the table may have had a break since a position."""
+        # pglogical does not say which type a binary value has, and that may have changed.
+        untyped = self.log.identity.plugin == PGLOGICAL and self.entry.last_break.after >= since
+        return bool(logged.chunk.attnums) and not (untyped and logged.dialect.binary)
 
     def next_change(self, start: Position) -> Position:
         """The table has no change from `start` up to here."""

@@ -13,6 +13,7 @@ from airflow_provider_pglogical.decoding import key_fold, statistics
 from airflow_provider_pglogical.decoding.decoder import Decoder, Input, slices
 from airflow_provider_pglogical.decoding.records import NEW_KEY, TOMBSTONE, RecordSchema
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log.formats import Base, BasePart
 from airflow_provider_pglogical.log.history import Span
 from airflow_provider_pglogical.spark import executors, shuffle_fold
@@ -83,6 +84,21 @@ class Replay:
         return Edit(
             record_schema, rows, wanted, key_bounds=keys.key_bounds, few=few, statistics=keys
         )
+
+    def readable(self, parts: Sequence[Input], record_schema: RecordSchema) -> DataFrame:
+        """The records of changes that the table can do without. A damaged chunk gives none."""
+        decoder, types = self.decoder, record_schema.types
+
+        def batches(task: list[Input]) -> Iterator[pa.RecordBatch]:
+            for part in task:
+                try:
+                    yield from [record_schema.batch(c, list(types)) for c in decoder.decode(part)]
+                except PglogicalError as error:
+                    if isinstance(error, TransientError):
+                        raise
+
+        schema = ", ".join(f"{name} {kind}" for name, kind in types.items())
+        return executors.produce(self.spark, tasks_of(parts), batches, schema)
 
     def _rows(
         self,
