@@ -114,9 +114,10 @@ class TablePattern(NamedTuple):
 
     def matches(self, name: "TableName | TablePattern") -> bool:
         """It matches another pattern if it matches every table that that one does."""
-        return self.matches_schema(name.schema) and bool(
-            _expression(self.table).fullmatch(name.table)
-        )
+        return self.matches_schema(name.schema) and self.matches_table(name.table)
+
+    def matches_table(self, table: str) -> bool:
+        return bool(_expression(self.table).fullmatch(table))
 
     def renamed(self, name: TableName, to: "TablePattern") -> TableName:
         """`to`, with what each wildcard stands for in `name` put in for its own, in order."""

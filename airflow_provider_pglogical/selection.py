@@ -15,7 +15,8 @@ from airflow_provider_pglogical.validation import (
     require_type,
 )
 
-COLUMN_OPTIONS = ("exclude_columns", "hash_columns", "untracked_columns")  # each names columns
+EXCLUDE, HASH = "exclude_columns", "hash_columns"  # the options that protect a column
+COLUMN_OPTIONS = (EXCLUDE, HASH, "untracked_columns")  # each names columns
 _LISTS = (*COLUMN_OPTIONS, "partition_by")
 
 
@@ -35,7 +36,7 @@ class Table:
     :param partition_by: How lake sinks partition it: columns, and in Iceberg also ``year(c)``,
         ``month(c)``, ``day(c)``, ``hour(c)`` and ``bucket(n, c)``.
     :param properties: Table properties in lake sinks.
-    :param hash_columns: Columns that sinks get as an HMAC-SHA256 of their text, under the key of
+    :param hash_columns: Columns that are stored as an HMAC-SHA256 of their text, under the key of
         the pipeline's ``hash_conn_id``. Those of a pattern are hashed in every matching table that
         has them.
     :param untracked_columns: Columns that a history table changes in place, without a new version.
@@ -98,6 +99,11 @@ class Table:
         """Whether its name has a wildcard, and so may match any number of tables."""
         return self.pattern.name is None
 
+    @cached_property
+    def protections(self) -> dict[str, str]:
+        """The option that protects each column. One that is in both is excluded."""
+        return dict.fromkeys(self.hash_columns, HASH) | dict.fromkeys(self.exclude_columns, EXCLUDE)
+
     def is_wider_than(self, other: "Table") -> bool:
         return self.pattern.matches(other.pattern) and not other.pattern.matches(self.pattern)
 
@@ -152,14 +158,40 @@ class Selection:
         """The options of a table that the log has, which may have left the selection since."""
         return self.options(TableName.parse(name), ancestors) or Table(name)
 
+    def excludes(self, name: TableName, ancestors: Collection[str] = ()) -> bool:
+        """Whether `exclude_tables` has a table, or one that it inherits from."""
+        lineage = (name, *map(TableName.parse, ancestors))
+        return any(each.matches(table) for table in lineage for each in self.excluded_patterns)
+
+    def protecting(self, name: TableName) -> list[Table]:
+        """The entries that hash or exclude columns of a table of this name, if it is copied."""
+        return [entry for entry in self._matching(name) if entry.protections]
+
+    def protections(
+        self, name: TableName, ancestors: Collection[str] = ()
+    ) -> dict[str, tuple[str, str]]:
+        """For each protected column of a table: its option, and the name that its entry matches."""
+        found: dict[str, tuple[str, str]] = {}
+        for table in (name, *map(TableName.parse, ancestors)):
+            for entry in self.protecting(table):
+                for column, option in entry.protections.items():
+                    if column not in found or (found[column][0], option) == (HASH, EXCLUDE):
+                        found[column] = option, str(table)
+        return found
+
+    @property
+    def protects(self) -> bool:
+        """Whether it keeps anything out, or hashes it."""
+        return bool(self.excluded) or any(entry.protections for entry in self.tables)
+
     def _matching(self, name: TableName) -> list[Table]:
         own = [self._by_name[name]] if name in self._by_name else []
         return own + [table for table in self._with_wildcards if table.pattern.matches(name)]
 
-    @property
-    def named(self) -> list[TableName]:
+    @cached_property
+    def named(self) -> Collection[TableName]:
         """The tables that are listed one by one, and so must exist."""
-        return [name for name in self._by_name if self.entries(name)]
+        return dict.fromkeys(name for name in self._by_name if self.entries(name))
 
     @property
     def patterns(self) -> list[TablePattern]:

@@ -103,6 +103,11 @@ class Sink(metaclass=abc.ABCMeta):
             return "soft"
         return "metadata" if self.metadata else self.mode
 
+    @property
+    def keeps_past(self) -> bool:
+        """Whether its tables hold changes that a new base cannot give again."""
+        return self.mode != "mirror" or self.deletes == "soft"
+
     # Its tables
 
     @cached_property

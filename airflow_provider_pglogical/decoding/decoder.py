@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.decoding import hashing, lake_types, records
+from airflow_provider_pglogical.decoding import hashing, lake_types, masks, records
+from airflow_provider_pglogical.decoding.masks import MaskedError
 from airflow_provider_pglogical.decoding.stamping import Stamping
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
 from airflow_provider_pglogical.log import data_files
@@ -95,10 +96,16 @@ class Decoder:
         batch = data_files.read(self.store, part.extent)
         columns = {records.ORDINAL: pa.repeat(-1, len(batch))}
         columns[records.NEW_KEY] = pa.repeat(True, len(batch))
+        key_ids = masks.key_ids_of(batch)
         for field in (f for f in self.layout.source_fields if f.attnum not in self.skipped):
-            stored = str(field.attnum) in batch.schema.names
-            text = batch[str(field.attnum)] if stored else self._missing(field, len(batch))
-            columns |= self.converted(field, text)
+            if (name := str(field.attnum)) not in batch.schema.names:
+                columns |= self.missing(field, len(batch))
+            elif name not in key_ids:
+                columns |= self.converted(field, batch[name])
+            elif key_ids[name] == self._key_id(field):
+                columns |= self._typed(field, batch[name])
+            else:
+                raise MaskedError(field.name)
         yield columns | (self.stamping.of_rows(self.layout, len(batch)) if self.stamping else {})
 
     def _changes(self, part: ChunkSlice) -> Iterator[Columns]:
@@ -180,10 +187,12 @@ class Decoder:
         columns: Columns = {}
         for field in fields:
             if field.attnum not in tuples:
-                columns |= self.converted(field, self._missing(field, len(chosen)))
+                columns |= self.missing(field, len(chosen))
                 continue
             cells = tuples[field.attnum]
             cells = cells if len(chosen) == len(lsns) else cells.pick(chosen)
+            if masks.unusable(rows, cells, self._key_id(field)).any():
+                raise MaskedError(field.name)
             unchanged = cells.kinds == UNCHANGED
             unknown = (
                 ~cells.sent
@@ -201,19 +210,30 @@ class Decoder:
             column = self.definition.by_attnum[field.attnum]
             if field.attnum in sent.binary_types:
                 column = replace(column, base_oid=sent.binary_types[field.attnum])
-            text = lake_types.to_text(rows.values(cells), cells.kinds, column, sent.encoding)
-            columns |= self.converted(field, text)
+            text = masks.text_of(
+                rows, cells, column, sent.encoding, self.hash_key, hashed=field.hashed
+            )
+            columns |= self._typed(field, text)
         return columns
 
-    def _missing(self, field: Field, size: int) -> pa.LargeBinaryArray:
+    def _key_id(self, field: Field) -> str | None:
+        """Of the key that a hash in the log must have, if the field takes hashes at all."""
+        return self.layout.hash_key_id if field.hashed else None
+
+    def missing(self, field: Field, size: int) -> Columns:
         """The column's value in rows that were written before it was added."""
-        text = self.definition.by_attnum[field.attnum].missing
-        return pa.repeat(pa.scalar(text, pa.large_binary()), size)
+        column = self.definition.by_attnum[field.attnum]
+        if column.hashed and column.missing and not field.hashed:
+            raise MaskedError(field.name)
+        text = pa.repeat(pa.scalar(column.missing, pa.large_binary()), size)
+        return self._typed(field, text) if column.hashed else self.converted(field, text)
 
     def converted(self, field: Field, text: pa.LargeBinaryArray) -> Columns:
-        """A column's text as the field's values, and as those that are rescued."""
+        """A column's clear text as the field's values, and as those that are rescued."""
+        return self._typed(field, hashing.digests(text, self.hash_key) if field.hashed else text)
+
+    def _typed(self, field: Field, text: pa.LargeBinaryArray) -> Columns:
         column = self.definition.by_attnum[field.attnum]
-        text = hashing.digests(text, self.hash_key) if field.hashed else text
         values, rescued = (
             lake_types.typed(text, field.type, column, rounded=field.rounded)
             if self.layout.typed

@@ -1,4 +1,4 @@
-"""What a sink gets in place of the values of `hash_columns`."""
+"""What is stored in place of the values of `hash_columns`."""
 
 import hmac
 
@@ -7,6 +7,14 @@ import pyarrow as pa
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.protocol import arrays
 
+KEY_ID_BYTES = 16
+
+
+def key_id(key: str | None) -> str:
+    """Tells one key from another, without giving it away. It is empty for no key."""
+    no_value = b"\0key id"  # PostgreSQL's text has no NUL
+    return hmac.digest(key.encode(), no_value, "sha256").hex()[:KEY_ID_BYTES] if key else ""
+
 
 def digests(text: pa.LargeBinaryArray, key: str | None) -> pa.LargeBinaryArray:
     """The HMAC-SHA256 of each value, in hexadecimal. NULL stays NULL."""
@@ -14,8 +22,8 @@ def digests(text: pa.LargeBinaryArray, key: str | None) -> pa.LargeBinaryArray:
         return text
     if not key:
         raise ConfigurationError(
-            "The job has values to hash, and no key. If it has a launcher, that must pass "
-            "job.secrets on. Or else they are the log's last values of a hashed column that was "
+            "There are values to hash, and no key. If a job has a launcher, that must pass "
+            "job.secrets on. Or else they are the last values of a hashed column that was "
             "dropped. Put hash_conn_id back for one run."
         )
     secret = key.encode()
@@ -25,3 +33,8 @@ def digests(text: pa.LargeBinaryArray, key: str | None) -> pa.LargeBinaryArray:
             for value in text.to_pylist()
         ]
     )
+
+
+def digest(text: str | None, key: str | None) -> str | None:
+    hashed = digests(pa.array([text], pa.large_binary()), key)[0].as_py()
+    return hashed.decode() if hashed else None

@@ -38,7 +38,7 @@ def _with_every_field(plan: Plan) -> Definition:
     """The layout's source table, with the columns that it has dropped. It may be gone itself."""
     layout, present = plan.watermark.layout, plan.history.definition
     known = [*(logged.definition for logged in plan.span.chunks), present]
-    latest = next((each for each in reversed(known) if each.oid == layout.relation), present)
+    latest = next((each for each in reversed(known) if each.relation == layout.relation), present)
     columns = (
         latest.by_attnum.get(f.attnum) or Column(f.attnum, f.name, f.base_oid, "", f.base_oid, -1)
         for f in layout.source_fields

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,10 +47,11 @@ def run(spark: SparkSession, job_uri: str, secrets: job_specs.Secrets) -> bool:
 def _dispatch(spark: SparkSession, log: Log, job: job_specs.Job, secrets: job_specs.Secrets) -> Any:
     match job:
         case job_specs.SnapshotJob():
-            copy = partial(job.copying.copy, secrets.database(job.conn_id), log.store)
+            copying = replace(job.copying, hash_key=secrets.hash_key)
+            copy = partial(copying.copy, secrets.database(job.conn_id), log.store)
             return executors.each(spark, job.ranges, copy, tasks=job.connections)
         case job_specs.RebaseJob():
-            return rebase.run(spark, log, job)
+            return rebase.run(spark, log, job, secrets.hash_key)
         case job_specs.ApplyJob():
             with job.sink.open_writer(spark, log, secrets) as writer:
                 return Apply(spark, log, job, writer, secrets.hash_key).run()

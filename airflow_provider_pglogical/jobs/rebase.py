@@ -24,22 +24,22 @@ from airflow_provider_pglogical.spark.replay import Replay
 from airflow_provider_pglogical.threads import side_by_side
 
 
-def run(spark: SparkSession, log: Log, job: RebaseJob) -> dict[str, Failure]:
+def run(spark: SparkSession, log: Log, job: RebaseJob, hash_key: str | None) -> dict[str, Failure]:
     tables = histories(log)
     session.size_shuffles(spark, max((h.base.size for h in tables.values() if h.base), default=0))
     outcomes = each_table(
-        tables.keys() & job.tables, lambda name: _rebase(spark, tables[name], job.end)
+        tables.keys() & job.tables, lambda name: _rebase(spark, tables[name], job.end, hash_key)
     )
     return {name: failure(error) for name, error in outcomes.items() if error}
 
 
-def _rebase(spark: SparkSession, history: History, end: Position) -> None:
+def _rebase(spark: SparkSession, history: History, end: Position, hash_key: str | None) -> None:
     log, old, definition = history.log, history.base, history.definition
     if old is None or old.position >= end:
         return
     attempt = Attempt(Attempt.new_id(), None, history.name, old.snapshot_position, end)
     new = replace(old, definition=definition, position=end, attempt=attempt.id, time=None)
-    replay = Replay(spark, Decoder(log.store, definition, as_text(definition)))
+    replay = Replay(spark, Decoder(log.store, definition, as_text(definition), hash_key=hash_key))
     attempt.begin(log)
     if old.leaves is None:
         parts = _write(replay, attempt, Layer(old, history.span(old.position, end)), None)

@@ -1,5 +1,6 @@
 """Bases: whole tables in the log, and partial bases, which hold later copies of some partitions."""
 
+import json
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
@@ -15,6 +16,8 @@ from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.threads import side_by_side
+
+KEY_IDS = b"hashed"  # in a part's metadata: the id of the key of each hashed column, by attnum
 
 
 def folder(table: str) -> str:
@@ -87,9 +90,9 @@ def _newest(log: Log) -> dict[str, BaseCopy]:
 def integer_key(definition: Definition) -> int | None:
     """The attnum of the first key column, if it is one whose bounds are worth keeping."""
     first = definition.by_attnum[definition.key[0]] if definition.key else None
-    if first and not first.is_array and first.base_oid in (oids.INT2, oids.INT4, oids.INT8):
-        return first.attnum
-    return None
+    if first is None or first.is_array or first.hashed:
+        return None
+    return first.attnum if first.base_oid in (oids.INT2, oids.INT4, oids.INT8) else None
 
 
 def write_parts(
@@ -99,14 +102,19 @@ def write_parts(
     batches: Iterable[pa.RecordBatch],
     leaf: int | None = None,
 ) -> Iterator[BasePart]:
-    """Store batches that hold the text of the mirrored columns."""
+    """Store batches that hold the text of the mirrored columns, or its hash where that is due."""
     key = integer_key(definition)
     schema = pa.schema([(str(c.attnum), pa.large_binary()) for c in definition.mirrored])
+    clear = tuple(column.attnum for column in definition.mirrored if not column.hashed)
+    key_ids = {str(c.attnum): definition.hash_key_id for c in definition.mirrored if c.hashed}
+    if key_ids:
+        schema = schema.with_metadata({KEY_IDS: json.dumps(key_ids)})
+    protected = key_ids or any(definition.excluded.values())
     for group in data_files.grouped(batches):
         table = pa.Table.from_batches(group).rename_columns(schema.names).cast(schema)
         (extent,) = data_files.write(store, attempt, [table])
-        if key is None:
-            yield BasePart(extent, leaf=leaf)
-        else:
+        low = high = None
+        if key is not None:
             numbers = table[str(key)].cast(pa.large_string()).cast(pa.int64())
-            yield BasePart(extent, pc.min(numbers).as_py(), pc.max(numbers).as_py(), leaf)
+            low, high = pc.min(numbers).as_py(), pc.max(numbers).as_py()
+        yield BasePart(extent, low, high, leaf, clear if protected else None)

@@ -1,21 +1,26 @@
 """Data files: compressed Arrow IPC streams end to end, each readable and checked on its own."""
 
+import struct
 import uuid
 import zlib
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_provider_pglogical.log.formats import Extent
-from airflow_provider_pglogical.log.log import Log, damaged
+from airflow_provider_pglogical.log.log import DamagedError, Log, damaged
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.serialization import stored_as
 
 FILE_BYTES = 16 << 20  # uncompressed
+Change = Callable[[pa.RecordBatch], pa.RecordBatch]  # returns its argument to leave it as it is
+# A mark, the checksum of the stream that was here, and the new one's offset, length and checksum.
+_POINTER, _MOVED = struct.Struct(">8sIQQI"), b"PGLMOVED"
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,9 @@ def grouped(batches: Iterable[Any]) -> Iterator[list[Any]]:
 
 def write(store: Store, attempt: str, tables: Sequence[pa.Table]) -> list[Extent]:
     path = f"{folder(attempt)}/{uuid.uuid4().hex[:16]}.arrows"
-    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
     extents, streams, offset = [], [], 0
     for table in tables:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
-            writer.write_table(table.combine_chunks())
-        stream = sink.getvalue()
+        stream = _stream(table)
         checksum = zlib.crc32(stream)
         extents.append(Extent(path, offset, len(stream), checksum, len(table), table.nbytes))
         streams.append(stream)
@@ -96,10 +97,57 @@ def write(store: Store, attempt: str, tables: Sequence[pa.Table]) -> list[Extent
 
 
 def read(store: Store, extent: Extent, columns: Sequence[int] | None = None) -> pa.RecordBatch:
-    data = store.get(extent.file, extent.offset, extent.length)
-    if data is None:
+    _, data = _follow(store, extent, partial(store.get, extent.file))
+    return _batch(data, columns)
+
+
+def rewrite(store: Store, changes: Mapping[Extent, Change]) -> bool:
+    """Change some streams of one file in one write, and say whether any was changed.
+
+    Manifests never change, and other tasks may be reading. So a new stream goes to the file's end,
+    and the old one's bytes are overwritten with a pointer to it, which `read` follows.
+    """
+    (path,) = {extent.file for extent in changes}
+    if (stored := store.get(path)) is None:
+        return False
+    data = bytearray(stored)
+    for extent, change in changes.items():
+        try:
+            old, stream = _follow(store, extent, lambda at, length: stored[at : at + length])
+        except DamagedError:
+            continue  # its readers report that, with the way out
+        if (changed := change(batch := _batch(stream))) is not batch:
+            new = _stream(pa.table(changed))
+            pointer = _POINTER.pack(_MOVED, old.crc32, len(data), len(new), zlib.crc32(new))
+            data[old.offset : old.offset + old.length] = pointer.ljust(old.length, b"\0")
+            data += new
+    if rewritten := len(data) > len(stored):
+        store.put(path, bytes(data))
+    return rewritten
+
+
+def _follow(
+    store: Store, extent: Extent, get: Callable[[int, int], bytes | None]
+) -> tuple[Extent, bytes]:
+    """Where an extent's stream lies now, and its bytes."""
+    if (data := get(extent.offset, extent.length)) is None:
         raise damaged(store, extent.file, "missing")
-    if len(data) != extent.length or zlib.crc32(data) != extent.crc32:
+    if len(data) == extent.length and zlib.crc32(data) == extent.crc32:
+        return extent, data
+    mark, replaces, offset, length, crc32 = _POINTER.unpack_from(data.ljust(_POINTER.size))
+    if (mark, replaces) != (_MOVED, extent.crc32) or offset <= extent.offset:
         raise damaged(store, extent.file, "cut short or altered")
+    return _follow(store, replace(extent, offset=offset, length=length, crc32=crc32), get)
+
+
+def _stream(table: pa.Table) -> pa.Buffer:
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1), use_threads=False)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table.combine_chunks())
+    return sink.getvalue()
+
+
+def _batch(stream: bytes, columns: Sequence[int] | None = None) -> pa.RecordBatch:
     options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
-    return pa.ipc.open_stream(data, options=options).read_next_batch()
+    return pa.ipc.open_stream(stream, options=options).read_next_batch()

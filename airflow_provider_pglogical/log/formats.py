@@ -1,6 +1,7 @@
 """The documents that the log stores. A change here is a change of the stored format."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
@@ -13,7 +14,7 @@ from airflow_provider_pglogical.selection import Selection
 from airflow_provider_pglogical.serialization import stored_as
 from airflow_provider_pglogical.sink import Sink
 
-FORMAT = 2
+FORMAT = 3
 UNKNOWN = Position(0, LSN(0))  # for `Watermark.unbroken_since`; epochs count from 1
 UNRECONCILED = Position(0, LSN(1))  # likewise: its rows are yet to be compared with the log's
 
@@ -151,6 +152,10 @@ class TableEntry:
     leaf_breaks: tuple[LeafEvent, ...] = ()
     last_omission: Break | None = None  # of a column from changes, which still name their rows
 
+    def redefined(self, change: Callable[[Definition], Definition]) -> "TableEntry":
+        former = tuple(Former(change(each.definition), each.until) for each in self.former)
+        return replace(self, definition=change(self.definition), former=former)
+
     @property
     def last_gap(self) -> Break:
         """The last thing that a changelog lacks."""
@@ -216,6 +221,15 @@ class Misdated:
 
 
 @dataclass(frozen=True)
+class TakenOut:
+    """When a table left the pipeline's `tables`. See `source.taken_out`."""
+
+    position: Position
+    time: datetime
+    followed: bool = True  # the log still keeps its changes
+
+
+@dataclass(frozen=True)
 class Segment:
     """A stored window, apart from its tables.
 
@@ -236,6 +250,11 @@ class Segment:
     prepared: tuple[Prepared, ...] = ()
     attempt: str | None = None  # the folder of its data files
     misdated: tuple[Misdated, ...] = ()  # newest first
+    # Counts the moves to another server or database, as by a restore or an upgrade. OIDs and
+    # attnums mean nothing across those.
+    generation: int = 0
+    masked: bool = False  # by its definitions; formats 1 and 2 stored protected columns in clear
+    taken_out: dict[str, TakenOut] = field(default_factory=dict)  # these are among `departed`
 
 
 @dataclass(frozen=True)
@@ -253,6 +272,10 @@ class Manifest(Segment):
     @property
     def definitions(self) -> dict[str, Definition]:
         return {name: entry.definition for name, entry in self.tables.items()}
+
+    def follows(self, table: str) -> bool:
+        """Whether the log has all of a table's changes up to here, whatever has come of them."""
+        return table in self.tables or (table in self.taken_out and self.taken_out[table].followed)
 
     def entry(self, table: str) -> TableEntry | None:
         return self.tables.get(table) or self.departed.get(table)
@@ -335,6 +358,7 @@ class BasePart:
     low: int | None = None  # of the first key column, if that is an integer
     high: int | None = None
     leaf: int | None = None  # the OID of the leaf that has these rows, if that is known
+    clear: tuple[int, ...] | None = None  # the attnums in clear, where some column is protected
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -38,6 +38,7 @@ _NAMES = {
     "definitions": indexing.SHARED_NAME,
     "indexes": indexing.SHARED_NAME,
     "jobs": r"[0-9a-f]{32}/((job|result)\.json|login-request|logins)",
+    "protections": r"(relations|masked)\.json",
     "receipts": r"[a-z0-9_]+\.json",
     "runs": r"[0-9a-f]{20}\.json",
     "segments": r"\d{12}\.json",
@@ -214,6 +215,22 @@ class Log:
             return self._format_1_definitions[digest]
         files = (self._read_shared(Definitions, path, stored) for path in stored.definition_files)
         return next(file.by_digest[digest] for file in files if digest in file.by_digest)
+
+    def rewrite_definitions(self, change: Callable[[Definition], Definition]) -> None:
+        """Replace stored definitions. They keep the digests by which manifests name them."""
+        for path in self.list("definitions"):
+            if file := self.read(Definitions, path):
+                new = Definitions({digest: change(e) for digest, e in file.by_digest.items()})
+                if new != file:
+                    self.put(path, new)
+        for number in range(self.floor(), self.head().number + 1):
+            if self.stored(number) and number in self._format_1:
+                old = self.segment(number)
+                tables = {name: entry.redefined(change) for name, entry in old.tables.items()}
+                if tables != old.tables:
+                    self.put(segment_path(number), replace(old, tables=tables))
+        for remembered in (self._stored, self._manifests, self._shared):
+            remembered.clear()
 
     def floor(self) -> int:
         """The oldest manifest kept, beside the first. Only the segments after it have data."""

@@ -1,18 +1,18 @@
 """What the declarations come to for one table in one sink."""
 
-import hmac
 from collections.abc import Iterable
 from dataclasses import replace
 
 from psycopg import postgres
 
 from airflow_provider_pglogical import spelling
+from airflow_provider_pglogical.decoding import hashing
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.schema.definition import Column, Definition
 from airflow_provider_pglogical.schema.layout import Field, Layout, lake_type
-from airflow_provider_pglogical.selection import COLUMN_OPTIONS, Selection, Table
+from airflow_provider_pglogical.selection import COLUMN_OPTIONS, HASH, Selection, Table
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.validation import require
 
@@ -31,6 +31,8 @@ def options_of(sink: Sink, selection: Selection, definition: Definition) -> Tabl
         option: list(dict.fromkeys(column for e in entries for column in getattr(e, option)))
         for option in COLUMN_OPTIONS
     }
+    # The log may have hashes that no entry asks for any more, until its next capture.
+    lists[HASH] += [c.name for c in definition.mirrored if c.hashed and c.name not in lists[HASH]]
     target = (own if own and own.rename_to else shared).target(name)
     if sink.namespace:
         target = target._replace(schema=TableName.parse(f"{sink.namespace}.t").schema)
@@ -71,8 +73,8 @@ def layout_of(
     withheld = [*options.hash_columns, *(name for e in entries for name in e.exclude_columns)]
     layout = replace(
         layout,
-        relation=definition.oid if withheld else layout.relation,
-        hash_key_id=_key_id(hash_key) if hashed and hash_key else "",
+        relation=definition.relation if withheld else layout.relation,
+        hash_key_id=(hashing.key_id(hash_key) or definition.hash_key_id) if hashed else "",
         withheld={name: attnums.get(name, 0) for name in withheld},
     )
     if not mode.has_source_columns:
@@ -131,18 +133,15 @@ def _as_digest(column: Column) -> Column:
     return replace(column, type_oid=text, type_sql="text", base_oid=text, typmod=-1, is_array=False)
 
 
-def _key_id(key: str) -> str:
-    return hmac.new(key.encode(), b"\0key id", "sha256").hexdigest()[:16]  # no value has a NUL
-
-
 def _require_columns(
     sink: Sink, selection: Selection, definition: Definition, options: Table
 ) -> None:
     """A pattern's names are those of many tables, so any one of them may lack some."""
     name, ancestors = TableName.parse(definition.name), definition.ancestors
     names = [column.name for column in definition.mirrored]
-    # The source's own checks see to the columns that the pipeline excludes.
-    shared = (replace(entry, exclude_columns=()) for entry in selection.entries(name, ancestors))
+    # Capture sees to the columns that the pipeline protects.
+    entries = selection.entries(name, ancestors)
+    shared = (replace(entry, exclude_columns=(), hash_columns=()) for entry in entries)
     for entry in (*shared, *sink.picked.entries(name, ancestors)):
         for option in () if entry.is_pattern else COLUMN_OPTIONS:
             for column in getattr(entry, option):

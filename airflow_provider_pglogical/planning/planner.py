@@ -46,8 +46,8 @@ def layouts(
     """How these tables are to look in a sink. Those that cannot be followed are left out."""
     wanted, problems = {}, {}
     for table in (e for e in definitions if not e.problem and sink.takes(e.name, e.ancestors)):
-        if table.misfit:
-            problems[table.name] = table.misfit
+        if misfit := table.misfit or table.sink_misfits.get(sink.name):
+            problems[table.name] = misfit
             continue
         try:
             wanted[table.name] = layout_of(sink, selection, table, hash_key)

@@ -15,7 +15,18 @@ from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask, Octets, among, gather
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.protocol.messages import BINARY, DELETE, TEXT, UNCHANGED, UPDATE
+from airflow_provider_pglogical.protocol.messages import (
+    BINARY,
+    DELETE,
+    HASHED,
+    TEXT,
+    UNCHANGED,
+    UPDATE,
+)
+
+
+def _has_value(kinds: Octets) -> Mask:
+    return np.asarray((kinds == TEXT) | (kinds == BINARY) | (kinds == HASHED))
 
 
 class Cells(NamedTuple):
@@ -27,7 +38,7 @@ class Cells(NamedTuple):
 
     @property
     def sent(self) -> Mask:
-        return np.asarray((self.kinds == TEXT) | (self.kinds == BINARY))
+        return _has_value(self.kinds)
 
     def pick(self, rows: Ints) -> "Cells":
         return Cells(self.kinds[rows], self.starts[rows], self.stops[rows])
@@ -106,7 +117,7 @@ class _Walk:
         for _ in range(width):
             kinds = gather(self.data, at, 1).astype(np.uint8)
             good &= among(kinds, self.dialect.field_kinds)
-            sent = (kinds == TEXT) | (kinds == BINARY)
+            sent = _has_value(kinds)
             starts = at + 1 + 4 * sent
             at = stops = starts + gather(self.data, at + 1, 4) * sent
             if self.dialect.text_terminator:

@@ -11,6 +11,7 @@ from airflow_provider_pglogical.protocol.messages import (
     NULL,
     TEXT,
     UNCHANGED,
+    WITHHELD,
     Message,
     Row,
     Value,
@@ -33,7 +34,7 @@ class Dialect(abc.ABC):
 
     @property
     def field_kinds(self) -> bytes:
-        return b"nutb" if self.binary else b"nut"
+        return b"nutbhx" if self.binary else b"nuthx"
 
     def parse(self, data: bytes, width: int | None = None) -> Message:
         """Decode one message. A row's tuples must have `width` fields, if that is given."""
@@ -74,7 +75,7 @@ class Dialect(abc.ABC):
         if reader.peek() == b"i":
             raise reader.error("found a value in internal binary format, which was not requested")
         kind = reader.expect(self.field_kinds, "field kind")
-        if kind in (NULL, UNCHANGED):
+        if kind in (NULL, UNCHANGED, WITHHELD):
             return Value(kind)
         value = reader.take(reader.number(4))
         if kind == TEXT and not value.endswith(self.text_terminator):

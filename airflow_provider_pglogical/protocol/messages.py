@@ -9,6 +9,7 @@ from typing import NamedTuple
 from airflow_provider_pglogical.names import TableName
 
 NULL, UNCHANGED, TEXT, BINARY = b"nutb"
+HASHED, WITHHELD = b"hx"  # no plugin sends these: the log has them in place of protected values
 INSERT, UPDATE, DELETE = b"IUD"
 OPERATIONS = {INSERT: "insert", UPDATE: "update", DELETE: "delete"}
 EPOCH = datetime(2000, 1, 1, tzinfo=UTC)

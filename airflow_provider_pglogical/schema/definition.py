@@ -25,6 +25,7 @@ class Column:
     )
     comment: str | None = None
     missing_varies: bool = False  # each partition has its own `missing`, so none is given
+    hashed: bool = False  # the log has hashes in place of its values, and of `missing`
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Definition:
     key_version: str = ""
     via_root: bool = False
     problem: str | None = None  # why it cannot be mirrored, and what to do
-    excluded: dict[str, int] = field(default_factory=dict)  # each excluded name's attnum
+    excluded: dict[str, int] = field(default_factory=dict)  # each excluded name's attnum, or 0
     misfit: str | None = None  # why its options hold it up; the log still keeps its changes
     # The OIDs of the key's index and constraint. While either stays, the key has been enforced.
     key_objects: tuple[int, ...] = ()
@@ -72,6 +73,15 @@ class Definition:
     append_only: bool = False  # only its inserts are followed, so it has no key here
     # The OIDs of the tables that it inherits from, by their names, nearest first.
     ancestors: dict[str, int] = field(default_factory=dict)
+
+    hash_key_id: str = ""  # of the key that its hashed columns have
+    sink_misfits: dict[str, str] = field(default_factory=dict)  # like `misfit`, by sink
+    generation: int = 0  # of its OIDs and attnums; see `Segment.generation`
+
+    @property
+    def relation(self) -> int:
+        """Its OID, made to differ from all OIDs of other servers that the log has followed."""
+        return self.generation << 32 | self.oid
 
     @cached_property
     def by_attnum(self) -> dict[int, Column]:

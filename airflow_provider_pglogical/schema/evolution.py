@@ -30,7 +30,7 @@ def obstacle(old: Definition, new: Definition) -> str | None:
 
 def leaf_changes(old: Definition, new: Definition) -> Iterator[LeafChange]:
     """What may have changed some leaves' rows between these definitions, apart from rewrites."""
-    if old.leaves == new.leaves or old.oid != new.oid:
+    if old.leaves == new.leaves or old.relation != new.relation:
         return
     before, after = ({leaf.oid: leaf for leaf in each.leaves} for each in (old, new))
     for leaf in (each for each in old.leaves if each.oid not in after):
@@ -112,8 +112,12 @@ def doubtful_keys(versions: Sequence[Definition]) -> list[Column]:
 def _obstacles(old: Definition, new: Definition) -> Iterator[str]:
     if old.problem or new.problem:
         yield "it could not be followed for a time"
+    if old.generation != new.generation:
+        yield "the source is on another server, or in another database"
     if old.oid != new.oid:
         yield "another table took its name"
+    if old.hash_key_id and new.hash_key_id not in ("", old.hash_key_id):
+        yield "the key for hash_columns changed, and the log holds only hashes"
     if old.append_only != new.append_only:
         yield f"append_only was turned {'on' if new.append_only else 'off'}"
     # Under FULL, nothing in the stream shows that the key was gone for a time.
@@ -160,12 +164,21 @@ def _column_obstacles(old: Definition, new: Definition, rewritten: bool) -> Iter
                 yield f"column {column.name!r} was added with another default in each partition"
         elif was is None or not was.mirrored:
             yield f"column {column.name!r} was left out before"
+        elif was.hashed and not column.hashed:
+            yield f"column {column.name!r} was hashed before"
         elif was.base_oid != column.base_oid and {was.base_oid, column.base_oid} != _SAME_TEXT:
             yield f"column {column.name!r} changed from {was.type_sql} to {column.type_sql}"
         elif not set(was.type_versions) <= set(column.type_versions):
             yield f"the type of column {column.name!r} was altered"
-        elif was.missing != column.missing:
+        elif not _same_missing(was, column):
             yield f"the value of column {column.name!r} in old rows may have changed"
+
+
+def _same_missing(was: Column, column: Column) -> bool:
+    """A value can only go, as in a rewrite, so one that is hashed by now need not be compared."""
+    if was.hashed == column.hashed:
+        return was.missing == column.missing
+    return (was.missing is None) == (column.missing is None)
 
 
 class _Candidate(NamedTuple):

@@ -149,9 +149,12 @@ def numeric_digits(column: Column) -> tuple[int, int] | None:
 
 
 def as_text(definition: Definition) -> Layout:
-    """The table as the source has it."""
-    fields = tuple(Field(c.attnum, c.name, c.type_sql) for c in definition.mirrored)
-    return Layout(definition.name, fields, definition.key, typed=False)
+    """The table as the log has it."""
+    fields = tuple(
+        Field(c.attnum, c.name, c.type_sql, hashed=c.hashed) for c in definition.mirrored
+    )
+    key_id = definition.hash_key_id
+    return Layout(definition.name, fields, definition.key, typed=False, hash_key_id=key_id)
 
 
 def lake_name(name: str) -> str:

@@ -9,10 +9,11 @@ from functools import cached_property
 import pyarrow as pa
 
 from airflow_provider_pglogical.errors import GapError, TransientError
-from airflow_provider_pglogical.log import bases, cuts, data_files
+from airflow_provider_pglogical.log import bases, cuts, data_files, protections
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
 from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.protections import Protections
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.names import TableName
@@ -32,6 +33,9 @@ from airflow_provider_pglogical.source import (
 )
 from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
+from airflow_provider_pglogical.source.protection import memory
+from airflow_provider_pglogical.source.protection.masking import Masker
+from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.source.read_ahead import ReadAhead
 from airflow_provider_pglogical.source.stride import Stride
 from airflow_provider_pglogical.source.transports import Batch
@@ -98,12 +102,22 @@ def _partitions(definitions: Mapping[str, Definition]) -> dict[str, list[tuple[i
     }
 
 
+class _Unprotected(Exception):
+    """The window has shown that another column is protected, so the catalog is to be read again."""
+
+
 class Capture:
     """One pass up to the present. The connection must hold the slot `exclusively`."""
 
     def __init__(
-        self, pipeline: Pipeline, database: Database, connection: Connection, log: Log
+        self,
+        pipeline: Pipeline,
+        database: Database,
+        connection: Connection,
+        log: Log,
+        hash_key: str | None,
     ) -> None:
+        self._hash_key = hash_key
         self._pipeline, self._database, self._connection = pipeline, database, connection
         self._log, self._head = log, log.head()
         self._source = continuity.identify(database, pipeline.slot, self._head)
@@ -146,6 +160,8 @@ class Capture:
                 head = self._store(window, transport, peeked)
             except NoBinaryError as error:
                 self._agreement = negotiation.in_text(self._agreement, str(error))
+            except _Unprotected:
+                self._read_catalog()
             except SpillError:
                 if paired:  # two peeks need twice the room
                     paired = False
@@ -190,15 +206,21 @@ class Capture:
         for _ in range(_CATALOG_READS):
             self.now = slot.readable_lsn(connection)
             self._tables = table_reader.published(
-                connection, self._pipeline, self._log, replayed=replayed
+                connection, self._pipeline, self._log, self._hash_key, replayed=replayed
             )
             partitions = _partitions(self._tables.definitions)
             if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
                 break
             seen = partitions
+        self._record(self._tables.protections)
         read_at = slot.inserted_lsn(connection)
         removed_by = self.now if passed else read_at
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
+
+    def _record(self, new: Protections) -> None:
+        if new != (old := protections.read(self._log)):
+            changed_at = old.changed_at if new.digest == old.digest else self._head.number + 1
+            protections.write(self._log, replace(new, changed_at=changed_at))
 
     @cached_property
     def _histories(self) -> dict[str, History]:
@@ -263,24 +285,30 @@ class Capture:
         """None for an empty window with partitions' DDL, which a later window has a place for."""
         head, log, agreement = self._head, self._log, self._agreement
         reader = WindowReader(agreement, window, head.next_ordinal, prepared_in(log, head))
-        definitions = self._tables.definitions
+        definitions = self._tables.definitions | self._tables.still_followed
+        ignored = self._tables.taken_out.keys() - definitions.keys()
+        departed = {*self._departed(), *ignored}
         builder = ManifestBuilder(
-            head, definitions, self._reading, agreement.dialect, self._departed()
+            head, definitions, self._reading, agreement.dialect, sorted(departed), ignored
         )
+        masker, replays = Masker(agreement.dialect, self._hash_key), bool(head.prepared)
+        masking = WindowMasking(builder, self._tables.selection, masker, replays=replays)
         slot.released(self._connection, self._pipeline.slot)
         with SegmentWriter(log, head.number + 1) as writer:
             from_slot = reader.read(self._database, self._pipeline.slot, transport)
             pieces = from_slot if peeked is None else reader.read_peeked(peeked)
             for piece in builder.without_edits(pieces):
                 if builder.admit(piece):
-                    writer.add(piece)
+                    writer.add(masking.piece(piece))
             messages = tuple(
                 chunk
                 for described, chunk in writer.finish()
                 if not (described and builder.file(described.relation, chunk))
             )
             self._note_strangers(reader, builder)
-            manifest = self._manifest(reader, builder, writer, messages)
+            prepared = tuple(self._prepared(reader, writer, masking))
+            self._require_protected(masking)
+            manifest = replace(self._manifest(reader, builder, writer, messages), prepared=prepared)
         if manifest.start == manifest.end and any(e.leaf_events for e in manifest.tables.values()):
             writer.discard()
             return None
@@ -290,12 +318,31 @@ class Capture:
         writer.keep()
         return manifest
 
+    def _prepared(
+        self, reader: WindowReader, writer: SegmentWriter, masking: WindowMasking
+    ) -> Iterator[Prepared]:
+        for xid, each in reader.sequencer.prepared.items():
+            if isinstance(each, StoredTransaction):
+                yield Prepared(xid, each.extents)
+            else:
+                yield Prepared(
+                    xid, writer.add_prepared(masking.prepared(each, reader.window.start))
+                )
+
+    def _require_protected(self, masking: WindowMasking) -> None:
+        record = self._tables.protections
+        for table, column in masking.unseen:
+            record = replace(record, pipeline=memory.with_column(record.pipeline, table, column))
+        if masking.unseen:
+            self._record(record)
+            raise _Unprotected
+
     def _note_strangers(self, reader: WindowReader, builder: ManifestBuilder) -> None:
         for commit in reader.sequencer.unmatched:
             if self._may_be_anothers(commit.lsn):
                 builder.break_all("a transaction was prepared before capture began", commit.lsn)
         for relation, commit_lsn in reader.oversized:
-            builder.note_oversized(relation, commit_lsn)
+            builder.note_unusable(relation, "one of its changes was too large to keep", commit_lsn)
         builder.note_leaves(reader.framer, reader.window.end - 1)
         hidden = builder.hidden_partitions(reader.framer)
         if hidden and scalar(self._connection, _PARTITIONS, hidden) < len(hidden):
@@ -327,6 +374,7 @@ class Capture:
         messages: tuple[Chunk, ...],
     ) -> Manifest:
         head, entries, agreement = self._head, builder.entries(), self._agreement
+        departed = {name: entries.pop(name) for name in self._tables.still_followed}
         if head.agreement and head.agreement.parameters == agreement.parameters:
             agreement = replace(agreement, answer=head.agreement.answer)
         reached = self._clocks.now
@@ -346,18 +394,12 @@ class Capture:
             dropped=dropped,
             refused={k: v for k, v in self._tables.refused.items() if k not in dropped},
             messages=messages,
-            prepared=tuple(
-                Prepared(
-                    xid,
-                    each.extents
-                    if isinstance(each, StoredTransaction)
-                    else writer.add_prepared(each),
-                )
-                for xid, each in reader.sequencer.prepared.items()
-            ),
             attempt=writer.attempt,
-            departed=builder.departed_entries(),
+            departed=builder.departed_entries() | departed,
             misdated=head.misdated,
+            generation=head.generation,
+            masked=True,
+            taken_out=self._tables.taken_out,
         )
 
     def _departed(self) -> list[str]:
@@ -367,10 +409,10 @@ class Capture:
         kept = (
             name for name, entry in head.departed.items() if entry.last_break.before > pruned_to
         )
-        return sorted({*head.tables, *kept}.intersection(dropped))
+        return sorted({*head.tables, *head.taken_out, *kept}.intersection(dropped))
 
     def _dropped(self, present: Iterable[str]) -> list[str]:
-        gone = {*self._head.tables, *self._head.dropped} - set(present)
+        gone = {*self._head.tables, *self._head.dropped, *self._head.taken_out} - set(present)
         return sorted(filter(self._is_selected, gone))
 
     def _is_selected(self, name: str) -> bool:

@@ -3,13 +3,14 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from airflow_provider_pglogical.names import TableName, TablePattern, spell
+from airflow_provider_pglogical.names import TableName, spell
 from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import COLUMN_OPTIONS, Selection, Table
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.source.catalog import all_schemas, find_relations
+from airflow_provider_pglogical.source.protection.excluded_tables import awaits_tables
 
 
 def find(
@@ -66,7 +67,7 @@ def _sink_patterns(
 
 def _columns(entry: Table, title: str, matching: Collection[Definition]) -> Iterator[str]:
     copied = {column.name for table in matching for column in table.mirrored}
-    known = copied.union(*(table.excluded for table in matching))
+    known = copied | {name for table in matching for name, n in table.excluded.items() if n}
     for option in COLUMN_OPTIONS if matching else ():
         for column in getattr(entry, option):
             if column not in known:
@@ -90,18 +91,12 @@ def _excluded_tables(
                 f"exclude_tables has {text}, which matches partitions only. A partition is copied "
                 "with its table. Exclude the whole table, or remove this entry."
             )
-        elif not matching and not _awaits_tables(pattern, schemas):
+        elif not matching and not awaits_tables(pattern, schemas):
             names = {f"{spell(n.schema)}.*" if pattern.whole_schemas else str(n) for n in tables}
             yield (
                 f"exclude_tables has {text}, which matches no table."
                 f"{_nearest(str(pattern), names)} Correct or remove it."
             )
-
-
-def _awaits_tables(pattern: TablePattern, schemas: Iterable[str]) -> bool:
-    """Whether it is like `public.*_tmp`, whose tables come and go."""
-    partial = not (pattern.whole_schemas or pattern.one_table_per_schema)
-    return partial and any(map(pattern.matches_schema, schemas))
 
 
 def _nearest(text: str, copied: Iterable[str]) -> str:

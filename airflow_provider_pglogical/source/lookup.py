@@ -56,7 +56,9 @@ class Lookup:
 
 
 def prepare(connection: Connection, table: Definition) -> Lookup | None:
-    """None if the table has no key, or one whose text this role cannot look up."""
+    """None if the table has no key, or one that is hashed or that this role cannot look up."""
+    if any(table.by_attnum[attnum].hashed for attnum in table.key):
+        return None
     rows = connection.execute(_COLUMNS, table.key_objects[:1] or [0]).fetchall()
     columns = {row.attnum: row for row in rows if not row.names_objects}
     if not (table.key and table.leaves) or columns.keys() != set(table.key):

@@ -1,10 +1,11 @@
 """Work out each table's entry in a new manifest: its changes, and whether they can be followed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from operator import itemgetter
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -63,10 +64,20 @@ class _Table:
         return [*(each.definition for each in self.former_at(lsn)), self.definition]
 
 
+class Origin(NamedTuple):
+    """The table that some changes belong to, as far as it is known how it looked then."""
+
+    leaf: int
+    versions: list[Definition]  # oldest first
+    departed: bool
+    all_ddl_seen: bool  # the versions are those before and after the changes
+
+
 class ManifestBuilder:
     """The tables' entries for one new manifest, built up while its window is read.
 
-    `definitions` were read after the window's end was fixed, as `reading` says.
+    `definitions` were read after the window's end was fixed, as `reading` says. `ignored` are those
+    of the departed tables whose changes are not wanted any more.
     """
 
     def __init__(
@@ -76,6 +87,7 @@ class ManifestBuilder:
         reading: CatalogReading,
         dialect: Dialect,
         departed: Iterable[str] = (),
+        ignored: Container[str] = (),
     ) -> None:
         self._start, self._dialect = previous.end, dialect
         self._reading, self._read_at = reading, reading.read_at
@@ -98,6 +110,7 @@ class ManifestBuilder:
             for table in (*self._departed.values(), *self._tables.values())
             for place, oid in table.definition.places.items()
             if table.departed_at is None or self._start.lsn < table.departed_at
+            if table.definition.name not in ignored
         }
         if previous.agreement and previous.agreement.dialect.local_only and not dialect.local_only:
             self.break_all("changes that have an origin were left out", self._start.lsn - 1)
@@ -109,8 +122,9 @@ class ManifestBuilder:
         table = _Table(old.definition, None, LeafTracker(self._start, self._reading, {}))
         table.last_break, table.earlier = old.last_break, previous.link(name)
         table.former = [each for each in old.former if each.until > self._start.lsn]
-        if name in previous.tables:
-            self._doubt(table, "it was dropped or renamed", before=self._read_at, kind="departure")
+        if previous.follows(name):
+            reason = "it was dropped, renamed or taken out"
+            self._doubt(table, reason, before=self._read_at, kind="departure")
         assert table.last_break
         table.departed_at = table.last_break.before.lsn
         return table
@@ -127,7 +141,7 @@ class ManifestBuilder:
         table.last_omission, table.earlier = old.last_omission, previous.link(definition.name)
         table.former = [each for each in old.former if each.until > self._start.lsn]
         changes = list(evolution.leaf_changes(old.definition, definition))
-        if (
+        if old.definition.generation == definition.generation and (
             _columns_differ(old.definition, definition)
             or old.definition.key_objects != definition.key_objects
             or any(change.kind == "removal" for change in changes)
@@ -136,7 +150,7 @@ class ManifestBuilder:
         for change in changes:
             self._doubt_leaf(table, change)
         reason = evolution.obstacle(old.definition, definition)
-        if reason := "it was gone for a time" if definition.name in previous.departed else reason:
+        if reason := reason if previous.follows(definition.name) else "it was gone for a time":
             # New options write no WAL, so on an idle server the old base may lie at `read_at`.
             self._doubt(table, reason, before=max(self._read_at, self._start.lsn + 1))
         return table
@@ -181,6 +195,21 @@ class ManifestBuilder:
         place = self._places.get(relation.place)
         return place is not None and not place[0].definition.problem
 
+    def origin(self, relation: m.Relation, commit_lsn: int) -> Origin | None:
+        """None unless the log keeps this relation's changes."""
+        if not self.follows(relation):
+            return None
+        table, oid = self._places[relation.place]
+        versions, now = table.versions_at(commit_lsn), table.definition
+        versions = [each for each in versions if each.relation == now.relation]
+        known = table.old is not None and table.old.relation == now.relation
+        return Origin(oid, versions, table.departed_at is not None, known and oid in now.places)
+
+    def note_unusable(self, relation: m.Relation, reason: str, commit_lsn: int) -> None:
+        """Some of this relation's changes, up to that commit, are of no use to a mirror."""
+        if place := self._places.get(relation.place):
+            self._break_leaf(*place, reason, at=commit_lsn)
+
     def file(self, relation: m.Relation, chunk: Chunk) -> bool:
         """Enter a stored chunk under its table, if it has one."""
         if (place := self._places.get(relation.place)) is None:
@@ -216,11 +245,6 @@ class ManifestBuilder:
             if not table.last_omission or table.last_omission.after < at:
                 table.last_omission = Break(reason, at, at)
             self.note_loss(table.definition.name, reason, chunk.last_lsn)
-
-    def note_oversized(self, relation: m.Relation, commit_lsn: int) -> None:
-        if place := self._places.get(relation.place):
-            reason = "one of its changes was too large to keep"
-            self._break_leaf(*place, reason, at=commit_lsn)
 
     def note_leaves(self, framer: Framer, commit_lsn: int) -> None:
         """Where rows are sent as their root's, the server still describes each leaf."""
@@ -290,7 +314,7 @@ class ManifestBuilder:
 
     def _entry(self, table: _Table) -> TableEntry:
         whole, xids = self._sort_truncations(table)
-        if table.old and table.old.oid == table.definition.oid:
+        if table.old and table.old.relation == table.definition.relation:
             by_trigger = isinstance(self._dialect, PgLogicalDialect)
             for change in evolution.unexplained_rewrites(
                 table.old, table.definition, xids, by_trigger=by_trigger

@@ -3,13 +3,14 @@
 import contextlib
 import uuid
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import psycopg
 import pyarrow as pa
 from psycopg.rows import tuple_row
 
+from airflow_provider_pglogical.decoding import masks
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import bases, under_way
 from airflow_provider_pglogical.log.formats import BasePart, CopiedRange, Moment, Source
@@ -29,6 +30,7 @@ from airflow_provider_pglogical.postgres.connection import (
 )
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.schema.definition import Definition, Leaf
+from airflow_provider_pglogical.serialization import stored_through
 from airflow_provider_pglogical.source import continuity, slot, table_reader
 from airflow_provider_pglogical.source.lookup import Lookup
 from airflow_provider_pglogical.source.ranges import BlockRange
@@ -66,7 +68,11 @@ class Copied:
 
 @contextlib.contextmanager
 def exported(
-    database: Database, pipeline: Pipeline, log: Log, names: Container[str]
+    database: Database,
+    pipeline: Pipeline,
+    log: Log,
+    names: Container[str],
+    hash_key: str | None = None,
 ) -> Iterator[Export]:
     """A temporary slot ties a snapshot to an LSN. It goes at once, so that it retains no WAL."""
     create = f"CREATE_REPLICATION_SLOT snapshot_{uuid.uuid4().hex} TEMPORARY LOGICAL pgoutput"
@@ -79,9 +85,7 @@ def exported(
             sender.execute(f"DROP_REPLICATION_SLOT {temporary}")
         name = scalar(holder, "SELECT pg_export_snapshot()")
         cover = table_reader.publisher(holder, pipeline, log).cover()
-        definitions = table_reader.read(
-            holder, pipeline.selection, cover, log.head().definitions
-        ).definitions
+        definitions = table_reader.read(holder, pipeline, log, cover, hash_key).definitions
         wanted = {n: table for n, table in definitions.items() if n in names and not table.problem}
         yield Export(name, LSN.parse(lsn), wanted, source, server(holder))
 
@@ -99,6 +103,8 @@ class Copying:
     lock_seconds: float
     snapshot: str | None  # an exported one; or else each range has a transaction of its own
     record_for_slot: str | None = None  # have each range recorded, as `under_way` describes
+    # A job's description leaves it out, and the job takes it from its secrets.
+    hash_key: str | None = field(default=None, repr=False, metadata=stored_through(lambda _: None))
 
     def copy(self, database: Database, store: Store, part: BlockRange) -> Copied:
         return self._read(database, store, part, lambda select: f"{select} AND {part.blocks}")
@@ -118,7 +124,11 @@ class Copying:
                 query = narrow(self._begin(connection, table, leaf))
                 connection.execute("SET LOCAL client_encoding = %s", [raw_encoding(connection)])
                 names = [str(column.attnum) for column in table.mirrored]
-                rows = _explaining(copy.text_rows(connection, query, names))
+                hashed = [column.attnum for column in table.mirrored if column.hashed]
+                rows = (
+                    masks.masked_part(batch, hashed, (), self.hash_key)
+                    for batch in _explaining(copy.text_rows(connection, query, names))
+                )
                 parts = tuple(bases.write_parts(store, attempt, table, rows, leaf.oid))
                 if self.record_for_slot:
                     connection.execute("COMMIT")

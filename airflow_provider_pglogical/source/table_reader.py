@@ -1,17 +1,21 @@
 """Define the selected tables: their columns, their key, and whatever rules them out."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from airflow_provider_pglogical.decoding import hashing
+from airflow_provider_pglogical.log import protections
+from airflow_provider_pglogical.log.formats import TakenOut
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.protections import Protections
 from airflow_provider_pglogical.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection, major, one_snapshot, scalar
 from airflow_provider_pglogical.protocol.window import Visibility
 from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
-from airflow_provider_pglogical.selection import Selection, Table
-from airflow_provider_pglogical.source import generated_columns
+from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection, Table
+from airflow_provider_pglogical.source import generated_columns, taken_out
 from airflow_provider_pglogical.source.catalog import (
     Catalog,
     CatalogColumn,
@@ -19,7 +23,8 @@ from airflow_provider_pglogical.source.catalog import (
     Index,
     find_tables,
 )
-from airflow_provider_pglogical.source.exclusions import Exclusions
+from airflow_provider_pglogical.source.protection import guard
+from airflow_provider_pglogical.source.protection.guard import Protection
 from airflow_provider_pglogical.source.publishing import row_filters
 from airflow_provider_pglogical.source.publishing.publication import Publication
 from airflow_provider_pglogical.source.publishing.publisher import (
@@ -40,6 +45,10 @@ class Tables(NamedTuple):
     refused: dict[str, str]
     visibility: Visibility
     warnings: list[str]
+    selection: Selection  # the pipeline's, with the tables that are `still_followed`
+    protections: Protections  # for capture to record
+    taken_out: dict[str, TakenOut]
+    still_followed: dict[str, Definition]  # of those
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -53,59 +62,79 @@ def publisher(connection: Connection, pipeline: Pipeline, log: Log) -> Publisher
 
 
 def published(
-    connection: Connection, pipeline: Pipeline, log: Log, *, replayed: bool = False
+    connection: Connection,
+    pipeline: Pipeline,
+    log: Log,
+    hash_key: str | None = None,
+    *,
+    replayed: bool = False,
 ) -> Tables:
     """The tables as the server sends them now."""
     with one_snapshot(connection):
         cover = publisher(connection, pipeline, log).cover()
-        return read(
-            connection, pipeline.selection, cover, log.head().definitions, replayed=replayed
-        )
+        return read(connection, pipeline, log, cover, hash_key, replayed=replayed)
 
 
 def read(
     connection: Connection,
-    selection: Selection,
+    pipeline: Pipeline,
+    log: Log,
     cover: Cover,
-    earlier: Mapping[str, Definition],
+    hash_key: str | None = None,
     *,
     replayed: bool = False,
+    moved: bool = False,
 ) -> Tables:
-    """Call this within `one_snapshot`. `earlier` has the definitions of the last capture.
+    """Call this within `one_snapshot`. Definitions that are to be stored need the `hash_key`.
 
-    `replayed` says that the catalog's changes since then may have come from the replay of WAL.
+    `replayed` says that the catalog's changes since the last capture may have come from the replay
+    of WAL, and `moved` that the connection leads to another server or database than that one's.
     """
+    head = log.find_head()
+    out = taken_out.find(pipeline, log, head) if head else {}
+    earlier = taken_out.last_definitions(head) if head else {}
+    selection = taken_out.with_followed(pipeline.selection, earlier, out)
+    generation = (head.generation if head else 0) + moved
     roots, refused = find_tables(connection, selection)
     catalog = Catalog(connection, roots.values())
-    by_oid = {table.oid: table for table in earlier.values()}  # a table can be renamed too
-    wanted, warnings = [], []
+    protected, record = guard.protect(
+        connection, selection, pipeline.sinks, catalog, earlier, protections.read(log), generation
+    )
+    by_oid = {e.oid: e for e in earlier.values() if e.generation == generation}  # names can change
+    wanted, warnings, followed = [], [], {}
     for name, oid in roots.items():
-        root, before = catalog.classes[oid], by_oid.get(oid)
-        ancestors = catalog.inherits_from(root)
-        options = selection.options_of(name, ancestors)
+        root = catalog.classes[oid]
+        options = selection.options_of(name, catalog.inherits_from(root))
         leaves = {
             c: cover(catalog.ancestry(c), options) for c in catalog.trees[oid] if c.kind != "p"
         }
-        entries = selection.entries(root.name, ancestors)
-        excluded = Exclusions(entries, catalog.attributes[oid], before)
         table = _Table(
             catalog,
             root,
             leaves,
-            excluded,
+            protected[oid],
             major(connection),
-            before,
+            by_oid.get(oid),
             options,
             selection.generated_columns,
             replayed,
+            generation,
+            hash_key,
         )
-        wanted.append(table.wanted())
-        warnings += [f"{name}: {text}" for text in (*excluded.warnings(), *table.warnings())]
+        if name not in out:
+            wanted.append(table.wanted())
+            warnings += [f"{name}: {e}" for e in (*protected[oid].warnings, *table.warnings())]
+        elif not (definition := table.wanted().definition).problem:
+            followed[name] = definition
     return Tables(
         wanted,
-        refused,
+        {name: why for name, why in refused.items() if name not in out},
         Visibility.parse(scalar(connection, "SELECT pg_current_snapshot()::text")),
         warnings,
+        selection,
+        record,
+        {name: replace(each, followed=name in followed) for name, each in out.items()},
+        followed,
     )
 
 
@@ -116,12 +145,14 @@ class _Table:
     catalog: Catalog
     root: Class
     leaves: dict[Class, Coverage]
-    excluded: Exclusions
+    protection: Protection
     major: int
     before: Definition | None  # as of the last capture
     options: Table
     copies_generated: bool
     replayed: bool
+    generation: int
+    hash_key: str | None = field(repr=False)
 
     def __post_init__(self) -> None:
         # While some partitions are published, the others only wait, and are copied once they are.
@@ -146,18 +177,22 @@ class _Table:
             key_version=str(key.oid) if key and full else "",
             leaves=tuple(self._leaf(leaf, columns) for leaf in self.leaves),
             via_root=coverage.via_root,
-            excluded=self.excluded.attnums,
+            excluded=self.protection.excluded,
             misfit=next(filter(None, self._misfits(coverage)), None),
             key_objects=tuple(filter(None, [key.oid, key.constraint])) if key else (),
             column_list=coverage.columns is not None,
             comment=self.catalog.comments.get((self.root.oid, 0)),
             append_only=append_only,
             ancestors=self.catalog.inherits_from(self.root),
+            hash_key_id=hashing.key_id(self.hash_key) * any(c.hashed for c in columns.values()),
+            sink_misfits=self.protection.sink_misfits,
+            generation=self.generation,
         )
         definition = replace(definition, problem=self._first_problem(definition))
         identities = {str(leaf.name): self._identity(leaf) for leaf in self.leaves}
         wanted = Wanted(definition, None, self.options.where, identities)
-        if (full and not append_only) or self.root.kind == "p" or not self.excluded.attnums:
+        excludes = any(definition.excluded.values())
+        if (full and not append_only) or self.root.kind == "p" or not excludes:
             return wanted  # a column list would break its updates, or be refused
         names = {column.name for column in definition.mirrored}
         if coverage.lists_identity or not append_only:
@@ -175,7 +210,7 @@ class _Table:
                 return
 
     def _misfits(self, coverage: Coverage) -> Iterator[str | None]:
-        yield self.excluded.misfit()
+        yield self.protection.misfit
         yield from (each.misfit for each in self.leaves.values())
         for leaf, each in () if self.options.append_only else self.leaves.items():
             if each.filter_columns:
@@ -183,7 +218,9 @@ class _Table:
                     str(leaf.name), each.filter_columns, self._identity(leaf)
                 )
         stored = [
-            a for a in self._attributes(self.root) if a.generated == "s" and a not in self.excluded
+            a
+            for a in self._attributes(self.root)
+            if a.generated == "s" and not self._is_excluded(a)
         ]
         if self.copies_generated and stored and self.leaves:
             if self.major < generated_columns.SINCE:
@@ -205,11 +242,15 @@ class _Table:
     def _attributes(self, member: Class) -> list[CatalogColumn]:
         return self.catalog.attributes[member.oid]
 
+    def _is_excluded(self, attribute: CatalogColumn) -> bool:
+        return self.protection.options.get(attribute.name) == EXCLUDE
+
     def _column(self, attribute: CatalogColumn) -> Column:
         info = self.catalog.type_info(attribute.type_oid, attribute.typmod)
         with_generated = self.copies_generated and self.major >= generated_columns.SINCE
-        mirrored = (with_generated or not attribute.generated) and attribute not in self.excluded
-        missing, varies = self._missing(attribute) if mirrored else (None, False)
+        mirrored = (with_generated or not attribute.generated) and not self._is_excluded(attribute)
+        hashed = mirrored and self.protection.options.get(attribute.name) == HASH
+        missing, varies = self._missing(attribute, hashed) if mirrored else (None, False)
         return Column(
             attribute.attnum,
             attribute.name,
@@ -225,18 +266,26 @@ class _Table:
             mirrored,
             self.catalog.comments.get((self.root.oid, attribute.attnum)),
             varies,
+            hashed,
         )
 
-    def _missing(self, attribute: CatalogColumn) -> tuple[str | None, bool]:
+    def _missing(self, attribute: CatalogColumn, hashed: bool) -> tuple[str | None, bool]:
         """A column's value in rows that are older than it, and whether the partitions disagree.
 
         Partitions come and go with values of their own, but that of the table's rows stays.
         """
+
+        def stored(text: str | None) -> str | None:
+            return self.hash_key and hashing.digest(text, self.hash_key) if hashed else text
+
         leaves, known = list(self.leaves), self._known_leaves
         if self.before and self.root.kind == "p":
             was = self.before.by_attnum.get(attribute.attnum)
             if was and was.mirrored and was.type_oid == attribute.type_oid:
-                return was.missing, was.missing_varies
+                if not was.hashed:
+                    return stored(was.missing), was.missing_varies
+                if hashed and self.before.hash_key_id == hashing.key_id(self.hash_key):
+                    return was.missing, was.missing_varies
             leaves = [e for e in leaves if (e.oid, e.attachment) in known or self._born_attached(e)]
         # A leaf that is new, or was rewritten, may have no row that is older than the column.
         old_files = {(each.oid, each.filenode) for each in known.values()}
@@ -247,7 +296,7 @@ class _Table:
             if a.name == attribute.name
             and (a.missing is not None or (leaf.oid, leaf.filenode) in old_files)
         }
-        return (None, True) if len(values) > 1 else (next(iter(values), None), False)
+        return (None, True) if len(values) > 1 else (stored(next(iter(values), None)), False)
 
     @cached_property
     def _known_leaves(self) -> dict[tuple[int, str], Leaf]:
@@ -311,7 +360,7 @@ class _Table:
         return None
 
     def _first_problem(self, definition: Definition) -> str | None:
-        problem = next(self._problems(definition), None)
+        problem = self.protection.problem or next(self._problems(definition), None)
         if problem and not self.options.pattern.matches(self.root.name):
             return (
                 f"It is selected because it inherits from {next(iter(definition.ancestors))}, and "
@@ -329,7 +378,6 @@ class _Table:
             yield from self._leaf_problems(leaf, coverage, definition)
         if len({(each.columns, each.via_root) for each in self._published().values()}) > 1:
             yield "Its partitions are published in different ways. Publish them alike."
-        yield from self.excluded.problems()
         if not definition.mirrored:
             yield "It has no column to mirror. Leave it out with exclude_tables."
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import hashing, lake_types, nested, records
+from airflow_provider_pglogical.decoding import hashing, lake_types, masks, nested, records
 from airflow_provider_pglogical.decoding.records import RecordSchema
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
 from airflow_provider_pglogical.log import data_files
@@ -149,11 +149,15 @@ class _Reader:
         def texts(tuples: list[columnar.Cells]) -> list[pa.Array]:
             def text(index: int, column: Column) -> pa.Array:
                 cells, encoding = tuples[index], logged.dialect.encoding
-                raw = lake_types.to_text(rows.values(cells), cells.kinds, column, encoding)
                 hashed = self._is_among(self.options.hash_columns, logged, index, attributes[index])
-                return lake_types.readable(hashing.digests(raw, self.hash_key) if hashed else raw)
+                raw = masks.text_of(rows, cells, column, encoding, self.hash_key, hashed=hashed)
+                return lake_types.readable(raw)
 
             return [text(index, column) for index, column in columns.items()]
+
+        def usable(tuples: list[columnar.Cells]) -> arrays.Mask:
+            key_id = hashing.key_id(self.hash_key)
+            return ~np.stack([masks.unusable(rows, tuples[i], key_id) for i in columns], 1)
 
         # A row whose key did not change has no old tuple, and its new one has that key.
         before = [
@@ -164,9 +168,10 @@ class _Reader:
             [before[i].sent | (full & (before[i].kinds == m.NULL)) for i in columns], 1
         )
         in_old &= rows.has_old[:, None] | [attributes[i].is_key for i in columns]
-        in_old &= (rows.operations != m.INSERT)[:, None]
+        in_old &= (rows.operations != m.INSERT)[:, None] & usable(before)
         kinds = np.stack([rows.new[index].kinds for index in columns], 1)
         unchanged = kinds == m.UNCHANGED
+        in_new = (kinds != 0) & ~unchanged & usable(rows.new)
         operations = pa.array(list(m.OPERATIONS.values())).take(
             (rows.operations == m.UPDATE) + 2 * (rows.operations == m.DELETE)
         )
@@ -175,9 +180,7 @@ class _Reader:
                 "operation": operations,
                 **{name: changes[name] for name in _CONTEXT},
                 "old": nested.maps(names, texts(before), in_old, rows.operations == m.INSERT),
-                "new": nested.maps(
-                    names, texts(rows.new), (kinds != 0) & ~unchanged, rows.operations == m.DELETE
-                ),
+                "new": nested.maps(names, texts(rows.new), in_new, rows.operations == m.DELETE),
                 "unchanged": nested.lists(names, unchanged),
             }
         )
@@ -187,12 +190,17 @@ class _Reader:
         first, stop = batch["commit_lsn"].to_numpy().searchsorted([self.start, self.end])
         return batch[first:stop]
 
+    def _definitions(self, logged: LoggedChunk) -> list[Definition]:
+        """A chunk's table as it was captured, and as it is, unless another has taken its name."""
+        then = logged.definition
+        return [then, self.latest] if then.relation == self.latest.relation else [then]
+
     def _is_among(
         self, names: Sequence[str], logged: LoggedChunk, index: int, attribute: m.Attribute
     ) -> bool:
         """Whether a column was sent under one of these names, or has had one since."""
         attnums = logged.chunk.attnums
-        same_table = (e for e in (logged.definition, self.latest) if e.oid == logged.definition.oid)
+        same_table = self._definitions(logged)
         later = (each.by_attnum.get(attnums[index]) for each in same_table) if attnums else ()
         return any(column and column.name in names for column in (attribute, *later))
 
@@ -205,7 +213,7 @@ class _Reader:
             if attnums
             else by_name.get(attribute.name)
         )
-        same_table = (e for e in (logged.definition, self.latest) if e.oid == logged.definition.oid)
+        same_table = self._definitions(logged)
         hidden = {attnum for each in same_table for attnum in each.excluded.values()}
         if (
             self._is_among(self.options.exclude_columns, logged, index, attribute)

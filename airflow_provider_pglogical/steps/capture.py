@@ -27,17 +27,24 @@ def capture(runtime: Runtime, bounds: Bounds | None = None) -> Captured:
     with runtime.holding_slot() as connection:
         before = runtime.log.head()
         start = before.end
-        capturer = Capture(runtime.pipeline, runtime.source, connection, runtime.log)
+        capturer = Capture(
+            runtime.pipeline, runtime.source, connection, runtime.log, runtime.hash_key()
+        )
         segments = capturer.run(bounds or Bounds())
     head, changes = runtime.log.head(), Counter[str]()
     for segment in segments:
         changes.update({name: entry.changes for name, entry in segment.entries.items()})
     for name in head.dropped:
         logger.warning("%s is gone from the source. Its sink tables stay as they are.", name)
-    for name in before.tables.keys() - {*head.tables, *head.dropped}:
-        logger.warning(
-            "%s left the pipeline. Changes that a sink lacks by now stay unapplied.", name
-        )
+    for name, each in head.taken_out.items():
+        if each.followed:
+            logger.warning(
+                "%s has been taken out of the pipeline. So that its sinks miss nothing if it is "
+                "put back, the log keeps its changes until %s. exclude_tables ends that at once.",
+                *(name, (each.time + runtime.pipeline.retention).isoformat(timespec="seconds")),
+            )
+    for name in before.tables.keys() - {*head.tables, *head.dropped, *head.taken_out}:
+        logger.warning("%s left the pipeline. Its sink tables stay as they are.", name)
     for name, definition in head.definitions.items():
         if definition.problem:
             logger.warning("%s: %s %s", name, definition.problem, DISCARDED)

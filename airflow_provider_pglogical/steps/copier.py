@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from airflow_provider_pglogical import serialization
@@ -61,6 +62,10 @@ class Copier:
     _captured_at: float = field(default_factory=time.monotonic)
     _export_times: dict[Position, datetime] = field(default_factory=dict)
 
+    @cached_property
+    def hash_key(self) -> str | None:
+        return self.runtime.hash_key()
+
     def history(self, name: str) -> History | None:
         return histories(self.runtime.log).get(name)
 
@@ -81,7 +86,8 @@ class Copier:
         """A view of the source that the log has reached, and an attempt for each table in it."""
         runtime, log = self.runtime, self.runtime.log
         epoch = log.head().end.epoch
-        with snapshot.exported(runtime.source, runtime.pipeline, log, names) as export:
+        source, pipeline = runtime.source, runtime.pipeline
+        with snapshot.exported(source, pipeline, log, names, self.hash_key) as export:
             at = Position(epoch, export.lsn)
             self._export_times[at] = slot.read_clocks(self.connection).source
             self.anchor(export, at)
@@ -108,7 +114,8 @@ class Copier:
         self, tables: dict[str, Definition], attempts: dict[str, str], export: Export | None
     ) -> Copying:
         seconds = self.runtime.pipeline.snapshot_lock_timeout.total_seconds()
-        return Copying(tables, attempts, seconds, export.name if export else None)
+        name = export.name if export else None
+        return Copying(tables, attempts, seconds, name, hash_key=self.hash_key)
 
     def in_threads(self, work: Callable[[Database, T], Copied], items: list[T]) -> Iterator[Copied]:
         source = self.runtime.source.remembered()

@@ -103,6 +103,7 @@ class Snapshot:
             history.unbroken_since(plan.start, serialization.digest(plan.definition))
             and history.kept_since(plan.start)
             and self.copier.sees_all_changes
+            and not any(table.by_attnum[attnum].hashed for attnum in table.key)
         ):
             return None
         span = history.span(plan.start, history.head.end)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from airflow_provider_pglogical.decoding import hashing
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.cuts import PrunedError
@@ -20,6 +21,11 @@ from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source import backlog, slot, table_reader, transports
+from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
+from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
+from airflow_provider_pglogical.source.protection import masking
+from airflow_provider_pglogical.source.protection.masking import Masker
+from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.steps import ranges
 from airflow_provider_pglogical.steps.runtime import Runtime
 
@@ -47,17 +53,34 @@ def in_log(runtime: Runtime, start: ranges.Edge, end: ranges.Edge) -> Iterator[C
 
 
 def in_slot(runtime: Runtime) -> Iterator[Change]:
-    waiting = _backlog(runtime)
+    """With protected columns as the log would store them."""
+    waiting, tables, head = _backlog(runtime), _published(runtime), runtime.log.head()
+    dialect, end = waiting.agreement.dialect, waiting.slot.wal_end
+    followed = {name: replace(table, problem=None) for name, table in tables.definitions.items()}
+    reading = CatalogReading(end, end, head.captured_at, lambda _: False)
+    gone = head.tables.keys() - followed.keys()
+    builder = ManifestBuilder(head, followed | tables.still_followed, reading, dialect, gone)
+    masker = Masker(dialect, runtime.hash_key())
+    masks = WindowMasking(builder, tables.selection, masker, replays=False)
+    return _Reader(dialect, followed).changes(_whole_runs(map(masks.piece, waiting.pieces())))
+
+
+def _published(runtime: Runtime) -> table_reader.Tables:
     with runtime.source.connect() as connection:
-        definitions = table_reader.published(connection, runtime.pipeline, runtime.log).definitions
-    return _Reader(waiting.agreement.dialect, definitions).changes(_whole_runs(waiting.pieces()))
+        return table_reader.published(connection, runtime.pipeline, runtime.log)
 
 
 def in_plugin_json(runtime: Runtime) -> Iterator[Change]:
     """What waits in the slot, in pglogical's own JSON format, which loses information."""
     if not isinstance(runtime.pipeline.plugin, PgLogical):
         raise ConfigurationError("Only pglogical has a JSON format of its own. Use --json instead.")
-    waiting = _backlog(runtime)
+    waiting, tables = _backlog(runtime), _published(runtime).definitions.values()
+    clear = {
+        place: {column.name for column in table.mirrored if not column.hashed}
+        for table in tables
+        if masking.marked(table)
+        for place in table.places
+    }
     asked = waiting.agreement.parameters | {"proto_format": "json"}
     del asked["expected_encoding"]
     agreement = replace(waiting.agreement, parameters=asked)
@@ -66,7 +89,14 @@ def in_plugin_json(runtime: Runtime) -> Iterator[Change]:
         for batch in transports.peek(connection, copy, agreement, waiting.slot.wal_end, None):
             for data in batch.messages.to_pylist():
                 if message := pglogical.parse_json(data, agreement.text_encoding):
-                    yield message
+                    yield _only_clear(message, clear)
+
+
+def _only_clear(message: Change, clear: Mapping[int | str, set[str]]) -> Change:
+    """`clear` has the columns that may be shown, of each table that has protected ones."""
+    names = clear.get(str(TableName(*message["relation"]))) if "relation" in message else None
+    rows = {k: v for k, v in message.items() if isinstance(v, dict) and names is not None}
+    return message | {k: {n: row[n] for n in row if n in (names or ())} for k, row in rows.items()}
 
 
 def _backlog(runtime: Runtime) -> backlog.Backlog:
@@ -170,10 +200,12 @@ class _Reader:
         values: Change = {}
         for attribute, (kind, data) in zip(relation.attributes, fields, strict=True):
             column = columns.get(attribute.name)
-            if column and not column.mirrored:
+            if kind == m.WITHHELD or (column and not column.mirrored):
                 continue
             if data is None:
                 values[attribute.name] = UNCHANGED if kind == m.UNCHANGED else None
+            elif kind == m.HASHED:
+                values[attribute.name] = data[hashing.KEY_ID_BYTES :].decode()
             elif kind == m.TEXT:
                 values[attribute.name] = data.decode(self.dialect.encoding, "backslashreplace")
             else:

@@ -178,8 +178,7 @@ class Runtime:
 
     def secrets(self, job: job_specs.Job, sink: Sink | None) -> job_specs.Secrets:
         """The secrets that this job needs, and no others."""
-        writes = isinstance(job, job_specs.ApplyJob | job_specs.VerifyJob)
-        hash_key = self.hash_key() if writes else None
+        hash_key = None if isinstance(job, job_specs.CompactJob) else self.hash_key()
         secrets = job_specs.Secrets(storage=self.storage_options(), hash_key=hash_key)
         conn_ids = [job.conn_id] if isinstance(job, job_specs.SnapshotJob) else []
         if sink:

@@ -47,7 +47,7 @@ class _Inspection:
     slot: slot.Slot | None
 
 
-def _inspect(runtime: Runtime, connection: Connection) -> _Inspection:
+def _inspect(runtime: Runtime, connection: Connection, *, moved: bool = False) -> _Inspection:
     pipeline, log = runtime.pipeline, runtime.log
     identity, head = log.find_identity(), log.find_head()
     existing_slot = slot.read(connection, pipeline.slot)
@@ -55,9 +55,7 @@ def _inspect(runtime: Runtime, connection: Connection) -> _Inspection:
         publisher = table_reader.publisher(connection, pipeline, log)
         as_it_is = not publisher.owned and publisher.existing() >= set(publisher.names)
         cover = publisher.cover() if as_it_is else publisher.planned
-        selected = table_reader.read(
-            connection, pipeline.selection, cover, head.definitions if head else {}
-        )
+        selected = table_reader.read(connection, pipeline, log, cover, moved=moved)
     definitions = list(selected.definitions.values())
     known = {*head.tables, *head.dropped} if head else set()
     by_table = {name: why for name, why in selected.refused.items() if name not in known}
@@ -196,6 +194,7 @@ def _publish(inspection: _Inspection, *, running: bool) -> bool:
         return False
     healthy = [each for each in selected if each.definition.name not in troubled]
     left = [each.definition for each in selected if each.definition.name in troubled]
+    left += inspection.tables.still_followed.values()
     commands, changed = publisher.commands(healthy, left), False
     if not (running or publisher.blocks_writers):
         commands = [Command.joined(commands)] if commands else []
@@ -251,10 +250,11 @@ def recover(runtime: Runtime) -> bool:
 def _open_epoch(runtime: Runtime) -> None:
     with runtime.holding_slot() as connection:
         pipeline, log = runtime.pipeline, runtime.log
-        inspection, head = _inspect(runtime, connection), log.head()
+        head, source = log.head(), continuity.identify(runtime.source, pipeline.slot)
+        moved = not source.same_database(head.source)
+        inspection = _inspect(runtime, connection, moved=moved)
         raise_all(inspection.findings.server)
-        source = continuity.identify(runtime.source, pipeline.slot)
-        if not source.same_database(head.source):
+        if moved:
             if inspection.slot and not pipeline.adopt_slot:
                 raise PglogicalError(
                     f"Connection {pipeline.conn_id!r} leads to another database than the log's, "
@@ -279,5 +279,7 @@ def _open_epoch(runtime: Runtime) -> None:
             dropped=head.dropped,
             departed=manifest_builder.across_gap(head, start, head.departed),
             misdated=head.misdated,
+            generation=head.generation + moved,
+            taken_out=head.taken_out,
         )
         log.append(opening)

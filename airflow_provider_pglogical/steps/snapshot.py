@@ -14,6 +14,7 @@ from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, try_lock
 from airflow_provider_pglogical.source import checks, generated_columns, lookup, ranges
 from airflow_provider_pglogical.source.catalog import find_tables
+from airflow_provider_pglogical.source.protection.rewriting import Rewriting
 from airflow_provider_pglogical.steps import at_once, in_ranges, last_pass, setup
 from airflow_provider_pglogical.steps.capture import DISCARDED, capture
 from airflow_provider_pglogical.steps.copier import Copier, Need
@@ -73,6 +74,8 @@ def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
             bases.update_index(log)
             # DDL during the copy may have outdated a base already.
             capture(runtime)
+        if try_lock(connection, "rewrite", log.identity.id):
+            Rewriting(log, runtime.pipeline.selection, copier.hash_key).run()
     report.rows = dict(copier.rows)
     for each in wanted:
         unsettled = Failure(f"It was altered during each of {_TAKES} snapshots. Retry.", True)
@@ -108,7 +111,8 @@ def _publish(copier: Copier) -> bool:
 
 
 def _ahead_of_capture(log: Log) -> bool:
-    return any(
+    """Also after a gap, since the opening manifest has the definitions from before that."""
+    return log.head().agreement is None or any(
         (each.newest_base and each.newest_base.position > each.head.end)
         or (each.base and each.settled > each.head.end)
         for each in histories(log).values()

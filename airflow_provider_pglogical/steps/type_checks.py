@@ -27,8 +27,7 @@ def problems(runtime: Runtime) -> Iterator[str]:
                 yield f"type_map has {name!r}, which is not a type of the source. Correct it."
         with one_snapshot(connection):
             cover = table_reader.publisher(connection, pipeline, runtime.log).planned
-            known = head.definitions if head else {}
-            tables = table_reader.read(connection, pipeline.selection, cover, known).definitions
+            tables = table_reader.read(connection, pipeline, runtime.log, cover).definitions
     texts: dict[str, dict[str, None]] = {}
     for sink in (
         each for each in pipeline.sinks if each.typed and mode_of(each).has_source_columns

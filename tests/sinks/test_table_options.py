@@ -58,9 +58,7 @@ def test_hashes_are_alike_by_snapshot_and_stream_in_every_sink(make_rig):
         b"a key" in file.read_bytes() for file in rig.folder.rglob("*") if file.is_file()
     )
 
-    with pytest.raises(
-        PglogicalError, match="'email', which this sink hashes or excludes, is now called 'mail'"
-    ):
+    with pytest.raises(PglogicalError, match="The hashed column 'email' is now called 'mail'"):
         rig.sync("UPDATE t SET email = 'clear'; ALTER TABLE t RENAME email TO mail")
     rig.configure(tables=[Table("public.*", hash_columns=["mail", "id"])])
     rig.sync()

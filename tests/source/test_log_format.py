@@ -101,7 +101,7 @@ def test_a_format_1_log_carries_on_in_place_and_release_1_then_refuses_it(old_lo
     for hint in (old_log.store.get("head.json"), files["head.json"]):
         old_log.store.put("head.json", hint)
         with pytest.raises(
-            PglogicalError, match="format version 2, and this release reads up to 1"
+            PglogicalError, match="format version 3, and this release reads up to 1"
         ):
             Log(old_log.store).head()
 

@@ -178,7 +178,10 @@ def _why_not_repaired_by_key(
     """Why the keys that these changes touched cannot be set right by themselves, if they cannot."""
 
     def key(definition: Definition) -> list[object]:
-        return [definition.oid, *((n, definition.by_attnum[n].type_oid) for n in definition.key)]
+        return [
+            definition.relation,
+            *((n, definition.by_attnum[n].type_oid) for n in definition.key),
+        ]
 
     if history.span(mark.position, base.position):
         return "its base is ahead of it, so the log no longer has its rows at its watermark"

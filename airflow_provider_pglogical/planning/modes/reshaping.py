@@ -24,6 +24,8 @@ def renumbered(old: Layout, new: Layout) -> Layout:
         return old
     by_name, free = {f.name: f.attnum for f in new.fields}, itertools.count(_FIRST_FREE_ATTNUM)
     attnums = {f.attnum: by_name.get(f.name) or next(free) for f in old.fields}
+    if all(was == now for was, now in attnums.items()):
+        return old
     fields = tuple(replace(field, attnum=attnums[field.attnum]) for field in old.fields)
     return replace(old, fields=fields, key=tuple(attnums[attnum] for attnum in old.key))
 

@@ -66,7 +66,7 @@ class Stamped(Mirror):
                 f"It has a column {min(taken)!r}, a name that sink {sink.name} needs for its own. "
                 "Leave it out with Table(exclude_columns=...)."
             )
-        return replace(plain, fields=fields, mode=sink.variant, relation=definition.oid)
+        return replace(plain, fields=fields, mode=sink.variant, relation=definition.relation)
 
     def next_step(self, standing: Standing, goal: Goal) -> Plan | None:
         standing = with_stored_types(standing)
@@ -78,7 +78,7 @@ class Stamped(Mirror):
             return self._load(standing, reason)
         if converting := to_convert(standing, mark):
             return replace(self._reshape(converting, mark, goal), action=Action.CONVERT)
-        if plan := self._left_over(standing, mark):
+        if plan := self._left_over(standing, mark, goal):
             return plan
         if history.departed:
             return None
@@ -160,11 +160,12 @@ class Stamped(Mirror):
             time=time,
         )
 
-    def _left_over(self, standing: Standing, mark: Watermark) -> Plan | None:
+    def _left_over(self, standing: Standing, mark: Watermark, goal: Goal) -> Plan | None:
         """The last changes that fit its stored layout, where the next one has no room for them."""
         history, wanted = standing.history, standing.layout
         replaced = (mark.layout.relation, mark.layout.key) != (wanted.relation, wanted.key)
-        if not (history.departed or replaced) or not (span := _own_changes(history, mark)):
+        end = goal.end if history.departed else None
+        if not (history.departed or replaced) or not (span := _own_changes(history, mark, end)):
             return None
         plan = self._plan(Action.TRACK, replace(standing, layout=mark.layout), span, UNRECONCILED)
         return replace(plan, endings=tuple(endings.within(span)), doubtful=True)
@@ -317,9 +318,9 @@ def _why_repaired(history: History, mark: Watermark, goal: Goal) -> str | None:
     return None
 
 
-def _own_changes(history: History, mark: Watermark) -> Span:
+def _own_changes(history: History, mark: Watermark, end: Position | None = None) -> Span:
     """The next changes of the very table, with the very key, that the watermark's layout has."""
-    start, end = max(mark.position, history.floor.end), history.head.end
+    start, end = max(mark.position, history.floor.end), end or history.head.end
     if mark.log_id == history.log.identity.id and mark.table == history.name:
         while span := history.next_span(start, end):
             if own := _fitting(history, span, mark).chunks:
@@ -339,7 +340,10 @@ def _fitting(history: History, span: Span, mark: Watermark) -> Span:
     untyped = history.log.identity.plugin == PGLOGICAL and last.after >= mark.position
 
     def fits(part: LoggedChunk) -> bool:
-        same = (part.definition.oid, part.definition.key) == (layout.relation, layout.source_key)
+        same = (part.definition.relation, part.definition.key) == (
+            layout.relation,
+            layout.source_key,
+        )
         return same and bool(part.chunk.attnums) and not (untyped and part.dialect.binary)
 
     return replace(span, chunks=tuple(filter(fits, span.chunks)))

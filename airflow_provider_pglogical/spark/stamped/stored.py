@@ -55,13 +55,10 @@ def reshaped(rows: DataFrame, old: Layout, new: Layout, decoder: Decoder) -> Dat
     if not fields:
         return rows.select(*schema.values)
     texts = {}
-    for field in fields:
-        if was := before.get(field.attnum):
-            value, *rescued = map(F.col, schema_of(old).of([field.attnum]))
-            text = F.coalesce(*rescued, _text(value, was.type if old.typed else "string"))
-        else:
-            text = F.lit(decoder.definition.by_attnum[field.attnum].missing).cast("string")
-        texts[f"t{field.attnum}"] = text.cast("binary")
+    for field in (each for each in fields if each.attnum in before):
+        value, *rescued = map(F.col, schema_of(old).of([field.attnum]))
+        kind = before[field.attnum].type if old.typed else "string"
+        texts[f"t{field.attnum}"] = F.coalesce(*rescued, _text(value, kind)).cast("binary")
     replaced = schema.of(field.attnum for field in fields)
     kept = [name for name in schema.values if name not in replaced]
 
@@ -69,9 +66,10 @@ def reshaped(rows: DataFrame, old: Layout, new: Layout, decoder: Decoder) -> Dat
         for batch in batches:
             columns = {name: batch[name] for name in kept} | {ORDINAL: pa.nulls(len(batch))}
             for field in fields:
-                columns |= decoder.converted(
-                    field, batch[f"t{field.attnum}"].cast(pa.large_binary())
-                )
+                if (name := f"t{field.attnum}") in batch.schema.names:
+                    columns |= decoder.converted(field, batch[name].cast(pa.large_binary()))
+                else:
+                    columns |= decoder.missing(field, len(batch))
             yield schema.batch(columns, schema.values)
 
     columns = ", ".join(f"{name} {schema.types[name]}" for name in schema.values)

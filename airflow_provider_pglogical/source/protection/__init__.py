@@ -1,0 +1,1 @@
+"""Keep hashed and excluded columns, and excluded tables, from being stored in clear."""
