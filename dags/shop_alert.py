@@ -14,7 +14,7 @@ GB = 10**9
 @task
 def alert(finding):
     """Give this task an on_failure_callback, or replace it with your pager's operator."""
-    raise AirflowFailException(f"Slot {pipeline.slot} needs attention: {finding}")
+    raise AirflowFailException(f"Slot {pipeline.slot} needs attention. {finding['message']}")
 
 
 # One look in each run. If all is well, the slot's sensors and their alerts are skipped.

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.operators import assets, lineage, metrics, publi
 from airflow_provider_pglogical.operators.dates import pinned_at
 from airflow_provider_pglogical.operators.spark_job import JobLauncher
 from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.ui.link import StatusLink
+from airflow_provider_pglogical.ui.link import StatusLink, Use
 from airflow_provider_pglogical.validation import require
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class PipelineOperator(BaseOperator):
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pipeline = pipeline
+        StatusLink.attach(self, Use(pipeline.name, self.step))
         if self.announces:
             assets.prepare_announcing(self, pipeline, [sink.name for sink in pipeline.sinks])
 

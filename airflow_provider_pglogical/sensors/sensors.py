@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.configuration import conf
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferralError
 
 from airflow_provider_pglogical import serialization
-from airflow_provider_pglogical.errors import ConfigurationError, TransientError
+from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError, TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
-from airflow_provider_pglogical.hooks.failing import failing_for_good
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.triggers import conditions
 from airflow_provider_pglogical.triggers.conditions import Condition, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
+from airflow_provider_pglogical.ui.link import StatusLink, Use
 from airflow_provider_pglogical.validation import require_count, require_type
 
 
@@ -29,6 +29,7 @@ class _Sensor(BaseSensorOperator):
         super().__init__(**kwargs)
         default = conf.getboolean("operators", "default_deferrable", fallback=False)
         self.pipeline, self.deferrable = pipeline, default if deferrable is None else deferrable
+        StatusLink.attach(self, Use(pipeline.name, "sensor"))
 
     def condition(self, context: Context) -> Condition:
         raise NotImplementedError
@@ -36,13 +37,12 @@ class _Sensor(BaseSensorOperator):
     def poke(self, context: Context) -> PokeReturnValue:
         finding = None
         try:
-            with failing_for_good():
-                finding, text = self.condition(context).check(AirflowConnections())
+            finding, text = self.condition(context).check(AirflowConnections())
             self.log.info("%s", text)
         except TransientError as error:
             self.log.warning("%s", error)
-        if finding is not None:
-            self.log.info("Found %s", finding)
+        except PglogicalError as error:
+            self._fail(str(error))
         return PokeReturnValue(finding is not None, finding)
 
     def execute(self, context: Context) -> Any:
@@ -60,16 +60,31 @@ class _Sensor(BaseSensorOperator):
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         if "error" in event:
-            raise AirflowFailException(event["error"])
-        self.log.info("Found %s", event["found"])
+            self._fail(event["error"])
         return event["found"]
+
+    def resume_execution(
+        self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
+    ) -> Any:
+        try:
+            return super().resume_execution(next_method, next_kwargs, context)
+        except AirflowSkipException as skip:
+            if self.soft_fail and isinstance(crash := skip.__cause__, TaskDeferralError):
+                raise crash from None
+            raise
+
+    def _fail(self, message: str) -> NoReturn:
+        """`soft_fail` is for a wait that runs out. After an error, a skip would hide it."""
+        self.soft_fail = False
+        raise AirflowFailException(message) from None
 
 
 class SlotLagSensor(_Sensor):
     """Wait until the slot's lag is above a threshold, or below it.
 
     Give it ``lag_bytes``, ``age`` or both. It does not consume the slot. Returns the lag that it
-    measured. See ``docs/monitoring.md``.
+    measured, and a ``message`` that says it in words. A missing or lost slot, or a refused login,
+    counts as above any threshold. See ``docs/monitoring.md``.
 
     :param pipeline: The pipeline whose slot is watched.
     :param lag_bytes: A threshold for the bytes of WAL between the slot's position and the server's.
@@ -108,8 +123,9 @@ class SlotLagSensor(_Sensor):
 class SlotHealthSensor(_Sensor):
     """Wait until the slot is in trouble: missing, lost, unreachable, or past a threshold.
 
-    It succeeds on trouble, so put the alert downstream of it. Returns the slot's state, and its
-    problems as sentences. See ``docs/monitoring.md``.
+    It succeeds on trouble, so put the alert downstream of it. A refused login is trouble too.
+    Returns the slot's state, and its problems as sentences, which ``message`` joins. See
+    ``docs/monitoring.md``.
 
     :param pipeline: The pipeline whose slot is watched.
     :param max_retained_bytes: The most WAL that the slot may keep on the server. By default, there

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.postgres.connection import Database
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import slot
@@ -37,10 +37,11 @@ class Health:
 
 
 def read(database: Database, name: str) -> Health:
+    """A slot is unreachable for whatever reason it cannot be read, a refused login included."""
     try:
         with database.connect() as connection:
             state, writer = slot.read(connection, name), slot.oldest_writer(connection)
-    except TransientError as error:
+    except PglogicalError as error:
         return Health(name, "unreachable", str(error))
     if state is None:
         return Health(name, "missing", f"The server has no slot {name}.")

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_provider_pglogical import serialization
-from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.pipeline import PgLogical, PgOutput, Pipeline
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps.wording import duration, moment, size
@@ -68,6 +68,16 @@ class Lag:
         return self.slot.conn_id
 
     def check(self, connections: "Connections") -> Reading:
+        try:
+            return self._measure(connections)
+        except PglogicalError as error:
+            if isinstance(error, TransientError) or not self.above:
+                raise
+            # A slot that is gone, or that nobody may read, is behind by any threshold.
+            ages = {} if self.age_seconds is None else {"age_seconds": None}
+            return Reading({"lag_bytes": None, **ages, "message": str(error)}, str(error))
+
+    def _measure(self, connections: "Connections") -> Reading:
         backlog = self.slot.backlog(connections)
         lag: Finding = {"lag_bytes": backlog.slot.lag_bytes}
         exceeded = self.lag_bytes is not None and backlog.slot.lag_bytes > self.lag_bytes
@@ -78,14 +88,14 @@ class Lag:
                 _, oldest = backlog.count(enough=1)
             except TransientError:  # an alert must not wait for a free slot
                 if exceeded and self.above:
-                    return Reading(lag, text)
+                    return Reading(lag | {"message": text}, text)
                 raise
             age = datetime.now(UTC) - oldest if oldest else timedelta(0)
             lag["age_seconds"] = age.total_seconds()
             exceeded |= lag["age_seconds"] > self.age_seconds
             text += f" Its oldest change is {duration(age)} old" if oldest else " No change waits"
             text += f" (threshold age: {duration(timedelta(seconds=self.age_seconds))})."
-        return Reading(lag if exceeded == self.above else None, text)
+        return Reading(lag | {"message": text} if exceeded == self.above else None, text)
 
 
 @dataclass(frozen=True)
@@ -112,7 +122,7 @@ class Unhealthy:
             f"{_threshold('max_retained_bytes', self.max_retained_bytes)}. Its headroom is "
             f"{headroom}{_threshold('min_headroom_bytes', self.min_headroom_bytes)}."
         )
-        finding = serialization.plain(slot) | {"problems": problems}
+        finding = serialization.plain(slot) | {"problems": problems, "message": " ".join(problems)}
         return Reading(finding if problems else None, text)
 
 
