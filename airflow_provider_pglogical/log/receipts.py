@@ -10,6 +10,8 @@ from airflow_provider_pglogical.log.formats import Compaction, Receipt, Watermar
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.sink import Sink
 
+WHOLE_SINK = "*"  # in a receipt's errors, beside the names of tables
+
 
 def read(log: Log, sink: Sink) -> Receipt:
     """A sink's receipt. It is empty if there is none, or if the sink now points elsewhere."""
@@ -50,6 +52,16 @@ def record(
     )
     if new != old:
         log.put(_path(sink), new)
+
+
+def record_outcome(log: Log, sink: Sink, failure: str | None) -> None:
+    """Note why an apply failed as a whole, or that it did not."""
+    old = read(log, sink)
+    if old.errors.get(WHOLE_SINK) != failure:
+        errors = {name: error for name, error in old.errors.items() if name != WHOLE_SINK}
+        log.put(
+            _path(sink), replace(old, errors=errors | ({WHOLE_SINK: failure} if failure else {}))
+        )
 
 
 def went_back(mark: Watermark | None, receipt: Watermark) -> bool:

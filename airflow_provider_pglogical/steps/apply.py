@@ -1,9 +1,13 @@
-"""Apply a range to one sink. Spark is only started if the receipts leave something to do."""
+"""Apply a range to one sink. Spark is only started if there is something to do."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.planning import planner
 from airflow_provider_pglogical.planning.job_specs import (
     ApplyJob,
@@ -17,6 +21,7 @@ from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.layout import RESCUED
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps import ranges
+from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.runtime import Runtime
 from airflow_provider_pglogical.steps.wording import counted
 from airflow_provider_pglogical.validation import require
@@ -58,9 +63,33 @@ def apply(runtime: Runtime, sink: Sink, request: ranges.Request) -> Applied:
     )
     sink = runtime.pipeline.sink(sink.name)
     job = describe(runtime, sink, request)
+    logger.info("Sink %s: %s", sink.name, ranges.purpose(runtime.log, request, job.start, job.end))
+    with _noting_failure(runtime.log, sink):
+        audit(runtime, job)
+        return _run(runtime, job)
+
+
+@contextlib.contextmanager
+def _noting_failure(log: Log, sink: Sink) -> Iterator[None]:
+    """Keep in the receipt, for `status`, whether the last apply failed as a whole."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Airflow's timeout is no `Exception`
+        # Spark's output and other programs' errors may hold secrets, which the log must not.
+        ours = isinstance(error, PglogicalError)
+        cause = str(error).splitlines()[0] if ours else f"It ended with {type(error).__name__}."
+        with contextlib.suppress(PglogicalError):
+            receipts.record_outcome(log, sink, cause)
+        raise
+    receipts.record_outcome(log, sink, None)
+
+
+def _run(runtime: Runtime, job: ApplyJob) -> Applied:
+    sink = job.sink
     receipt, tables = receipts.read(runtime.log, sink), planner.tables_of(runtime.log, sink)
     layouts, problems = planner.ready(job, tables, runtime.hash_key())
-    logger.info("Sink %s: %s", sink.name, ranges.purpose(runtime.log, request, job.start, job.end))
     mode, goal = mode_of(sink), planner.goal_of(job)
     if receipts.doubted(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
         mode.next_step(Standing(tables[name], layout, receipt.watermarks.get(name)), goal)
@@ -86,7 +115,7 @@ def _show(name: str, table: TableReport) -> None:
     if changes := counts.pop("repaired"):
         rows = counted(table.rewritten, "row")
         parts.append(f"{rows} rewritten, to repair {counted(changes, 'change')}")
-    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    parts += [counted(count, what.removesuffix("s")) for what, count in counts.items() if count]
     parts += [] if any(table.counts.values()) else ["no rows"]
     logger.info("%s: %s; watermark %s", name, ", ".join(parts), table.watermark.lsn)
     if table.reason and not table.loaded:
@@ -99,8 +128,8 @@ def _show(name: str, table: TableReport) -> None:
         logger.info("%s was loaded whole, because %s", name, table.reason)
     for column, count in table.rescued.items():
         logger.warning(
-            "%s: %s values of column %r do not fit its type. It has the nearest values that do, "
-            "which are rounded, or its greatest or least; and NULL where none is near, as for NaN. "
+            "%s: %s of column %r %s not fit its type. It has the nearest values that do, which "
+            "are rounded, or its greatest or least; and NULL where none is near, as for NaN. "
             "Their exact text is in %s. Table(column_types=...) chooses another type.",
-            *(name, f"{count:,}", column, RESCUED),
+            *(name, counted(count, "value"), column, "does" if count == 1 else "do", RESCUED),
         )

@@ -39,7 +39,7 @@ _SLOT_TROUBLE = {
 class Problem:
     """Something that a person on call should know of."""
 
-    kind: str  # slot, wal, table, capture, apply or load; on the status page also task or dag
+    kind: str  # slot, wal, table, sink, capture, apply or load; on the status page also task or dag
     level: Level
     verdict: str  # in a word or two, for when this is the gravest problem
     title: str
@@ -49,7 +49,13 @@ class Problem:
 
 def of(status: Status, due: datetime | None) -> list[Problem]:
     """The gravest first. Data is late if it is not complete up to `due`."""
-    found = [*_slot(status), *_stopped(status), *_late(status, due), *_loading(status, due)]
+    found = [
+        *_slot(status),
+        *_stopped(status),
+        *_failed(status),
+        *_late(status, due),
+        *_loading(status, due),
+    ]
     return sorted(found, key=lambda problem: LEVELS.index(problem.level))
 
 
@@ -137,6 +143,19 @@ def _stopped(status: Status) -> Iterator[Problem]:
             f"{_named(tables, 'has', 'have')} stopped",
             cause,
             "Mend what this names. Each run tries again, and the other tables carry on meanwhile.",
+        )
+
+
+def _failed(status: Status) -> Iterator[Problem]:
+    for sink, cause in status.failed_sinks.items():
+        yield Problem(
+            "sink",
+            "error",
+            "Failing",
+            f"The last apply to {sink} failed",
+            cause,
+            "Mend the cause. The apply task's log has the details, and so has `airflow pglogical "
+            "sync FILE`. The log keeps the changes, so the next run catches up.",
         )
 
 

@@ -59,6 +59,7 @@ class Status:
     tables: list[TableStatus] = field(default_factory=list)
     max_age_seconds: float | None = None  # the pipeline's
     snapshots: list[under_way.Progress] = field(default_factory=list)  # of large tables
+    failed_sinks: dict[str, str] = field(default_factory=dict)  # why the last apply to each failed
 
     @property
     def complete_at(self) -> datetime | None:
@@ -98,8 +99,11 @@ def status(runtime: Runtime) -> Status:
     snapshots = sorted(under_way.progress(log).values(), key=lambda each: each.table)
     held_by += "".join(f", and the snapshot of {each.table}" for each in snapshots)
     tables: list[TableStatus] = []
+    failed: dict[str, str] = {}
     for sink in pipeline.sinks:
         receipt = receipts.read(log, sink)
+        if cause := receipt.errors.get(receipts.WHOLE_SINK):
+            failed[sink.name] = cause
         taken = (e for name, e in followed.items() if sink.takes(name, e.definition.ancestors))
         standing = [(_table(sink, history, receipt), history) for history in taken]
         tables += side_by_side(lambda pair: _dated(*pair, now), standing, _READS_AT_ONCE)
@@ -114,7 +118,7 @@ def status(runtime: Runtime) -> Status:
     kept = LogStatus(
         head.end, head.captured_at, head.number - floor.number, floor.end, floor.reached, held_by
     )
-    return Status(pipeline.name, now, slot, kept, tables, max_age, snapshots)
+    return Status(pipeline.name, now, slot, kept, tables, max_age, snapshots, failed)
 
 
 def windows(log: Log, count: int) -> list[Window]:
@@ -146,6 +150,9 @@ def _table(sink: Sink, history: History, receipt: Receipt) -> TableStatus:
     if not mode_of(sink).is_ready(history):
         reason, loading = history.why_waiting, history.base is None or mark is None
         return TableStatus(sink.name, name, "waiting", watermark, reason, loading=loading)
+    if name in receipt.went_back:
+        lost = "The sink lacks what was written to it, as after a rollback or a restore."
+        return TableStatus(sink.name, name, "behind", None, lost, loading=True)
     state = "current" if watermark == history.head.end else "behind"
     base = history.base if mode_of(sink).needs_base else None
     outdated = bool(base and mark and base.snapshot_position != mark.unbroken_since)

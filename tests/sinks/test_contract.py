@@ -1,12 +1,11 @@
 """What every sink promises."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.jobs.apply import Apply
-from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.planning import planner
 from airflow_provider_pglogical.steps import drop, sync, verify
 from airflow_provider_pglogical.steps.ranges import parse_edge
@@ -203,16 +202,13 @@ def test_renamed_tables_and_excluded_columns(both):
     ]
 
 
-def test_one_table_that_went_back_has_all_checked_and_so_has_each_day(any_sink):
+def test_a_dropped_table_is_loaded_by_the_next_run_though_it_has_no_changes(any_sink):
     rig = any_sink
     rig.sync(TOASTED + "CREATE TABLE busy (id serial PRIMARY KEY)")
-    rig.tamper("DROP TABLE t", "DROP TABLE busy")
-    assert rig.sync() == {}
+    rig.tamper("DROP TABLE t")
     assert rig.check("INSERT INTO busy DEFAULT VALUES")["public.t"].loaded
 
     rig.tamper("DROP TABLE t")
-    yesterday = datetime.now(UTC) - timedelta(days=1)
-    receipts.record(rig.log, rig.pipeline.sinks[0], checked_at=yesterday)
     assert list(rig.check()) == ["public.t"]
     jobs = rig.launcher.jobs
     assert (rig.sync(), rig.launcher.jobs) == ({}, jobs)
