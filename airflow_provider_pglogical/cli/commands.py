@@ -20,7 +20,7 @@ from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
 from airflow_provider_pglogical.steps.ranges import parse_edge
 from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
-from airflow_provider_pglogical.steps.wording import duration, some
+from airflow_provider_pglogical.steps.wording import counted, duration, some, with_file
 
 
 @command
@@ -38,17 +38,26 @@ def resnapshot(runtime: Runtime, args: Namespace) -> None:
 @command
 def verify(runtime: Runtime, args: Namespace) -> None:
     with working(f"Verifying {runtime.pipeline.name}"):
-        raise_failures(verifying.findings(verifying.verify(runtime, args.sink, args.table or ())))
+        reports = verifying.verify(runtime, args.sink, args.table or ())
+    for line in text.differing_keys(reports):
+        print(line)
+    raise_failures(verifying.findings(reports))
+
+
+@command
+def repair(runtime: Runtime, args: Namespace) -> None:
+    with working(f"Repairing {runtime.pipeline.name}"):
+        syncing.repair(runtime, args.sink, args.table or (), parse_edge(args.start, "--start"))
 
 
 @command
 def check(runtime: Runtime, args: Namespace) -> None:
     found = checking.check(runtime)
     for problem in found:
-        print(f"- {problem}")
+        print(f"- {with_file(problem, args.file)}")
     if found:
         raise PglogicalError(
-            f"Pipeline {runtime.pipeline.name} has the {len(found)} problem(s) above."
+            f"Pipeline {runtime.pipeline.name} has {counted(len(found), 'problem')}, listed above."
         )
     print(f"Pipeline {runtime.pipeline.name} is ready.")
 
@@ -63,7 +72,7 @@ def status(runtime: Runtime, args: Namespace) -> None:
         document = serialization.plain(report) | {"problems": serialization.plain(found)}
         print(json.dumps(document, indent=2))
     else:
-        print(text.status(report, found))
+        print(with_file(text.status(report, found), args.file))
     if limit is not None and (stale := problems.not_fresh(report, report.at - limit)):
         raise PglogicalError(f"Stopped, not loaded, or over {duration(limit)} old: {some(stale)}.")
 

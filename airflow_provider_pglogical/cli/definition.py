@@ -12,6 +12,7 @@ _FILE = Arg(
 )
 _VERBOSE = Arg(("-v", "--verbose"), action="store_true", help="Show Spark's output, and tracebacks")
 _TABLE = Arg(("--table",), action="append", metavar="NAME", help="Only this table; may be repeated")
+_SINK = Arg(("--sink",), metavar="NAME", help="Only this sink")
 _EDGE = "An LSN, or a time such as '2026-01-31 12:00' (UTC unless it has an offset)"
 
 _COMMANDS = {
@@ -39,9 +40,14 @@ _COMMANDS = {
             _flag("--plugin-json", "Print what waits in the slot in pglogical's own JSON format"),
         ],
     ),
-    "verify": (
-        "Compare sinks with the source at one LSN",
-        [_TABLE, Arg(("--sink",), metavar="NAME", help="Only this sink")],
+    "verify": ("Compare sinks with the source at one LSN", [_TABLE, _SINK]),
+    "repair": (
+        "Write sinks' rows again from the log; the source is not read",
+        [
+            _TABLE,
+            _SINK,
+            Arg(("--start",), help=f"{_EDGE}. Only rows changed since; by default whole tables"),
+        ],
     ),
     "resnapshot": ("Take new bases and load them; after a gap, start a new epoch", [_TABLE]),
     "drop": (

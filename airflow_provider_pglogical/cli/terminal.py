@@ -18,6 +18,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.launch.launcher import runtime_for
 from airflow_provider_pglogical.log import under_way
 from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.wording import with_file
 
 _console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
 
@@ -48,7 +49,7 @@ def command(run: Callable[[Runtime, Namespace], None]) -> Callable[[Namespace], 
         except PglogicalError as error:
             if args.verbose:
                 raise
-            _console.print(f"error: {error}", style="red")
+            _console.print(f"error: {with_file(str(error), args.file)}", style="red")
             sys.exit(1)
         except KeyboardInterrupt:
             _console.print("Interrupted. The next run goes on from what is in the log.")

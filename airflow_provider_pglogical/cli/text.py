@@ -1,12 +1,13 @@
 """Reports as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from airflow_provider_pglogical.names import spell
+from airflow_provider_pglogical.planning.job_specs import VerifyReport
 from airflow_provider_pglogical.steps.inspect import UNCHANGED, Change
 from airflow_provider_pglogical.steps.problems import Problem
 from airflow_provider_pglogical.steps.status import Status, TableStatus
-from airflow_provider_pglogical.steps.wording import duration, moment, size
+from airflow_provider_pglogical.steps.wording import counted, duration, moment, size
 
 
 def status(report: Status, problems: Sequence[Problem]) -> str:
@@ -41,11 +42,12 @@ def _facts(report: Status) -> list[tuple[str, str]]:
     facts += [(label, size(number)) for label, number in sizes.items() if number is not None]
     if log is None:
         return [*facts, ("log", "not started")]
+    oldest = f"{log.oldest.lsn} of {moment(log.oldest_at)}"
     return [
         *facts,
         ("last capture", f"{moment(log.captured_at)}, {duration(report.at - log.captured_at)} ago"),
         ("log head", f"{log.head.lsn} in epoch {log.head.epoch}"),
-        ("oldest kept", f"{log.oldest.lsn} of {moment(log.oldest_at)}, {log.segments} segments"),
+        ("oldest kept", f"{oldest}, {counted(log.segments, 'segment')}"),
         ("held by", log.held_by),
         *(("snapshot", f"{each.table}: {each}") for each in report.snapshots),
     ]
@@ -58,6 +60,15 @@ def _row(report: Status, table: TableStatus) -> tuple[str, ...]:
     # The cause of a stop is among the problems already.
     detail = "" if table.state == "stopped" else table.detail or ""
     return table.sink, table.table, age, complete, watermark, table.state, detail
+
+
+def differing_keys(reports: Mapping[str, VerifyReport]) -> Iterator[str]:
+    """A line for each way in which a table differs, with the first keys that do."""
+    for sink, report in reports.items():
+        for name, comparison in report.tables.items():
+            for kind, keys in comparison.kinds.items():
+                more = ", ..." if keys.count > len(keys.examples) else ""
+                yield f"{name} in {sink}, {kind}: {', '.join(keys.examples)}{more}"
 
 
 def change(event: Change) -> str:

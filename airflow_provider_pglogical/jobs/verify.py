@@ -1,36 +1,35 @@
 """Compare a sink with fresh snapshots of the source, at one position per table."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.decoding.decoder import Decoder
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.jobs import session
+from airflow_provider_pglogical.jobs import comparison, session
 from airflow_provider_pglogical.jobs.apply import Apply
 from airflow_provider_pglogical.jobs.each_table import each_table
+from airflow_provider_pglogical.log import layers
 from airflow_provider_pglogical.log.formats import Base
-from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.planning.failures import failure
-from airflow_provider_pglogical.planning.job_specs import Comparison, Keys, VerifyJob, VerifyReport
+from airflow_provider_pglogical.planning.job_specs import Comparison, VerifyJob, VerifyReport
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.planning.options import layout_of
+from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks import lake
 from airflow_provider_pglogical.sinks.interface import SinkWriter
-from airflow_provider_pglogical.spark import shuffle_fold
+from airflow_provider_pglogical.spark import exchange
+from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.replay import Replay
-from airflow_provider_pglogical.spark.sql import quoted
 from airflow_provider_pglogical.spark.stamped import stored
 
-_EXAMPLES = 20
-_KIND = """CASE WHEN sink_rows < source_rows THEN 'missing'
-                WHEN sink_rows > source_rows THEN 'extra'
-                WHEN sink_digest <> source_digest THEN 'differing' END"""
+logger = logging.getLogger(__name__)
 
 
 def run(
@@ -81,39 +80,37 @@ def _verify(
         layout = _source_part(mark.layout, history.definition)
         replay = Replay(spark, Decoder(log.store, history.definition, layout, hash_key=hash_key))
         edit = replay.table(snapshot, history.span(snapshot.position, position))
-        assert edit.add is not None
-        source = _digests(lake.present(edit.add, edit.record_schema), layout, "source")
         if layout != mark.layout:
             live = stored.live(stored.as_records(rows, mark.layout), mark.layout)
             rows = lake.present(live, stored.schema_of(layout))
-        both = source.join(_digests(rows, layout, "sink"), "key", "full")
-        kinds = both.fillna(0).withColumn("kind", F.expr(_KIND))
-        totals = kinds.groupBy("kind").agg(
-            F.count("*").alias("keys"), F.sum("source_rows").alias("rows")
-        )
-        counts = {row.kind: row for row in totals.collect()}
+        source = _rows(edit)
+        found = comparison.compare(source, rows, layout, position)
+    if found.equal:
+        return found
+    return replace(found, log_differs=_log_differs(replay, history, source, position))
 
-        def keys(kind: str) -> Keys:
-            if kind not in counts:
-                return Keys()
-            examples = (
-                kinds.where(F.col("kind") == kind).select("key").orderBy("key").limit(_EXAMPLES)
-            )
-            return Keys(counts[kind].keys, tuple(row.key for row in examples.collect()))
 
-        total = sum(row.rows for row in counts.values())
-        return Comparison(position, total, keys("missing"), keys("extra"), keys("differing"))
+def _log_differs(
+    replay: Replay, history: History, source: DataFrame, position: Position
+) -> bool | None:
+    """Whether a repair would write other rows than the source's. None if that cannot be told."""
+    if not history.base or history.base.position > position:
+        return None
+    first, *others = layers.whole_table(history, position)
+    try:
+        logged = _rows(exchange.with_layers(replay, replay.table(*first), (), others))
+        return not comparison.are_equal(source, logged, replay.decoder.layout)
+    except Exception as error:  # which must not hide the difference that was found
+        logger.warning("%s cannot be read from the log: %s", history.name, failure(error).message)
+        return None
+
+
+def _rows(whole_table: Edit) -> DataFrame:
+    assert whole_table.add is not None
+    return lake.present(whole_table.add, whole_table.record_schema)
 
 
 def _source_part(layout: Layout, definition: Definition) -> Layout:
     """Without stamps, and without the columns that the source has dropped."""
     fields = tuple(field for field in layout.fields if field.attnum in definition.by_attnum)
     return replace(layout, fields=fields, key=layout.source_key)
-
-
-def _digests(rows: DataFrame, layout: Layout, side: str) -> DataFrame:
-    """Per key, how many rows have it and what they hold. Without a key, the row is its own."""
-    names = [f.name for f in layout.key_fields] or lake.column_names(layout)
-    key = F.expr(shuffle_fold.exact_json({name: quoted(name) for name in names})).alias("key")
-    digest = F.max(F.expr(lake.whole_row(layout))).alias(f"{side}_digest")
-    return rows.groupBy(key).agg(F.count("*").alias(f"{side}_rows"), digest)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
+from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.step_operator import JobOperator
@@ -125,7 +126,8 @@ class VerifyOperator(JobOperator):
     """Compare mirror tables with a fresh snapshot of the source, and fail if they differ.
 
     It first applies pending changes, so it writes to the sinks. The source may take writes
-    meanwhile. Returns the rows compared, per sink and table. See ``docs/sinks.md``.
+    meanwhile. Returns, per sink and table, how many rows were compared, how many differ, and in
+    which columns. It shows no row's values. See ``docs/sinks.md``.
 
     :param pipeline: The pipeline whose sinks are checked.
     :param sink: The name of one sink. By default, every sink except changelogs.
@@ -149,5 +151,8 @@ class VerifyOperator(JobOperator):
         from airflow_provider_pglogical.steps.verify import findings, verify
 
         reports = verify(runtime, self.sink, trigger_form.names(self.tables))
-        raise_failures(findings(reports))
+        reports = {name: report.without_values() for name, report in reports.items()}
+        if failures := findings(reports):
+            context["ti"].xcom_push("return_value", serialization.plain(reports))
+            raise_failures(failures)
         return reports

@@ -25,6 +25,8 @@ _TIME = re.compile(
     re.IGNORECASE,
 )
 _YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b")
+_DAY, _MONTH, _YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])", r"(19|20)\d\d"
+_PART_OF_A_DATE = re.compile(f"{_MONTH}/({_DAY}|{_YEAR})|({_DAY}|{_YEAR})/{_MONTH}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ def parse_edge(value: object, field: str = "The range's edge") -> Edge:
     """A position, an LSN, or a time, which is UTC unless it says otherwise."""
     if value is None or not (text := str(value).strip()):
         return None
+    if _PART_OF_A_DATE.fullmatch(text):
+        high, low = text.split("/")
+        raise ConfigurationError(
+            f"{field} is {text!r}, which could be a date or an LSN. Write a whole date, such as "
+            f"2026-01-31, or the LSN as {high}/{low:0>8}."
+        )
     if position := _POSITION.fullmatch(text):
         return (Position if position[1] else LSN).parse(text)
     try:
@@ -74,17 +82,19 @@ def _as_iso(text: str) -> str:
     return f"{parts['year']}-{month:02}-{day:02}T{clock}"
 
 
-def require_repairable(start: Edge, end: Edge, now: datetime | None = None) -> None:
+def require_repairable(
+    start: Edge, end: Edge, now: datetime | None = None, field: str = "range_start"
+) -> None:
     """Raise for a repair of a period in which nothing can have happened."""
     now = _present(now)
     if isinstance(start, datetime) and start > now:
         raise ConfigurationError(
-            f"range_start is {moment(start)}, but this run began at {moment(now)}, so there is "
+            f"{field} is {moment(start)}, but this run began at {moment(now)}, so there is "
             "nothing to repair. Times are UTC unless they have an offset, such as +01:00."
         )
     if isinstance(start, datetime) and isinstance(end, datetime) and start > end:
         raise ConfigurationError(
-            f"range_start is {moment(start)}, after range_end at {moment(end)}. Swap the two."
+            f"{field} is {moment(start)}, after range_end at {moment(end)}. Swap the two."
         )
 
 

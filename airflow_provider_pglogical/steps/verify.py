@@ -1,10 +1,12 @@
 """Compare sinks with the source, while the source takes writes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.names import spell
 from airflow_provider_pglogical.planning.job_specs import (
     Comparison,
     Failure,
@@ -13,12 +15,16 @@ from airflow_provider_pglogical.planning.job_specs import (
 )
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.steps import apply, snapshot
+from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.ranges import Request
 from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.wording import counted, some
 from airflow_provider_pglogical.validation import require
 
 logger = logging.getLogger(__name__)
+
+_COLUMNS_NAMED = 20
 
 
 def verify(
@@ -52,6 +58,7 @@ def verify(
         for sink in sinks:
             if own := tuple(each for each in snapshots if each.definition.name in takes[sink.name]):
                 job = apply.describe(runtime, sink, Request(end=own[0].position.lsn))
+                audit(runtime, job)
                 reports[sink.name] = runtime.run(VerifyJob(job, own), VerifyReport, sink)
     finally:
         for _, attempt in taken:
@@ -59,13 +66,8 @@ def verify(
     for sink_name, report in reports.items():
         for name, each in report.tables.items():
             if each.equal:
-                logger.info(
-                    "%s in %s: %s rows, equal at %s",
-                    name,
-                    sink_name,
-                    f"{each.rows:,}",
-                    each.position.lsn,
-                )
+                rows = counted(each.rows, "row")
+                logger.info("%s in %s: %s, equal at %s", name, sink_name, rows, each.position.lsn)
     for sink in sinks:
         unread = {name: failure for name, failure in failures.items() if name in takes[sink.name]}
         report = reports[sink.name]
@@ -74,21 +76,31 @@ def verify(
 
 
 def findings(reports: dict[str, VerifyReport]) -> dict[str, Failure]:
-    """Every table that differs, or that could not be compared."""
+    """Every table that differs, or that could not be compared. No row's values are told."""
     failures: dict[str, Failure] = {}
     for sink, report in reports.items():
         failures |= {f"{name} in {sink}": failure for name, failure in report.failures.items()}
         for name, each in report.tables.items():
             if not each.equal:
-                failures[f"{name} in {sink}"] = Failure(
-                    f"It differs from the source at {each.position.lsn}: "
-                    f"{'; '.join(_listed(each))}. A run with `repair` mends it from the log."
-                )
+                advice = _advice(each, name, sink)
+                failures[f"{name} in {sink}"] = Failure(f"{_difference(each)} {advice}")
     return failures
 
 
-def _listed(comparison: Comparison) -> Iterator[str]:
-    for kind in ("missing", "extra", "differing"):
-        if (keys := getattr(comparison, kind)).count:
-            more = ", ..." if keys.count > len(keys.examples) else ""
-            yield f"{keys.count:,} {kind} ({', '.join(keys.examples)}{more})"
+def _difference(comparison: Comparison) -> str:
+    counts = ", ".join(f"{keys.count:,} {kind}" for kind, keys in comparison.kinds.items())
+    text = f"Its rows differ from the source's at {comparison.position.lsn}: {counts}."
+    if columns := [spell(name) for name in comparison.columns]:
+        text += f" Values differ in {some(columns, _COLUMNS_NAMED)}."
+    return text
+
+
+def _advice(comparison: Comparison, table: str, sink: str) -> str:
+    arguments = f"FILE --table {shlex.quote(table)}"
+    repair = f"`airflow pglogical repair {arguments} --sink {sink}`"
+    resnapshot = f"`airflow pglogical resnapshot {arguments}` copies the table from the source."
+    if comparison.log_differs is None:
+        return f"Run {repair}. If the difference stays, the log has it too, and {resnapshot}"
+    if comparison.log_differs:
+        return f"The log differs from the source too, so a repair cannot help. {resnapshot}"
+    return f"The log is right, so {repair} mends it."

@@ -1,5 +1,7 @@
-"""Times, lengths of time and amounts, as people read them."""
+"""Times, lengths of time, amounts and commands, as people read them."""
 
+import re
+import shlex
 from datetime import UTC, datetime, timedelta
 
 from rich import filesize
@@ -27,6 +29,11 @@ def size(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def with_file(text: str, file: str) -> str:
+    """The text, with the pipeline's file in the commands that it advises."""
+    return re.sub(r"(airflow pglogical \w+) FILE\b", lambda m: f"{m[1]} {shlex.quote(file)}", text)
 
 
 def some(names: list[str], shown: int = 3) -> str:

@@ -59,7 +59,7 @@ def test_check_sync_status_and_drop(rig, run):
     rig.sql(TABLE)
     assert "is ready" in run("check").out
     assert f"{rig.name}: Not started." in run("status").out
-    assert "public.t: loaded, 1 inserts" in run("sync").err
+    assert "public.t: loaded, 1 insert;" in run("sync").err
     rig.assert_equal()
     status = json.loads(run("status", "--json").out)
     (table,) = status["tables"]
@@ -117,7 +117,7 @@ def test_the_real_command_syncs_through_spark_submit(make_rig, request, place, s
         rig.target(TABLE)
     rig.sql(TABLE)
     synced = command("pglogical", "sync", file, env=env)
-    assert "public.t: loaded, 1 inserts" in synced.stderr
+    assert "public.t: loaded, 1 insert;" in synced.stderr
     assert "Spark version" not in synced.stdout + synced.stderr
     told = [line for line in synced.stderr.splitlines() if "replaces the 1 rows" in line]
     assert [line.split(":")[0] for line in told] == ["warning"] * (sink == "postgres")

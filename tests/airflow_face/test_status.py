@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import problems, status
 from airflow_provider_pglogical.steps.ranges import parse_edge
 from airflow_provider_pglogical.steps.wording import moment
@@ -120,6 +121,14 @@ def test_a_time_is_read_in_its_usual_spellings(text):
 def test_no_time_is_guessed(text, cause):
     with pytest.raises(PglogicalError, match=f"range_start is .*{cause}.*such as 2026-01-31 12:00"):
         parse_edge(text, "range_start")
+
+
+@pytest.mark.parametrize("text", ["12/30", "30/12", "1/5", "01/05", "2026/12", "12/2026"])
+def test_half_a_date_is_not_taken_for_an_lsn(text):
+    with pytest.raises(PglogicalError, match="could be a date or an LSN") as caught:
+        parse_edge(text, "range_start")
+    advised = str(caught.value).split()[-1].rstrip(".")
+    assert parse_edge(advised) == LSN.parse(text) == parse_edge(f"1:{text}").lsn
 
 
 def test_a_repair_tells_its_period_and_its_rows_and_refuses_the_future(rig, caplog):

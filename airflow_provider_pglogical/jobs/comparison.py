@@ -1,0 +1,91 @@
+"""How two sets of a table's rows differ. Both have the sink's column names."""
+
+from dataclasses import replace
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from airflow_provider_pglogical.planning.job_specs import Comparison, Keys
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.spark.shuffle_fold import exact_json
+from airflow_provider_pglogical.spark.sql import quoted
+
+_EXAMPLES = 20
+_KEY = "_cdc_key"
+_KIND = """CASE WHEN sink_rows < source_rows THEN 'missing'
+                WHEN sink_rows > source_rows THEN 'extra'
+                WHEN sink_digest <> source_digest THEN 'differing' END"""
+
+
+def compare(source: DataFrame, sink: DataFrame, layout: Layout, position: Position) -> Comparison:
+    kinds = _kinds(source, sink, layout)
+    totals = kinds.groupBy("kind").agg(
+        F.count("*").alias("keys"),
+        F.sum("source_rows").alias("rows"),
+        F.sum("sink_rows").alias("sink_rows"),
+    )
+    counts = {row.kind: row for row in totals.collect()}
+
+    def of_kind(kind: str) -> DataFrame:
+        return kinds.where(F.col("kind") == kind).select(_KEY)
+
+    def keys(kind: str) -> Keys:
+        if kind not in counts:
+            return Keys()
+        examples = of_kind(kind).orderBy(_KEY).limit(_EXAMPLES).collect()
+        return Keys(counts[kind].keys, tuple(row[_KEY] for row in examples))
+
+    total = sum(row.rows for row in counts.values())
+    found = Comparison(position, total, keys("missing"), keys("extra"), keys("differing"))
+    if found.differing.count:
+        source, sink = (
+            rows.withColumn(_KEY, _key(layout)).join(of_kind("differing"), _KEY, "left_semi")
+            for rows in (source, sink)
+        )
+        return replace(found, columns=_differing_columns(source, sink, layout, F.col(_KEY)))
+    # Without a key, an altered row counts as one that is missing and one that is extra.
+    if not (layout.key or found.equal) and total == sum(row.sink_rows for row in counts.values()):
+        return replace(found, columns=_differing_columns(source, sink, layout, F.lit(0)))
+    return found
+
+
+def are_equal(source: DataFrame, other: DataFrame, layout: Layout) -> bool:
+    return _kinds(source, other, layout).where(F.col("kind").isNotNull()).isEmpty()
+
+
+def _kinds(source: DataFrame, sink: DataFrame, layout: Layout) -> DataFrame:
+    """A row per key. Its `kind` says how the two differ in it, and is NULL if they do not."""
+    both = _digests(source, layout, "source").join(_digests(sink, layout, "sink"), _KEY, "full")
+    return both.fillna(0).withColumn("kind", F.expr(_KIND))
+
+
+def _digests(rows: DataFrame, layout: Layout, side: str) -> DataFrame:
+    """Per key, how many rows have it and what they hold."""
+    digest = F.max(F.expr(lake.whole_row(layout))).alias(f"{side}_digest")
+    return rows.groupBy(_key(layout).alias(_KEY)).agg(F.count("*").alias(f"{side}_rows"), digest)
+
+
+def _key(layout: Layout) -> Column:
+    """A row's key as JSON. Without a key, the row is its own."""
+    names = [field.name for field in layout.key_fields] or lake.column_names(layout)
+    return F.expr(exact_json({name: quoted(name) for name in names}))
+
+
+def _differing_columns(
+    source: DataFrame, sink: DataFrame, layout: Layout, key: Column
+) -> tuple[str, ...]:
+    """By a checksum of each column, in which each value is tied to its key."""
+    names = lake.column_names(layout)
+    hashes = F.array(*(F.xxhash64(key, F.expr(exact_json({"v": quoted(n)}))) for n in names))
+
+    def checksums(rows: DataFrame) -> dict[int, object]:
+        by_column = rows.select(F.posexplode(hashes)).groupBy("pos")
+        return {
+            row[0]: row[1]
+            for row in by_column.agg(F.sum(F.col("col").cast("decimal(20)"))).collect()
+        }
+
+    ours, theirs = checksums(source), checksums(sink)
+    return tuple(name for place, name in enumerate(names) if ours.get(place) != theirs.get(place))
