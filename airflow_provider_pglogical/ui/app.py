@@ -1,10 +1,12 @@
 """The status page's route."""
 
 import secrets
+from dataclasses import replace
 from datetime import UTC, datetime
 
+from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import requires_access_dag
+from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
 from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import HTMLResponse
@@ -20,9 +22,12 @@ _SHOWN = (DagAccessEntity.XCOM, DagAccessEntity.TASK_INSTANCE)
 
 
 @app.get("/dags/{dag_id}", dependencies=[Depends(requires_access_dag("GET", e)) for e in _SHOWN])
-def status_page(dag_id: str) -> HTMLResponse:
+def status_page(dag_id: str, user: GetUserDep) -> HTMLResponse:
     with create_session() as session:
         known = facts.read(session, dag_id)
+    others = {each.dag_id for each in known.replicators}
+    readable = get_auth_manager().filter_authorized_dag_ids(dag_ids=others, user=user)
+    known = replace(known, replicators=[e for e in known.replicators if e.dag_id in readable])
     nonce = secrets.token_urlsafe()
     return _response(page.render(known, datetime.now(UTC), nonce), nonce, 200)
 

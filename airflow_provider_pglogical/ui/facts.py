@@ -1,11 +1,12 @@
 """What Airflow's metadata database knows of a DAG's replication. No DAG file is run for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
 from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
@@ -14,13 +15,8 @@ from sqlalchemy.orm import Session
 
 from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.steps.status import Status, Window
-from airflow_provider_pglogical.ui.link import (
-    FAILURE_KEY,
-    STATUS_KEY,
-    WINDOWS_KEY,
-    StatusLink,
-    base_path,
-)
+from airflow_provider_pglogical.ui import sharing
+from airflow_provider_pglogical.ui.link import FAILURE_KEY, STATUS_KEY, WINDOWS_KEY, base_path
 
 _RECENT_FAILURES = 10
 
@@ -35,11 +31,12 @@ class Try:
     log_url: str
     cause: str | None = None  # of a failure, if the task lived to tell
     superseded: bool = False  # the task has succeeded since, in some run
+    request: str | None = None  # "repair" or "resnapshot", if its run asked for one
 
 
 @dataclass(frozen=True)
 class Facts:
-    """A DAG as the status page sees it. One that replicates nothing has no `task_ids`."""
+    """A DAG as the status page sees it. One that uses no pipeline has no `task_ids`."""
 
     task_ids: list[str] = field(default_factory=list)
     paused: bool = False
@@ -48,24 +45,41 @@ class Facts:
     windows: dict[str, list[Window]] = field(default_factory=dict)  # by pipeline
     failures: list[Try] = field(default_factory=list)  # newest first
     longest_active: Try | None = None  # running or queued
+    captures: bool = True  # or else it only applies
+    file: str = "FILE"  # the DAG's, for the commands that the page advises
+    shared: list[str] = field(default_factory=list)  # its pipelines, if it replicates none itself
+    replicators: list[sharing.Replicator] = field(default_factory=list)  # of those
 
 
 def read(session: Session, dag_id: str) -> Facts:
     dag = SerializedDagModel.get_dag(dag_id, session=session)
-    task_ids = [t.task_id for t in dag.tasks if StatusLink.name in t.extra_links] if dag else []
-    if not (dag and task_ids):
+    model, uses = session.get(DagModel, dag_id), sharing.uses_of(dag) if dag else {}
+    if not (dag and model and uses):
         return Facts()
+    task_ids = [task_id for task_id, use in uses.items() if use.step != "sensor"]
     ours = and_(TaskInstance.dag_id == dag_id, TaskInstance.task_id.in_(task_ids))
+    facts = Facts(
+        list(uses),
+        model.is_paused,
+        dag.timetable,
+        failures=_failures(session, ours),
+        file=model.fileloc or "FILE",
+    )
+    work = {use for use in uses.values() if use.replicates}
+    pipelines = {use.pipeline for use in work or uses.values()}
+    if facts.paused or not work:
+        others = sharing.replicators(session, pipelines, but=dag_id)
+        if work <= {use for other in others if not other.paused for use in other.uses}:
+            return replace(facts, shared=sorted(pipelines), replicators=others)
+    task_ids = [task_id for task_id in task_ids if uses[task_id].pipeline in pipelines]
     statuses = _newest_by_pipeline(session, dag_id, task_ids, STATUS_KEY)
     windows = _newest_by_pipeline(session, dag_id, task_ids, WINDOWS_KEY)
-    return Facts(
-        task_ids,
-        bool(session.scalar(select(DagModel.is_paused).where(DagModel.dag_id == dag_id))),
-        dag.timetable,
-        [serialization.restore(Status, statuses[name]) for name in sorted(statuses)],
-        {name: serialization.restore(list[Window], v["windows"]) for name, v in windows.items()},
-        _failures(session, ours),
-        _longest_active(session, ours),
+    return replace(
+        facts,
+        statuses=[serialization.restore(Status, statuses[name]) for name in sorted(statuses)],
+        windows={n: serialization.restore(list[Window], v["windows"]) for n, v in windows.items()},
+        longest_active=_longest_active(session, ours),
+        captures=any(use.step != "apply" for use in work),
     )
 
 
@@ -105,10 +119,18 @@ def _failures(session: Session, ours: Any) -> list[Try]:
             _log_url(each),
             _cause(session, each),
             superseded=succeeded_at.get(each.task_id, each.end_date) > each.end_date,
+            request=_request(each.dag_run),
         )
         for each in failed
         if each.end_date
     ]
+
+
+def _request(run: DagRun) -> str | None:
+    """What a run was to do beyond what every run does."""
+    if run.run_type == "backfill":
+        return "repair"
+    return next((name for name in ("repair", "resnapshot") if (run.conf or {}).get(name)), None)
 
 
 def _cause(session: Session, instance: TaskInstance) -> str | None:

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import zip_longest
 from typing import NamedTuple
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from airflow_provider_pglogical.steps import problems, wording
 from airflow_provider_pglogical.steps.status import Status, TableStatus, Window
@@ -17,8 +18,16 @@ _FAILURES_SHOWN_FOR = timedelta(days=1)
 _STATES = ("stopped", "late", "loading", "fresh", "dropped")  # in the order of their rows
 
 
-def _with_code(text: str) -> Markup:
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+@jinja2.pass_context
+def _with_code(context: jinja2.runtime.Context, text: str) -> Markup:
+    """Backticks mark code, except within a quoted name."""
+    parts = re.split(r'("[^"]*")|`([^`]+)`', text)  # text, a name, code, and so on
+    html = Markup()
+    for plain, name, code in zip_longest(parts[::3], parts[1::3], parts[2::3]):
+        html += plain + (name or "")
+        if code:
+            html += Markup("<code>{}</code>").format(wording.with_file(code, context["file"]))
+    return html
 
 
 def _breakable(name: str) -> Markup:
@@ -78,6 +87,9 @@ def render(facts: Facts, now: datetime, nonce: str) -> str:
     return _templates.get_template("status.html").render(
         nonce=nonce,
         now=now,
+        file=facts.file,
+        shared=facts.shared,
+        replicators=facts.replicators,
         verdict=judged,
         complete_at=min(filter(None, (each.complete_at for each in facts.statuses)), default=None),
         sections=[_section(facts, status, now) for status in facts.statuses],
@@ -102,15 +114,17 @@ def _message(title: str, text: str, nonce: str) -> str:
 
 def _section(facts: Facts, status: Status, now: datetime) -> Section:
     due, rule = verdict.deadline(facts, status, now)
-    rows = [Row(table, _state(table, due)) for table in status.tables]
+    rows = [Row(table, _state(table, status, due)) for table in status.tables]
     rows.sort(key=lambda row: (_STATES.index(row.state), row.table.table, row.table.sink))
     windows = facts.windows.get(status.pipeline, []) if status.log else []
     return Section(status, rule, rows, _bars(windows, now))
 
 
-def _state(table: TableStatus, due: datetime) -> str:
+def _state(table: TableStatus, status: Status, due: datetime) -> str:
     if table.state in ("stopped", "dropped"):
         return table.state
+    if status.slot.state != "ok":
+        return "stopped"
     return "loading" if table.loading else "late" if problems.is_late(table, due) else "fresh"
 
 

@@ -57,6 +57,8 @@ def judge(facts: Facts, now: datetime) -> Verdict:
     for status in facts.statuses:
         due = deadline(facts, status, now).due
         for problem in problems.of(status, due):
+            if problem.kind == "sink" and failures:
+                continue  # the task tells more, and whether it will be retried
             if problem.kind in ("capture", "apply"):
                 silent = status.at < due
                 effects.append(_stall(problem, status, facts, failed=bool(failures), silent=silent))
@@ -70,6 +72,8 @@ def judge(facts: Facts, now: datetime) -> Verdict:
     ]
     items += _of_the_dag(facts, items)
     items.sort(key=lambda item: LEVELS.index(item.problem.level))
+    if not items and facts.shared:
+        return Verdict("notice", "Replicated elsewhere", [])
     if not items:
         return Verdict("ok", "Fresh", [])
     return Verdict(items[0].problem.level, items[0].problem.verdict, items)
@@ -126,12 +130,17 @@ def _failed(task: Try) -> Problem:
         action = "Airflow will try again. If the cause lasts, mend it."
         return Problem("task", "warning", "Retrying", title, cause, action)
     action = "Mend the cause. Then clear the task, or wait for the next run: both are safe."
+    if task.request:
+        action = f"Mend the cause, and ask for the {task.request} again. No other run does it."
     return Problem("task", "error", "Failing", title, cause, action)
 
 
 def _of_the_dag(facts: Facts, items: list[Item]) -> list[Item]:
+    if facts.shared:
+        return []
     if facts.paused and not any(item.problem.verdict == "Paused" for item in items):
-        cause = "No run starts, so the data ages, and the source keeps all its WAL for the slot."
+        wal = ", and the source keeps all its WAL for the slot" if facts.captures else ""
+        cause = f"No run starts, so the data ages{wal}."
         action = "Unpause the DAG. The next run catches up."
         return [Item(Problem("dag", "warning", "Paused", "The DAG is paused", cause, action))]
     if not (facts.statuses or items):
