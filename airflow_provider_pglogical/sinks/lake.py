@@ -95,7 +95,21 @@ def whole_row(layout: Layout, *table: str) -> str:
 
 
 def rows_to_add(spark: SparkSession, write: Write, table: Callable[[], DataFrame]) -> DataFrame:
-    """What to append once `removal` is done. `table` reads the rows as they were before that."""
+    """What to append once `removal` is done. `table` reads the rows as they were before that.
+
+    A changed row keeps its values of any columns that someone else has added to the table.
+    """
+    rows, layout = _own_rows(spark, write, table), write.layout
+    if write.edit.replace or write.edit.remove is None or not layout.key:
+        return rows
+    before = table()
+    if not (theirs := [name for name in before.columns if name not in column_types(layout)]):
+        return rows
+    keys = [field.name for field in layout.key_fields]
+    return rows.join(before.select(*map(quoted, keys + theirs)).dropDuplicates(keys), keys, "left")
+
+
+def _own_rows(spark: SparkSession, write: Write, table: Callable[[], DataFrame]) -> DataFrame:
     edit, record_schema = write.edit, write.edit.record_schema
     layout = record_schema.layout
     if edit.add is None:

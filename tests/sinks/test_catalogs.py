@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import uuid
 from dataclasses import replace
 
 import pytest
@@ -126,9 +127,10 @@ def test_orphans_go_from_s3_unless_the_folder_has_another_table(on, monkeypatch)
     rig.configure(compact_every=1)
     rig.check(TOASTED)
     store, _ = files(rig)
-    store.put("data/orphan.parquet", b"")
+    store.put(orphan := f"data/{uuid.uuid4()}.parquet", b"")
+    store.put("data/theirs.parquet", b"")
     rig.check(SWAP)
-    assert "data/orphan.parquet" not in files(rig)[1]
+    assert files(rig)[1] & {orphan, "data/theirs.parquet"} == {"data/theirs.parquet"}
     rig.lake_sql(f"CREATE TABLE guest LOCATION '{rig.iceberg('t').location()}' AS SELECT 1 AS a")
     rig.check(SWAP)
     assert rig.lake_sql("SELECT a FROM guest")[0].a == 1

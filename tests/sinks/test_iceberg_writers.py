@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import uuid
 from dataclasses import replace
 
 import pytest
@@ -68,7 +69,8 @@ def test_maintenance_deletes_expired_files_and_old_orphans_only(rig):
     tagged = rig.iceberg("t").current_snapshot().snapshot_id
     rig.lake_sql("ALTER TABLE t CREATE TAG kept")
     data = rig.folder / "lake/public/t/data"
-    old, young, theirs = (data / name for name in ("old.parquet", "young.parquet", "notes.txt"))
+    old, young = (data / f"{uuid.uuid4()}.parquet" for _ in range(2))
+    theirs = data / "theirs.parquet"
     for file, days in ((old, 4), (young, 1), (theirs, 4)):
         file.touch()
         os.utime(file, (time.time() - days * 86_400,) * 2)
@@ -80,4 +82,4 @@ def test_maintenance_deletes_expired_files_and_old_orphans_only(rig):
     assert len(table.snapshots()) == 2
     assert table.scan(snapshot_id=tagged).to_arrow()["n"].to_pylist() == [0] * 9
     assert [file.exists() for file in (old, young, theirs)] == [False, True, True]
-    assert len(list(data.glob("*.parquet"))) == 3  # the tag's, the compacted one, and `young`
+    assert len(list(data.glob("*.parquet"))) == 4  # with the tag's and the compacted one

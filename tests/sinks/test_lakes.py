@@ -13,10 +13,25 @@ from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
+from tests.support.lake_files import files_with
 
 
 class Killed(BaseException):
     """Like a kill, it is not caught, so nothing is cleaned up."""
+
+
+def jdbc_sink(rig, **options):
+    catalog = {"type": "jdbc", "uri": f"jdbc:postgresql://127.0.0.1:{rig.server.port}/postgres"}
+    return IcebergSink(
+        warehouse=str(rig.folder / "lake"), catalog=catalog, conn_id="jdbc", **options
+    )
+
+
+def jdbc_table(rig, name):
+    query = (
+        "SELECT metadata_location FROM iceberg_tables WHERE (catalog_name, table_name) = (%s, %s)"
+    )
+    return StaticTable.from_metadata(rig.server.query(query, rig.name, name)[0][0])
 
 
 def expire_everything(rig):
@@ -89,16 +104,16 @@ def test_a_job_that_dies_within_a_commit_leaves_no_branch(
 
 
 @pytest.mark.parametrize(
-    "step", ["_edit", *(pytest.param(s, marks=pytest.mark.slow) for s in ("_stamped", "_create"))]
+    ("step", "replaces"),
+    [
+        ("_edit", False),
+        *(pytest.param("_stamped", r, marks=pytest.mark.slow) for r in (False, True)),
+    ],
 )
-def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypatch, step):
-    catalog = {"type": "jdbc", "uri": f"jdbc:postgresql://127.0.0.1:{rig.server.port}/postgres"}
-    sink = IcebergSink(
-        name=rig.name, warehouse=str(rig.folder / "lake"), catalog=catalog, conn_id="jdbc"
-    )
-    rig.configure(sinks=[replace(sink, writer="spark")])
+def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypatch, step, replaces):
+    rig.configure(sinks=[jdbc_sink(rig, name=rig.name, writer="spark")])
     rig.sync(TOASTED)
-    if replaces := step == "_create":
+    if replaces:
         rig.configure(tables=[Table("t", column_types={"n": "bigint"}, partition_by=["n"])])
     first = rig.capture(SWAP)
     rig.capture("UPDATE t SET n = 7 WHERE id < 3")
@@ -110,12 +125,51 @@ def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypat
         return real(*arguments, **options)
 
     monkeypatch.setattr(SqlWriter, step, overtaken)
-    assert bool(rig.apply(end=first.end.lsn).tables) == replaces
-    query = "SELECT metadata_location FROM iceberg_tables WHERE catalog_name = %s"
-    table = StaticTable.from_metadata(rig.server.query(query, rig.name)[0][0])
+    assert rig.apply(end=first.end.lsn).tables == {}
+    table = jdbc_table(rig, "t")
     with rig.connect() as source:
         oracle.assert_lake_equal(source, table.scan().to_arrow(), ("public", "t"))
     assert list(table.refs()) == ["main"]
+
+
+@pytest.mark.slow
+def test_in_a_jdbc_catalog_the_sql_writer_changes_a_table_in_place_or_not_at_all(rig):
+    sink = jdbc_sink(rig, name=rig.name, writer="spark")
+    rig.configure(sinks=[sink], tables=[Table("t", partition_by=["bucket(2, id)"])])
+    rig.sync(TOASTED)
+
+    def assert_equal(*names):
+        with rig.connect() as source:
+            rows = jdbc_table(rig, "t").scan().to_arrow()
+            oracle.assert_lake_equal(source, rows, ("public", "t"), names=list(names))
+        assert rows.column_names == [*names, "_cdc_rescued"]
+
+    table = Table("t", partition_by=["day(ts)"], exclude_columns=["big"])
+    rig.configure(tables=[table])
+    rig.sync("ALTER TABLE t ADD ts date DEFAULT '2030-01-01'")
+    assert_equal("id", "n", "ts")
+    assert [field.name for field in jdbc_table(rig, "t").spec().fields] == ["ts_day"]
+    assert files_with(rig, "11111111111111111111") == []
+    rig.configure(tables=[replace(table, column_types={"n": "string"})])
+    with pytest.raises(
+        PglogicalError, match=r"'n' .* from int to string.*Arrow writer for one run"
+    ):
+        rig.sync()
+    assert jdbc_table(rig, "t").scan().to_arrow()["n"].to_pylist() == [0] * 9
+    rig.configure(sinks=[replace(sink, writer="arrow")])
+    rig.sync()
+    assert jdbc_table(rig, "t").scan().to_arrow()["n"].to_pylist() == ["0"] * 9
+
+
+@pytest.mark.parametrize("writer", ["arrow", pytest.param("spark", marks=pytest.mark.slow)])
+def test_two_sinks_share_a_jdbc_catalog(rig, writer):
+    mirror = jdbc_sink(rig, writer=writer)
+    mirror = replace(mirror, catalog={**mirror.catalog, "catalog-name": rig.name}, tables=["t"])
+    rig.configure(sinks=[mirror, replace(mirror, name="others", tables=["u"], writer="arrow")])
+    rig.sync(TOASTED + "CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)")
+    assert [len(jdbc_table(rig, name).scan().to_arrow()) for name in "tu"] == [9, 1]
+    with pytest.raises(PglogicalError, match="may only have letters"):
+        replace(mirror, catalog={**mirror.catalog, "catalog-name": "a.b"})
 
 
 def test_someone_elses_table_is_not_overwritten(rig):

@@ -1,12 +1,29 @@
 """Any `partition_by`, and any change of it, leaves a table that can be written."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
-from airflow_provider_pglogical import Table
+from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.sinks.delta import partitions
 from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
+
+
+def sync_giving_way(rig, script=""):
+    """The SQL writer keeps the snapshots that are in its way, and says how to expire them."""
+    try:
+        return rig.sync(script)
+    except PglogicalError as error:
+        assert rig.pipeline.sinks[0].writer == "spark"
+        calls = re.findall(r"CALL `iceberg`.*`(\w+)`', (.*\))", str(error))
+        assert calls, error
+        for table, arguments in calls:
+            assert len(rig.iceberg(table).snapshots()) > 1
+            rig.lake_sql(
+                f"CALL lake.system.expire_snapshots(table => 'public.{table}', {arguments}"
+            )
+        return rig.sync()
 
 
 @pytest.mark.parametrize("sink", ["iceberg", pytest.param("iceberg-sql", marks=pytest.mark.slow)])
@@ -27,9 +44,10 @@ def test_iceberg_follows_every_change_of_partitioning(make_rig, sink):
     )
     for step in range(3):
         rig.configure(tables=[Table(t, partition_by=each[step]) for t, each in changes.items()])
-        rig.sync()
+        sync_giving_way(rig)
         rig.sql("ALTER TABLE off DROP r" * (step == 1))
-        reports = rig.check("".join(f"UPDATE {t} SET at = now();" for t in changes))
+        reports = sync_giving_way(rig, "".join(f"UPDATE {t} SET at = now();" for t in changes))
+        rig.assert_equal()
         assert not any(report.loaded for report in reports.values())
         for table, each in changes.items():
             assert len(rig.iceberg(table).spec().fields) == len(each[step])

@@ -7,7 +7,8 @@ A copy of the watermark in the table's properties outlives the table's history.
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -18,8 +19,8 @@ from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.sinks import folders, interface, lake
-from airflow_provider_pglogical.sinks.delta import history, partitions
+from airflow_provider_pglogical.sinks import disk, folders, interface, lake
+from airflow_provider_pglogical.sinks.delta import history, partitions, statistics, vacuum
 from airflow_provider_pglogical.sinks.delta.declaration import DeltaSink
 from airflow_provider_pglogical.sinks.delta.sessions import Sessions
 from airflow_provider_pglogical.sinks.interface import (
@@ -57,7 +58,7 @@ class DeltaWriter(SinkWriter):
 
     def write(self, write: Write) -> None:
         target, mark = write.layout.target, write.watermark
-        with self._locked(target):
+        with self._changing(target) as start:
             version, stored = self._state(target)
             if stored != write.previous:
                 raise lost_race(target)
@@ -65,10 +66,14 @@ class DeltaWriter(SinkWriter):
                 folders.require_own(self._path(target), folders.DELTA)
             elif not stored and not self._read(target, version).isEmpty():
                 raise interface.foreign_rows(self._name(target))
+            before = disk.files_below(self._path(target))
             try:
                 self._commit(write, version)
-            except Exception:
+                disk.flush_since(self._path(target), start)
+            except Exception as error:
                 now = self._state(target)
+                if disk.is_full(error) and now.watermark == stored:
+                    vacuum.delete_uncommitted(self._path(target), before)
                 if now.version != version and now.watermark != stored:
                     raise lost_race(target) from None
                 raise
@@ -90,10 +95,11 @@ class DeltaWriter(SinkWriter):
         edit, target = write.edit, write.layout.target
         if version is not None:
             self._allow_types(write.layout, version)
+            if edit.replace or statistics.floats(write.layout):
+                self._choose_statistics(write.layout, write.options.properties)
         if edit.replace:
-            self._replace(
-                write, lake.rows_to_add(self._spark, write, lambda: self._read(target, version))
-            )
+            rows = lake.rows_to_add(self._spark, write, lambda: self._read(target, version))
+            self._replace(write, rows, is_new=version is None)
             return
         assert write.previous
         self._evolve(write.previous.layout, write.layout)
@@ -114,8 +120,19 @@ class DeltaWriter(SinkWriter):
                 f"INSERT ({', '.join(names)}) VALUES ({', '.join(f's.{name}' for name in names)})"
             )
 
-    def _replace(self, write: Write, rows: DataFrame) -> None:
-        layout = write.layout
+    def _choose_statistics(self, layout: Layout, declared: Mapping[str, str]) -> None:
+        (detail,) = self._spark.sql(f"DESCRIBE DETAIL {self._name(layout.target)}").collect()
+        types = self._column_types(layout.target)
+        for clause in statistics.clauses(layout, declared, detail, types):
+            self._alter(layout.target, clause)
+
+    def _column_types(self, target: str) -> dict[str, str]:
+        return {field.name: field.dataType.simpleString() for field in self._read(target).schema}
+
+    def _replace(self, write: Write, rows: DataFrame, *, is_new: bool) -> None:
+        layout, properties = write.layout, {**write.options.properties}
+        if is_new and not statistics.are_chosen_by_user(properties):
+            properties |= statistics.properties(layout)
         unfit = partitions.unfit(rows, layout, layout.partition_columns)
         for name in unfit:
             logger.warning(
@@ -126,7 +143,7 @@ class DeltaWriter(SinkWriter):
             )
         with self._numbered(write.watermark, rows) as numbered:
             writer = numbered.write.format("delta").mode("overwrite")
-            writer = writer.option("overwriteSchema", "true").options(**write.options.properties)
+            writer = writer.option("overwriteSchema", "true").options(**properties)
             writer = writer.partitionBy([n for n in layout.partition_columns if n not in unfit])
             writer.save(self._path(layout.target))
 
@@ -153,7 +170,7 @@ class DeltaWriter(SinkWriter):
 
     def _evolve(self, old: Layout, new: Layout) -> None:
         """Without column mapping, which many readers lack, Delta can only add columns."""
-        actual = {f.name: f.dataType.simpleString() for f in self._read(new.target).schema}
+        actual = self._column_types(new.target)
         if not set(old.fields) <= set(new.fields) or any(
             actual.get(f.name) != f.type for f in old.fields
         ):
@@ -177,16 +194,58 @@ class DeltaWriter(SinkWriter):
 
     def compact(self, target: str) -> None:
         name = self._name(target)
-        with self._locked(target):
+        with self._changing(target) as start:
             if not self.watermark(target):
                 return
             also = history.properties(self._spark, name).get("delta.universalFormat.enabledFormats")
             formats = [folders.ICEBERG] if "iceberg" in (also or "") else []
             folders.require_own(self._path(target), folders.DELTA, *formats)
             self._sessions.sql(f"OPTIMIZE {name}")
-            self._sessions.sql(f"VACUUM {name}")
+            disk.flush_since(path := self._path(target), start)
+            vacuum.delete(
+                self._spark, path, vacuum.unused_files(self._spark, path), self._sessions.sql
+            )
             # Keep the copy within reach of the history, however long the table is quiet.
             self._copy_watermark(target, self._state(target), {})
+
+    def mend(self, target: str) -> None:
+        """Files that have a NaN are written again, without statistics of its column."""
+        with self._changing(target):
+            if not ((mark := self.watermark(target)) and statistics.floats(mark.layout)):
+                return
+            self._choose_statistics(mark.layout, {})
+            names = [quoted(name) for name in statistics.floats(mark.layout)]
+            self._sessions.sql(
+                f"UPDATE {self._name(target)} SET {names[0]} = {names[0]} "
+                f"WHERE {' OR '.join(f'isnan({name})' for name in names)}"
+            )
+
+    def erase(self, watermark: Watermark) -> None:
+        path = self._path(target := watermark.layout.target)
+        with self._changing(target) as start:
+            self._require_at(watermark)
+            forgetful = vacuum.forgetful(history.properties(self._spark, self._name(target)))
+            self._copy_watermark(target, self._state(target), forgetful)
+            try:
+                unused = vacuum.unused_files(self._spark, path)
+                # Or else some may be those of another job's next commit.
+                self._require_at(watermark)
+                vacuum.delete(self._spark, path, unused, self._sessions.sql)
+                self._copy_watermark(target, self._state(target), {})
+                disk.flush_since(path, start)
+                if not vacuum.delete_log_before(path, self._state(target).version or 0):
+                    logger.warning(
+                        "The log of %s keeps the bounds and partitions of its deleted files, with "
+                        "clear values, until delta.logRetentionDuration has passed",
+                        target,
+                    )
+            finally:
+                for clause in vacuum.restoring(forgetful):
+                    self._alter(target, clause)
+
+    def _require_at(self, watermark: Watermark) -> None:
+        if self.watermark(watermark.layout.target) != watermark:
+            raise lost_race(watermark.layout.target)
 
     def _state(self, target: str) -> history.State:
         return history.state(self._spark, self._name(target))
@@ -214,5 +273,15 @@ class DeltaWriter(SinkWriter):
     def _name(self, target: str) -> str:
         return quoted("delta", self._path(target))
 
-    def _locked(self, target: str) -> contextlib.AbstractContextManager[None]:
-        return locked(local_path(self._sink.warehouse), target)
+    @contextlib.contextmanager
+    def _changing(self, target: str) -> Iterator[float]:
+        """On a local disk, hold the table's lock, and flush what is written from this time on."""
+        with locked(local_path(self._sink.warehouse), target):
+            start = time.time()
+            try:
+                yield start
+            except Exception as error:
+                if disk.is_full(error):
+                    raise disk.write_error(self._path(target), error) from None
+                raise
+            disk.flush_since(self._path(target), start)

@@ -79,7 +79,8 @@ def _obstacle(spark: SparkSession, sink: IcebergSink, hidden: dict[str, str]) ->
         if (module := properties.MODULES.get(sink.catalog_type or "")) and not _has(module):
             return f"Spark's driver lacks {module}"
         keys = (row.key for row in spark.sql("SET").collect())
-        if key := next((k for k in keys if k.startswith(f"spark.sql.catalog.{sink.name}.")), None):
+        prefix = f"spark.sql.catalog.{sink.catalog_name}."
+        if key := next((key for key in keys if key.startswith(prefix)), None):
             return f"Spark's own configuration has {key}"
     shares_python = spark.conf.get(jars.WITHHELD, None)
     if not (shares_python or executors.each(spark, [None], lambda _: _has_pyiceberg())[0]):
@@ -133,6 +134,12 @@ class AutoWriter(SinkWriter):
 
     def compact(self, target: str) -> None:
         self._by_either(target, lambda writer: writer.compact(target))
+
+    def mend(self, target: str) -> None:
+        self._by_either(target, lambda writer: writer.mend(target))
+
+    def erase(self, watermark: Watermark) -> None:
+        self._by_either(watermark.layout.target, lambda writer: writer.erase(watermark))
 
     def close(self) -> None:
         self._arrow.close()

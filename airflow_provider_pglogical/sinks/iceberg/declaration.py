@@ -1,5 +1,6 @@
 """An Iceberg sink, as the user declares it."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
@@ -60,7 +61,8 @@ class IcebergSink(LakeSink):
         becomes a file-system catalog.
     :param catalog: Iceberg's catalog properties, such as ``{"type": "rest", "uri": ...}``.
         Passwords, tokens and access keys are refused here. Other secrets, such as
-        ``header.Authorization``, are kept out of the log.
+        ``header.Authorization``, are kept out of the log. Sinks that are to share a JDBC catalog
+        give the same ``catalog-name``, which by default is the sink's ``name``.
     :param conn_id: An Airflow connection with the catalog's secrets: a ``postgres`` connection's
         login for a JDBC catalog, an ``aws`` connection's keys, or any other connection's extra as
         more properties.
@@ -94,6 +96,10 @@ class IcebergSink(LakeSink):
         require(
             "uri" not in self.catalog or not self.file_system,
             "The catalog has a uri but no type. Add one, as in {'type': 'rest', 'uri': ...}.",
+        )
+        require(
+            re.fullmatch(r"[\w-]+", self.catalog_name),
+            f"The catalog-name is {self.catalog_name!r}, but may only have letters, digits, _, -.",
         )
         for key, value in self.catalog.items():
             require(
@@ -141,6 +147,11 @@ class IcebergSink(LakeSink):
         }
 
     @property
+    def catalog_name(self) -> str:
+        """A JDBC catalog stores this with each table, and shows only the tables that have it."""
+        return self.catalog.get("catalog-name", self.name)
+
+    @property
     def catalog_type(self) -> str | None:
         """Such as "rest". None for a class of the user's own."""
         return known.catalog_type(self.properties)
@@ -185,6 +196,8 @@ class IcebergSink(LakeSink):
     def shares_folders_with(self, other: Sink) -> bool:
         # Two file-system catalogs in one folder are one catalog.
         one_catalog = self.file_system and getattr(other, "file_system", False)
+        if isinstance(other, IcebergSink) and self.address == other.address:
+            one_catalog |= self.catalog_type != "jdbc" or self.catalog_name == other.catalog_name
         return super().shares_folders_with(other) and not one_catalog
 
     def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:

@@ -32,7 +32,7 @@ _RENAMED = {
 }
 # These tune Java's clients, or are translated below.
 _OTHERS = re.compile(
-    r"type|catalog-impl|cache[.-].+|clients|client\.pool\..+|http-client\..+|rest\.client\..+"
+    r"type|catalog-(impl|name)|cache[.-].+|clients|client\.pool\..+|http-client\..+|rest\.client\..+"
     r"|token-(refresh-enabled|expires-in-ms|exchange-enabled)|rest-(metrics-.+|page-size)"
     r"|snapshot-loading-mode|glue\.skip-name-validation|s3\.(multipart|delete|retry)\..+"
     r"|rest\.auth\.basic\.(username|password)|jdbc\.(user|password|schema-version)"
@@ -88,7 +88,7 @@ def catalog_obstacle(properties: Mapping[str, str]) -> str | None:
     """Why the Arrow writer cannot use a catalog, if its properties show that."""
     kind, uri = catalog_type(properties), properties.get("uri", "")
     if kind == "hadoop":
-        others = properties.keys() - {"type", "catalog-impl", "warehouse"}
+        others = properties.keys() - {"type", "catalog-impl", "catalog-name", "warehouse"}
         return f"its catalog has the property {min(others)}" if others else None
     if kind not in _CLASSES.values():
         return f"PyIceberg has no catalog {properties.get('catalog-impl', kind)}"

@@ -7,6 +7,8 @@
 | `draft` | One commit in the making: its schema, its files and its snapshot |
 | `evolution` | The changes to schema and partitioning that a layout calls for |
 | `data_files` | Read and write Parquet files, with positions |
+| `metrics` | The counts and bounds of a file that is written |
+| `mending` | Find the faulty files of earlier releases |
 | `manifests` | From changed files to a snapshot |
 | `cleanup` | Snapshot expiry and orphan removal |
 | `tables` | What the writer needs of a table in any catalog |

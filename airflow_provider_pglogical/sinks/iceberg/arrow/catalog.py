@@ -10,9 +10,10 @@ empty, and its first commit brings rows and watermark like any other.
 import contextlib
 import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import requests
 from pyiceberg import exceptions
@@ -33,6 +34,8 @@ from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.iceberg.properties import catalog_obstacle, for_pyiceberg
 from airflow_provider_pglogical.sinks.interface import Commit, lost_race
+
+T = TypeVar("T")
 
 _REFUSALS = (
     exceptions.BadRequestError,
@@ -104,7 +107,8 @@ class ServedCatalog:
         if checking and sink.catalog_type == "glue":
             options["glue.max-retries"] = 1
         with self.asking():
-            self.client = load_catalog(sink.name, **for_pyiceberg(properties), **options)
+            load = partial(load_catalog, sink.catalog_name, **for_pyiceberg(properties), **options)
+            self.client = self._despite_rivals(load)
             self._probe(checking=checking)
 
     def table(self, target: str) -> "CatalogTable":
@@ -128,9 +132,22 @@ class ServedCatalog:
     def create_namespace(self, name: str) -> None:
         warehouse = self.sink.catalog_type == "hive" and self.sink.location
         place = {"location": f"{warehouse.rstrip('/')}/{name}.db"} if warehouse else {}
-        with self._creating, contextlib.suppress(exceptions.NamespaceAlreadyExistsError):
+
+        def create() -> None:
             if not self.client.namespace_exists((name,)):
                 self.client.create_namespace((name,), place)
+
+        with self._creating, contextlib.suppress(exceptions.NamespaceAlreadyExistsError):
+            self._despite_rivals(create)
+
+    def _despite_rivals(self, create_if_absent: Callable[[], T]) -> T:
+        """Another sink's job may be creating a JDBC catalog's tables, or a namespace, too."""
+        if self.sink.catalog_type == "jdbc":
+            from sqlalchemy.exc import IntegrityError, ProgrammingError
+
+            with contextlib.suppress(IntegrityError, ProgrammingError):
+                return create_if_absent()
+        return create_if_absent()
 
     def close(self) -> None:
         self.client.close()

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.serializers import FromInputFile
+from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import SnapshotRefType
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 
-from airflow_provider_pglogical.locations import folder
+from airflow_provider_pglogical.locations import folder, local_path
+from airflow_provider_pglogical.sinks import disk, leftovers
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -53,22 +55,39 @@ def stale_metadata(before: TableMetadata, after: TableMetadata) -> list[str]:
     return [each.metadata_file for each in before.metadata_log if each.metadata_file not in listed]
 
 
-def delete_unused(io: Storage, metadata: TableMetadata, gone: Iterable[Snapshot]) -> None:
-    """Delete the files that only expired snapshots had, and old ones that no snapshot has.
+def delete_unused(
+    io: Storage, before: TableMetadata, after: TableMetadata, orphans_before: float
+) -> None:
+    """Delete the files that an expiry has freed, and our orphans from before this time.
 
     Files go by their names, which are unique, since one folder's path has many spellings.
     """
-    statistics = [*metadata.statistics, *metadata.partition_statistics]
-    paths = [*_files(io, metadata.snapshots), *(each.statistics_path for each in statistics)]
-    needed = {_name(path) for path in paths}
-    expired = [path for path in _files(io, gone) if _name(path) not in needed]
-    for path in [*expired, *_orphans(io, metadata, needed)]:
-        with contextlib.suppress(FileNotFoundError):
-            io.delete(path)
+    needed = {_name(path) for path in (*_files(io, after.snapshots), *_statistics(after))}
+    gone = [each for each in before.snapshots if not after.snapshot_by_id(each.snapshot_id)]
+    ids = {each.snapshot_id for each in gone}
+    freed = (p for p in (*_files(io, gone), *_statistics(before, ids)) if _name(p) not in needed)
+    _delete(io, [*freed, *_orphans(io, after, needed, orphans_before)])
 
 
-def _orphans(io: Storage, metadata: TableMetadata, needed: set[str]) -> list[str]:
-    folder, long_ago = metadata.location.rstrip("/"), time.time() - ORPHAN_SECONDS
+def delete_tagged(io: Storage, metadata: TableMetadata, tag: str) -> None:
+    """Delete the files of a commit that was never published."""
+    places = load_location_provider(metadata.location, metadata.properties)
+    for place in (places.data_path, places.metadata_path):
+        with contextlib.suppress(OSError):
+            _delete(io, [f"{place}/{path}" for path in io.files_below(place) if tag in path])
+
+
+def _delete(io: Storage, paths: Iterable[str]) -> None:
+    for path in paths:
+        if local_path(path):
+            disk.delete(path.rpartition("/")[0], [_name(path)])
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                io.delete(path)
+
+
+def _orphans(io: Storage, metadata: TableMetadata, needed: set[str], before: float) -> list[str]:
+    folder = metadata.location.rstrip("/")
     try:
         files = io.files_below(folder)
     except OSError as error:  # storage that a catalog manages may not be listed
@@ -77,7 +96,9 @@ def _orphans(io: Storage, metadata: TableMetadata, needed: set[str]) -> list[str
     orphans = [
         f"{folder}/{path}"
         for path, file in files.items()
-        if _is_orphan(_name(path), needed) and file.mtime.timestamp() < long_ago
+        if _name(path) not in needed
+        and file.mtime.timestamp() < before
+        and leftovers.is_ours(folder, path, leftovers.ICEBERG, lambda at: io.new_input(at).open())
     ]
     if orphans and _holds_another_table(io, metadata, files):
         logger.warning("Orphan files stay in %s, since it also holds another table", folder)
@@ -93,10 +114,13 @@ def _holds_another_table(io: Storage, metadata: TableMetadata, paths: Iterable[s
     return any(FromInputFile.table_metadata(f).table_uuid != metadata.table_uuid for f in files)
 
 
-def _is_orphan(name: str, needed: set[str]) -> bool:
-    """Only of the kinds that a dead job leaves. Hadoop keeps a checksum beside each file."""
-    name = name.removeprefix(".").removesuffix(".crc")
-    return name.endswith((".parquet", ".avro", ".staged")) and name not in needed
+def _statistics(metadata: TableMetadata, of_snapshots: set[int] | None = None) -> list[str]:
+    files = [*metadata.statistics, *metadata.partition_statistics]
+    return [
+        each.statistics_path
+        for each in files
+        if of_snapshots is None or each.snapshot_id in of_snapshots
+    ]
 
 
 def _files(io: Storage, snapshots: Iterable[Snapshot]) -> Iterator[str]:

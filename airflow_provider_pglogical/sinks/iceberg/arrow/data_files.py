@@ -1,7 +1,7 @@
 """An Iceberg table's Parquet files. PyIceberg's own reader gives no positions."""
 
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyiceberg import types
+from pyiceberg import transforms, types
 from pyiceberg.io import FileIO
 from pyiceberg.io import pyarrow as arrow_io
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
@@ -18,9 +18,12 @@ from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.typedef import Record
+from pyiceberg.utils.decimal import decimal_to_unscaled
 
 from airflow_provider_pglogical.decoding.matching import row_ids
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask
+from airflow_provider_pglogical.sinks import leftovers
+from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 
 _BATCH_BYTES = 16 << 20
@@ -53,8 +56,8 @@ class LiveFile(NamedTuple):
 class DataFiles:
     """Reads and writes the files of one table, by the schema, spec and properties of `metadata`."""
 
-    def __init__(self, metadata: TableMetadata, io: FileIO) -> None:
-        self._io = io
+    def __init__(self, metadata: TableMetadata, io: FileIO, tag: str) -> None:
+        self._io, self._tag = io, tag
         self.schema, self._spec = metadata.schema(), metadata.spec()
         self._location, self._properties = metadata.location, metadata.properties
         self.fields = {field.name: field for field in self.schema.fields}
@@ -150,11 +153,12 @@ class DataFiles:
             column = column.view(pa.int32() if pa.types.is_date(column.type) else pa.int64())
         if str(field.transform) == "identity":
             return column
-        distinct, transform = (
-            column.dictionary_encode(),
-            field.transform.transform(source.field_type),
-        )
-        return pa.array(map(transform, distinct.dictionary.to_pylist())).take(distinct.indices)
+        distinct, kind = column.dictionary_encode(), source.field_type
+        values = distinct.dictionary.to_pylist()
+        is_bucket = isinstance(field.transform, transforms.BucketTransform)
+        if is_bucket and isinstance(kind, types.DecimalType):
+            values, kind = map(_shortest_bytes, values), types.BinaryType()
+        return pa.array(map(field.transform.transform(kind), values)).take(distinct.indices)
 
     def _write_file(
         self,
@@ -165,23 +169,21 @@ class DataFiles:
         partition: Record,
     ) -> DataFile:
         is_data = content == DataFileContent.DATA
-        name = f"{uuid.uuid4()}{'' if is_data else '-deletes'}.parquet"
+        name = f"{leftovers.new_name(self._tag)}{'' if is_data else '-deletes'}.parquet"
         path = load_location_provider(self._location, self._properties).new_data_location(name)
         output, footers = self._io.new_output(path), list[pq.FileMetaData]()
+        options = self._parquet_options(rows)
+        options["write_statistics"] = metrics.parquet_statistics(rows, schema)
         with output.create(overwrite=True) as stream:
-            pq.write_table(rows, stream, metadata_collector=footers, **self._parquet_options(rows))
-        statistics = arrow_io.data_file_statistics_from_parquet_metadata(
-            footers[0],
-            arrow_io.compute_statistics_plan(schema, self._properties if is_data else _WHOLE_PATHS),
-            arrow_io.parquet_path_to_id_mapping(schema),
-        )
+            pq.write_table(rows, stream, metadata_collector=footers, **options)
         file = DataFile.from_args(
             content=content,
             file_path=path,
             file_format=FileFormat.PARQUET,
             partition=partition,
             file_size_in_bytes=len(output),
-            **statistics.to_serialized_dict(),
+            **metrics.of_rows(rows, schema, self._properties if is_data else _WHOLE_PATHS),
+            **metrics.of_footer(footers[0], schema),
         )
         file.spec_id = spec_id
         return file
@@ -204,6 +206,12 @@ class DataFiles:
 
     def _number(self, key: str, default: int) -> int:
         return int(self._properties.get(key, default))
+
+
+def _shortest_bytes(value: Decimal) -> bytes:
+    """What Iceberg hashes for a decimal's bucket. PyIceberg 0.11 pads some negative ones."""
+    unscaled = decimal_to_unscaled(value)
+    return unscaled.to_bytes(max(unscaled, ~unscaled).bit_length() // 8 + 1, "big", signed=True)
 
 
 def _names_by_id(parquet: pq.ParquetFile) -> dict[int, str]:

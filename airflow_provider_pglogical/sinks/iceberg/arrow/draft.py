@@ -3,6 +3,7 @@
 # PyIceberg's models take their fields' names, but are typed by their aliases.
 # mypy: disable-error-code="call-arg"
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,12 +22,13 @@ from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.protocol.arrays import Ints
 from airflow_provider_pglogical.schema.layout import RESCUED
-from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.sinks import lake, leftovers
 from airflow_provider_pglogical.sinks.iceberg import marks
-from airflow_provider_pglogical.sinks.iceberg.arrow import evolution
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import DataFiles, LiveFile
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges, SnapshotWriter
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
+from airflow_provider_pglogical.sinks.iceberg.column_metrics import metrics_of_others
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit
 
@@ -87,10 +89,20 @@ class Draft:
     def __init__(self, version: Version) -> None:
         self._version, self._base = version, version.metadata()
         self._updates: list[u.TableUpdate] = []  # from the base to `metadata`
-        self._emptied = False
+        self._emptied, self.tag = False, leftovers.new_tag()
         self._rescued_names: dict[str, str] | None = None
         if self._base:
             self.metadata: TableMetadata = self._base
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[None]:
+        """Write the files within this. If that fails, they are deleted, as they may fill a disk."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception):
+                cleanup.delete_tagged(self._version.io, self.metadata, self.tag)
+            raise
 
     def evolve(self, commit: Commit, *, emptied: bool) -> None:
         """Give the table the commit's layout and properties, creating it if need be."""
@@ -125,6 +137,8 @@ class Draft:
             updates.append(u.SetDefaultSpecUpdate(spec_id=spec.spec_id))
         if not properties.items() <= base.properties.items():
             updates.append(u.SetPropertiesUpdate(updates=properties))
+        if stale := metrics_of_others(base.properties, schema.column_names):
+            updates.append(u.RemovePropertiesUpdate(removals=stale))
         if updates:
             self.metadata = u.update_table_metadata(base, tuple(updates))
         if old and not emptied:
@@ -134,7 +148,7 @@ class Draft:
     def rows(self) -> RowFiles:
         # Iceberg's default, which applies to a table that someone else has made.
         mode = self.metadata.properties.get("write.merge.mode", "copy-on-write")
-        files = DataFiles(self.metadata, self._version.io)
+        files = DataFiles(self.metadata, self._version.io, self.tag)
         return RowFiles(files, mode == "copy-on-write", self._rescued_names)
 
     @cached_property
@@ -158,7 +172,7 @@ class Draft:
         operation = operation or changes.operation
         if self._emptied and self.metadata.current_snapshot_id is not None:
             operation = Operation.OVERWRITE
-        snapshot = SnapshotWriter(self.metadata, self._version.io).write(
+        snapshot = SnapshotWriter(self.metadata, self._version.io, self.tag).write(
             changes, operation, lake.stamp(watermark), emptied=self._emptied
         )
         main = self.metadata.refs.get(MAIN_BRANCH)
@@ -177,19 +191,24 @@ class Draft:
     ) -> Any:
         """Copy a snapshot's watermark to the properties, and drop the SQL writer's old branches."""
         branches = marks.branch_commits(self.metadata.refs)
+        done = (name for name, commit in branches.items() if commit <= watermark.commit)
+        removals = [u.RemoveSnapshotRefUpdate(ref_name=name) for name in done]
         updates += (
             u.SetPropertiesUpdate(updates=marks.copy(watermark, snapshot_id)),
-            *(
-                u.RemoveSnapshotRefUpdate(ref_name=name)
-                for name, commit in branches.items()
-                if commit <= watermark.commit
-            ),
+            *(each for each in removals if each not in updates),
         )
         return self._version.stage(self.metadata, self._updates, updates)
 
-    def stage_expiry(self, watermark: Watermark, snapshot_ids: list[int]) -> Any:
-        removal = u.RemoveSnapshotsUpdate(snapshot_ids=snapshot_ids)
-        return self.stage_watermark(watermark, self.metadata.current_snapshot_id, removal)
+    def stage_expiry(
+        self, watermark: Watermark, snapshot_ids: list[int], refs: Iterable[str] = ()
+    ) -> Any:
+        """Remove these snapshots, and these tags and branches."""
+        return self.stage_watermark(
+            watermark,
+            self.metadata.current_snapshot_id,
+            *(u.RemoveSnapshotRefUpdate(ref_name=name) for name in refs),
+            u.RemoveSnapshotsUpdate(snapshot_ids=snapshot_ids),
+        )
 
     def _dangling_deletes(self, changes: FileChanges) -> list[DataFile]:
         """The delete files that apply to nothing once these data files are gone."""

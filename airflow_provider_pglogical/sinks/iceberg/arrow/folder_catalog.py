@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import re
-import uuid
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +16,11 @@ from typing import Any, NamedTuple
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil
 from pyiceberg.table.update import TableUpdate, update_table_metadata
 
+from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.log.disk import flush
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.sinks import folders
+from airflow_provider_pglogical.sinks import disk, folders, leftovers
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
@@ -78,17 +79,27 @@ class FolderTable:
                     raise lost_race(self.target)
                 number = staged.base.number + 1
                 os.link(staged.file, self.folder / _name(number))
+                flush(self.folder)
                 self._hint(number)
         except FileExistsError:  # a writer that takes no lock
             raise lost_race(self.target) from None
         finally:
             staged.file.unlink(missing_ok=True)
-        for location in staged.expired:
-            self._remove(location.rpartition("/")[2])
+        disk.delete(str(self.folder), (each.rpartition("/")[2] for each in staged.expired))
 
     @property
     def folder(self) -> Path:
         return Path(local_path(self.location) or "", "metadata")
+
+    def write_staged(self, text: str) -> Path:
+        file = self.folder / f"{leftovers.new_name(leftovers.new_tag())}.staged"
+        try:
+            with _LOCAL.new_output(str(file)).create() as stream:
+                stream.write(text.encode())
+        except TransientError:
+            file.unlink(missing_ok=True)
+            raise
+        return file
 
     def _latest(self) -> tuple["FolderVersion", bytes]:
         """The hint may lag, so this lists the folder."""
@@ -102,15 +113,9 @@ class FolderTable:
         return FolderVersion(self, int(newest[1]), zlib.crc32(data)), data
 
     def _hint(self, number: int) -> None:
-        draft = self.folder / f"{uuid.uuid4()}.staged"
-        draft.write_text(str(number))
+        draft = self.write_staged(str(number))
         (self.folder / ".version-hint.text.crc").unlink(missing_ok=True)
         draft.replace(self.folder / "version-hint.text")
-
-    def _remove(self, name: str) -> None:
-        """With the checksum that Hadoop keeps beside each file that it writes."""
-        for file in (name, f".{name}.crc"):
-            (self.folder / file).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -146,9 +151,7 @@ class FolderVersion:
     ) -> Staged:
         previous = f"{self.location}/metadata/{_name(self.number)}" if self.number else None
         new = update_table_metadata(evolved, tuple(rest), metadata_location=previous)
-        file = self.table.folder / f"{uuid.uuid4()}.staged"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(new.model_dump_json(), "utf-8")
+        file = self.table.write_staged(new.model_dump_json())
         return Staged(self, file, cleanup.stale_metadata(evolved, new))
 
 

@@ -1,7 +1,8 @@
 """Carry out an edit of any size over many tasks. Its keys meet the files in a Spark join."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ from airflow_provider_pglogical.decoding.lake_types import arrow_type
 from airflow_provider_pglogical.protocol.arrays import Ints
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.sinks.iceberg.arrow import evolution, mending
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import DataFiles, LiveFile
 from airflow_provider_pglogical.sinks.iceberg.arrow.draft import Draft, RowFiles
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges
+from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Write
 from airflow_provider_pglogical.spark import executors
 
@@ -29,9 +32,11 @@ def changes(spark: SparkSession, draft: Draft, write: Write) -> FileChanges:
     deletes = not edit.replace and (edit.remove is not None or rows.rescued_names is not None)
     parts = _delete(spark, draft, write) if deletes else []
     schema = edit.record_schema
-    if schema.unchanged or (edit.remove is not None and not schema.keys):  # it needs stored rows
+    theirs = {} if edit.replace else _their_columns(rows.files, write.layout)
+    if schema.unchanged or (edit.remove is not None and (theirs or not schema.keys)):
         files = within(draft, write.layout, edit.key_bounds)
-        added = lake.rows_to_add(spark, write, lambda: read(spark, rows.files, files, write.layout))
+        stored = partial(read, spark, rows.files, files, write.layout, theirs=theirs)
+        added = lake.rows_to_add(spark, write, stored)
         parts += executors.consume(added, rows.add)
     elif edit.add is not None:
         parts += executors.consume(
@@ -59,6 +64,18 @@ def compaction(spark: SparkSession, draft: Draft) -> FileChanges:
     )
 
 
+def mended(spark: SparkSession, draft: Draft) -> FileChanges:
+    """Have executors rewrite the faulty files of earlier releases."""
+    rows, bucketed = draft.rows, mending.decimal_buckets(draft.metadata)
+
+    def mend(files: list[LiveFile]) -> FileChanges:
+        faulty = (file for file in files if mending.is_faulty(rows.files, bucketed, file))
+        return FileChanges.joined(rows.rewrite([file]) for file in faulty)
+
+    tasks = executors.packed(filter(mending.may_be_faulty, draft.live_files), _size, _TASK_BYTES)
+    return FileChanges.joined(executors.each(spark, tasks, mend))
+
+
 def merge_deletes(spark: SparkSession, draft: Draft, rewritten: FileChanges) -> FileChanges:
     """Give each file that stays, and has several delete files, one in their place."""
     files, gone = draft.rows.files, set(rewritten.removed)
@@ -81,9 +98,10 @@ def read(
     layout: Layout,
     names: Sequence[str] | None = None,
     first_keys: pa.Array | None = None,
+    theirs: Mapping[str, str] = {},
 ) -> DataFrame:
     """These files' live rows. With `names`, only those columns, beside each row's place."""
-    types = lake.column_types(layout)
+    types = lake.column_types(layout) | {**theirs}
     chosen = list(names or types)
     kinds = [types[name] for name in chosen] + (["bigint", "bigint"] if names else [])
     labels = [f"c{index}" for index in range(len(kinds))]
@@ -145,6 +163,17 @@ def _delete(spark: SparkSession, draft: Draft, write: Write) -> list[FileChanges
 
     tasks = len(executors.packed(files, _size, _TASK_BYTES))
     return executors.consume(places.repartition(tasks, _FILE), delete)
+
+
+def _their_columns(files: DataFiles, layout: Layout) -> dict[str, str]:
+    """The types of the columns that someone else has added to the table."""
+    types = {}
+    for name in files.fields.keys() - lake.column_types(layout).keys():
+        kind = files.fields[name].field_type
+        if not (kind.is_primitive and (spelling := evolution.lake_type(kind))):
+            raise UnsupportedError(f"someone has added a column of type {kind}")
+        types[name] = spelling
+    return types
 
 
 def _mostly_worn(file: LiveFile) -> bool:

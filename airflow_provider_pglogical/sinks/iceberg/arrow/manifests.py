@@ -1,6 +1,5 @@
 """From the files that a commit adds and removes to its snapshot."""
 
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,8 @@ from pyiceberg.table import snapshots
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
+
+from airflow_provider_pglogical.sinks import leftovers
 
 _Group = tuple[int, m.ManifestContent]  # a manifest holds one spec's data files, or its deletes
 
@@ -52,8 +53,8 @@ class _DeleteManifestWriter(m.ManifestWriterV2):
 class SnapshotWriter:
     """Writes the manifests of one snapshot that follows a table's current one."""
 
-    def __init__(self, metadata: TableMetadata, io: FileIO) -> None:
-        self._io = io
+    def __init__(self, metadata: TableMetadata, io: FileIO, tag: str) -> None:
+        self._io, self._tag = io, tag
         self._metadata, self._parent = metadata, metadata.current_snapshot()
         self._id = metadata.new_snapshot_id()
         self._locations = load_location_provider(metadata.location, metadata.properties)
@@ -65,7 +66,8 @@ class SnapshotWriter:
         parent, sequence = self._parent, self._metadata.next_sequence_number()
         parent_id, kept = parent.snapshot_id if parent else None, None if emptied else parent
         manifests = list(self._manifests(kept, changes, merge=operation == Operation.REPLACE))
-        path = self._locations.new_metadata_location(f"snap-{self._id}-1-{uuid.uuid4()}.avro")
+        name = f"snap-{self._id}-1-{leftovers.new_name(self._tag)}.avro"
+        path = self._locations.new_metadata_location(name)
         output = self._io.new_output(path)
         with m.write_manifest_list(2, output, self._id, parent_id, sequence, "deflate") as writer:
             writer.add_manifests(manifests)
@@ -115,7 +117,7 @@ class SnapshotWriter:
     def _writer(self, spec_id: int, content: m.ManifestContent) -> m.ManifestWriter:
         kind = m.ManifestWriterV2 if content == m.ManifestContent.DATA else _DeleteManifestWriter
         output = self._io.new_output(
-            self._locations.new_metadata_location(f"{uuid.uuid4()}-m0.avro")
+            self._locations.new_metadata_location(f"{leftovers.new_name(self._tag)}-m0.avro")
         )
         spec, schema = self._metadata.specs()[spec_id], self._metadata.schema()
         return kind(spec, schema, output, self._id, "deflate")

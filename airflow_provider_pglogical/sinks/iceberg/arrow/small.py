@@ -35,10 +35,11 @@ def stage(version: Version, commit: Commit, edit: MemoryEdit) -> Any:
 
 def _stage(draft: Draft, commit: Commit, edit: MemoryEdit) -> Any:
     draft.evolve(commit, emptied=edit.replace)
-    hits = [] if edit.replace else list(_hits(draft, edit))
-    parts = [draft.rows.add(_new_rows(draft, edit, hits))]
-    parts += [draft.rows.delete(file, positions) for file, positions in hits]
-    return draft.stage(FileChanges.joined(parts), commit.watermark)
+    with draft.staging():
+        hits = [] if edit.replace else list(_hits(draft, edit))
+        parts = [draft.rows.add(_new_rows(draft, edit, hits))]
+        parts += [draft.rows.delete(file, positions) for file, positions in hits]
+        return draft.stage(FileChanges.joined(parts), commit.watermark)
 
 
 def _hits(draft: Draft, edit: MemoryEdit) -> Iterator[tuple[LiveFile, Ints]]:

@@ -83,7 +83,7 @@ class _DurableStream(io.BufferedWriter):
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,18 +1,20 @@
 """The driver's side of the Arrow writer: read watermarks, and publish what executors stage."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.table.snapshots import Operation
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.sinks import folders, lake
-from airflow_provider_pglogical.sinks.iceberg import marks
+from airflow_provider_pglogical.sinks import disk, folders, lake
+from airflow_provider_pglogical.sinks.iceberg import erasure, marks
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, large, small
 from airflow_provider_pglogical.sinks.iceberg.arrow.draft import Draft
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges
@@ -44,6 +46,7 @@ class _Opened(NamedTuple):
     snapshot_id: int | None = None
     rows: int = 0  # deleted ones included
     is_tidy: bool = True  # its properties have the watermark, and no dead job's branch is left
+    columns: int = 0
 
 
 class ArrowWriter(SinkWriter):
@@ -62,7 +65,9 @@ class ArrowWriter(SinkWriter):
 
     def small_write(self, commit: Commit) -> SmallWrite | None:
         opened = self._open_for(commit)
-        if opened.rows > MAX_SMALL_ROWS:
+        # Only a join keeps the values of the columns that someone else has added.
+        ours = len(lake.column_types((commit.previous or commit.watermark).layout))
+        if opened.columns > ours or opened.rows > MAX_SMALL_ROWS:
             return None
         stage = partial(small.stage, opened.version.for_task(), commit)
         return SmallWrite(stage, opened.table.publish)
@@ -71,7 +76,9 @@ class ArrowWriter(SinkWriter):
         opened = self._open_for(write)
         draft = Draft(opened.version)
         draft.evolve(write, emptied=write.edit.replace)
-        opened.table.publish(draft.stage(large.changes(self._spark, draft, write), write.watermark))
+        with draft.staging():
+            staged = draft.stage(large.changes(self._spark, draft, write), write.watermark)
+        opened.table.publish(staged)
 
     @contextlib.contextmanager
     def reading(
@@ -90,43 +97,77 @@ class ArrowWriter(SinkWriter):
             opened.table.publish(draft.stage_watermark(opened.watermark, opened.snapshot_id))
 
     def compact(self, target: str) -> None:
-        for tries_left in reversed(range(_COMPACTION_TRIES)):
-            try:
-                return self._compact(self._open(target))
-            except LostRaceError:
-                if not tries_left:
-                    raise
-        return None
+        self._rewrite(target, self._compaction)
+        _with_retries(lambda: self._expire(target))
+
+    def mend(self, target: str) -> None:
+        self._rewrite(target, partial(large.mended, self._spark))
+
+    def erase(self, watermark: Watermark) -> None:
+        target = watermark.layout.target
+        opened = self._open_at(watermark)
+        draft, io = Draft(opened.version), opened.version.io
+        if not cleanup.is_allowed(draft.metadata, opened.version.location):
+            erasure.warn_of_kept_snapshots(target)
+            return
+        # An older orphan cannot belong to a commit that may still succeed.
+        state, snapshots = lake.stamp(watermark)[lake.STATE], draft.metadata.snapshots
+        own = [each for each in snapshots if each.summary and each.summary[lake.STATE] == state]
+        rewritten_at = min(io.written_at(each.manifest_list) for each in own or snapshots)
+        # Manifests keep the bounds of the files that their snapshot removed, until the next one.
+        opened.table.publish(draft.stage(FileChanges(), watermark, Operation.REPLACE))
+        opened = self._open_at(watermark)
+        draft = Draft(opened.version)
+        before = draft.metadata
+        earlier = [s.snapshot_id for s in before.snapshots if s.snapshot_id != opened.snapshot_id]
+        refs = sorted(before.refs.keys() - {MAIN_BRANCH})
+        opened.table.publish(draft.stage_expiry(watermark, earlier, refs))
+        erasure.warn_of_dropped_refs(target, refs)
+        after = Draft(self._open_at(watermark).version).metadata
+        cleanup.delete_unused(io, before, after, rewritten_at)
+        disk.delete_empty_partitions(after.location)
 
     def close(self) -> None:
         self._catalog.close()
 
-    def _compact(self, opened: _Opened | None) -> None:
-        if not (opened and opened.watermark):
-            return
-        draft = Draft(opened.version)
+    def _compaction(self, draft: Draft) -> FileChanges:
         folders.require_own(draft.metadata.location, folders.ICEBERG)
         rewritten = large.compaction(self._spark, draft)
-        changes = FileChanges.joined(
-            [rewritten, large.merge_deletes(self._spark, draft, rewritten)]
-        )
-        if changes.added or changes.removed:
-            opened.table.publish(draft.stage(changes, opened.watermark, Operation.REPLACE))
-        self._clean_up(self._open(opened.table.target))
+        return FileChanges.joined([rewritten, large.merge_deletes(self._spark, draft, rewritten)])
 
-    def _clean_up(self, opened: _Opened | None) -> None:
-        if not (opened and opened.watermark):
+    def _rewrite(self, target: str, rewritten: Callable[[Draft], FileChanges]) -> None:
+        """Commit other files with the same rows."""
+
+        def attempt() -> None:
+            if not ((opened := self._open(target)) and opened.watermark):
+                return
+            draft = Draft(opened.version)
+            with draft.staging():
+                changes = rewritten(draft)
+                if not (changes.added or changes.removed):
+                    return
+                staged = draft.stage(changes, opened.watermark, Operation.REPLACE)
+            opened.table.publish(staged)
+
+        _with_retries(attempt)
+
+    def _expire(self, target: str) -> None:
+        if not ((opened := self._open(target)) and opened.watermark):
             return
         draft = Draft(opened.version)
         if not cleanup.is_allowed(before := draft.metadata, opened.version.location):
             return
         if expired := cleanup.expired(before):
             opened.table.publish(draft.stage_expiry(opened.watermark, expired))
-            opened = self._open(opened.table.target) or opened
-        after = Draft(opened.version).metadata
-        kept = {each.snapshot_id for each in after.snapshots}
-        gone = [each for each in before.snapshots if each.snapshot_id not in kept]
-        cleanup.delete_unused(opened.version.io, after, gone)
+            opened = self._open(target) or opened
+        after, long_ago = Draft(opened.version).metadata, time.time() - cleanup.ORPHAN_SECONDS
+        cleanup.delete_unused(opened.version.io, before, after, long_ago)
+
+    def _open_at(self, watermark: Watermark) -> _Opened:
+        opened = self._open(watermark.layout.target)
+        if not opened or opened.watermark != watermark:
+            raise lost_race(watermark.layout.target)
+        return opened
 
     def _open_for(self, commit: Commit) -> _Opened:
         _require_supported(commit.options.properties)
@@ -170,7 +211,10 @@ class ArrowWriter(SinkWriter):
             watermark and min(branches.values(), default=1 << 62) <= watermark.commit
         )
         rows = int(summary["total-records"]) if summary else 0
-        return _Opened(table, version, watermark, snapshot_id, rows, is_tidy)
+        schema = next(
+            s for s in metadata["schemas"] if s["schema-id"] == metadata["current-schema-id"]
+        )
+        return _Opened(table, version, watermark, snapshot_id, rows, is_tidy, len(schema["fields"]))
 
     def _rows(
         self, version: Version, mark: Watermark, first_keys: pa.Array | None = None
@@ -180,6 +224,13 @@ class ArrowWriter(SinkWriter):
         if first_keys is not None and pa.types.is_integer(first_keys.type):
             files = large.within(draft, layout, tuple(pc.min_max(first_keys).as_py().values()))
         return large.read(self._spark, draft.rows.files, files, layout, first_keys=first_keys)
+
+
+def _with_retries(work: Callable[[], None]) -> None:
+    for _ in range(_COMPACTION_TRIES - 1):
+        with contextlib.suppress(LostRaceError):
+            return work()
+    return work()
 
 
 def _ancestor(snapshot: dict[str, Any]) -> marks.Ancestor:

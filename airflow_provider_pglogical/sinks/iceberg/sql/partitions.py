@@ -1,6 +1,5 @@
 """An Iceberg table's partitioning, and what its earlier ones leave behind."""
 
-import logging
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,12 +7,12 @@ from typing import TypeVar
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.schema.layout import lake_name
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.schema.layout import Layout, lake_name
 from airflow_provider_pglogical.selection import Table
-from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
+from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable
 from airflow_provider_pglogical.spark.sql import quoted
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRANSFORMS = getattr(F, "partitioning", F)  # Spark 3.5 has them beside the other functions
@@ -21,6 +20,7 @@ _OLD_SPEC_IN_THE_WAY = re.compile(
     r"multiple fields for name (_partition|[\w.]*partition)\.|Cannot find field \d{4}:"
     r"|Cannot find source column for partition field|Conflicting partition fields"
 )
+_ALREADY_DONE = re.compile("Cannot find partition field to remove|Cannot add duplicate partition")
 
 
 def transforms(options: Table) -> list[Column]:
@@ -41,19 +41,46 @@ def _reference(name: str) -> Column:
     return F.col(quoted(name.replace("`", "``") if "." in name else quoted(name)))
 
 
+def evolve(table: IcebergTable, old: Layout | None, new: Layout) -> None:
+    """Change how new files are partitioned. Every step can be taken twice."""
+    before, after = _fields(old) if old else [], _fields(new)
+    steps = [f"DROP PARTITION FIELD {field}" for field in before if field not in after]
+    for step in steps + [f"ADD PARTITION FIELD {field}" for field in after if field not in before]:
+        try:
+            table.alter(step)
+        except Exception as error:
+            if not _ALREADY_DONE.search(str(error)):
+                raise
+
+
+def _fields(layout: Layout) -> list[str]:
+    fields = []
+    for transform, number, name in Table("t", partition_by=layout.partition_by).partitioning():
+        column = quoted(lake_name(name))
+        if transform is None:
+            fields.append(column)
+        else:
+            fields.append(f"bucket({number}, {column})" if number else f"{transform}s({column})")
+    return fields
+
+
 def despite_old_specs(table: IcebergTable, work: Callable[[], T]) -> T:
     """Iceberg fails on an earlier spec whose column is gone, or whose field's name is in use.
 
-    A spec goes only with the last snapshot that has it, so history is given up just in that case.
+    A spec goes only with the last snapshot that has it, and those are not ours to give up.
     """
-    try:
-        return work()
-    except Exception as error:
-        if not _OLD_SPEC_IN_THE_WAY.search(str(error)):
-            raise
-    logger.warning("%s: an earlier partitioning is in the way, so old snapshots expire", table.name)
-    table.completed_state()
-    table.call(
-        "expire_snapshots", "older_than => TIMESTAMP '9999-01-01'", "clean_expired_metadata => true"
+    for is_cleaned in (False, True):
+        try:
+            return work()
+        except Exception as error:
+            if not _OLD_SPEC_IN_THE_WAY.search(str(error)):
+                raise
+        if not is_cleaned:
+            no_snapshot = "older_than => TIMESTAMP '1971-01-01'"
+            table.call("expire_snapshots", no_snapshot, "clean_expired_metadata => true")
+    raise PglogicalError(
+        f"The SQL writer cannot write {table.target} while it has snapshots with an earlier "
+        "partitioning, whose column is gone or has another number of buckets now. Use the Arrow "
+        "writer, which can. Or give up its time travel: drop its tags and branches, and run "
+        f"{table.call_statement('expire_snapshots', ALL_EARLIER)}"
     )
-    return work()

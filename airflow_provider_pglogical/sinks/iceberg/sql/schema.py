@@ -1,9 +1,13 @@
 """Change an Iceberg table's columns. Every step can be taken twice."""
 
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.schema.layout import Layout, wider
+from airflow_provider_pglogical.sinks import lake
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.interface import DivergedError
 from airflow_provider_pglogical.spark.sql import quoted
+
+_PROMOTIONS = (("int", "bigint"), ("float", "double"))
 
 
 def column_types(table: IcebergTable) -> dict[str, str]:
@@ -30,3 +34,30 @@ def evolve(table: IcebergTable, old: Layout, new: Layout) -> None:
     for dropped in before.values():
         if dropped in actual:
             table.alter(f"DROP COLUMN {quoted(dropped)}")
+
+
+def make_room(table: IcebergTable, layout: Layout) -> None:
+    """Let a table take rows of this layout in place of its own, which keep every value."""
+    actual, wanted = column_types(table), lake.column_types(layout)
+    retyped = {name: kind for name, kind in wanted.items() if actual.get(name, kind) != kind}
+    for name, kind in retyped.items():
+        if not (wider(actual[name], kind) or (actual[name], kind) in _PROMOTIONS):
+            raise PglogicalError(
+                f"Column {name!r} of {table.target} must change from {actual[name]} to {kind}. The "
+                "SQL writer could only do that by replacing the table, which in this catalog may "
+                "undo another job's commit. Use the Arrow writer for one run, or drop or rename "
+                "the table to have it loaded again."
+            )
+    place = "FIRST"
+    for name, kind in wanted.items():
+        if name in retyped:
+            table.alter(f"ALTER COLUMN {quoted(name)} TYPE {kind}")
+        elif name not in actual:
+            table.alter(f"ADD COLUMN {quoted(name)} {kind} {place}")
+        place = f"AFTER {quoted(name)}"
+
+
+def drop_others(table: IcebergTable, layout: Layout) -> None:
+    """Once its rows have been replaced, the table's other columns are empty."""
+    for name in column_types(table).keys() - lake.column_types(layout).keys():
+        table.alter(f"DROP COLUMN {quoted(name)}")

@@ -15,6 +15,11 @@ from airflow_provider_pglogical.sinks.interface import lost_race
 from airflow_provider_pglogical.sinks.lake import STATE, set_properties
 from airflow_provider_pglogical.spark.sql import condition, literal, quoted
 
+# The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
+ALL_EARLIER = (
+    "older_than => TIMESTAMP '9999-01-01', retain_last => 1, clean_expired_metadata => true"
+)
+
 
 @dataclass(frozen=True)
 class State:
@@ -23,6 +28,10 @@ class State:
     snapshot: int | None
     watermark: Watermark | None
     properties: dict[str, str]
+
+    @property
+    def may_delete_files(self) -> bool:
+        return self.properties.get("gc.enabled", "true").lower() == "true"
 
     @property
     def is_copied(self) -> bool:
@@ -53,8 +62,11 @@ class IcebergTable:
         self.spark.sql(f"ALTER TABLE {self.name} {clause}")
 
     def call(self, procedure: str, *arguments: str) -> list[Any]:
+        return self.spark.sql(self.call_statement(procedure, *arguments)).collect()
+
+    def call_statement(self, procedure: str, *arguments: str) -> str:
         listed = ", ".join([f"table => {literal(self.name)}", *arguments])
-        return self.spark.sql(f"CALL {quoted(self.catalog)}.system.{procedure}({listed})").collect()
+        return f"CALL {quoted(self.catalog)}.system.{procedure}({listed})"
 
     def set_properties(self, properties: dict[str, str]) -> None:
         self.alter(set_properties(properties))
@@ -98,7 +110,8 @@ class IcebergTable:
 
     def branch(self, state: State, watermark: Watermark) -> str:
         name = f"pglogical_{watermark.commit}_{uuid.uuid4().hex[:12]}"
-        self.alter(f"CREATE BRANCH {name} AS OF VERSION {state.snapshot}")
+        start = f" AS OF VERSION {state.snapshot}" if state.snapshot else ""
+        self.alter(f"CREATE BRANCH {name}{start}")
         return name
 
     def require_unchanged(self, state: State | None) -> None:
@@ -135,6 +148,18 @@ class IcebergTable:
 
     def drop_branch(self, name: str) -> None:
         self.alter(f"DROP BRANCH IF EXISTS {name}")
+
+    def drop_other_refs(self) -> list[str]:
+        """Drop every tag and branch but `main`, and return their names."""
+        refs = self.spark.table(f"{self.name}.refs").where("name <> 'main'").collect()
+        for ref in refs:
+            self.alter(f"DROP {ref.type} IF EXISTS {quoted(ref.name)}")
+        return [ref.name for ref in refs]
+
+    def manifest_list(self, snapshot: int | None) -> str:
+        snapshots = self.spark.table(f"{self.name}.snapshots")
+        (row,) = snapshots.where(f"snapshot_id = {snapshot}").collect()
+        return str(row.manifest_list)
 
     def _branches(self) -> dict[str, int]:
         refs = self.spark.table(f"{self.name}.refs").collect()

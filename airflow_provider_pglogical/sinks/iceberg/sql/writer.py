@@ -1,20 +1,23 @@
 """Edit a table on a branch, and publish the branch if nobody else has committed meanwhile."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, DataFrameWriterV2, SparkSession
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.decoding.records import RecordSchema
 from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.schema.layout import RESCUED
-from airflow_provider_pglogical.sinks import folders, lake
-from airflow_provider_pglogical.sinks.iceberg import marks
+from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.sinks import disk, folders, lake
+from airflow_provider_pglogical.sinks.iceberg import erasure, marks
 from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
-from airflow_provider_pglogical.sinks.iceberg.sql import partitions, schema
-from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable, State
+from airflow_provider_pglogical.sinks.iceberg.sql import bounds, files, partitions, schema
+from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable, State
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
     SinkWriter,
@@ -26,6 +29,7 @@ from airflow_provider_pglogical.sinks.interface import (
 )
 from airflow_provider_pglogical.sinks.lake import stamp
 from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import quoted
 
 
@@ -34,7 +38,7 @@ class SqlWriter(SinkWriter):
 
     def __init__(self, spark: SparkSession, sink: IcebergSink, secrets: dict[str, str]) -> None:
         self._spark, self._sink = spark, sink
-        prefix = f"spark.sql.catalog.{sink.name}"
+        prefix = f"spark.sql.catalog.{sink.catalog_name}"
         spark.conf.set(prefix, "org.apache.iceberg.spark.SparkCatalog")
         if sink.clouds:
             secrets = {"io-impl": "org.apache.iceberg.io.ResolvingFileIO"} | secrets
@@ -44,28 +48,31 @@ class SqlWriter(SinkWriter):
             spark.conf.set(f"{prefix}.{key}", value)
         # Spark writes a session's settings to its event log unredacted, with every job. A catalog
         # reads its own only once, so load it now and take them away.
-        for catalog in (sink.name, spark.catalog.currentCatalog()):
+        for catalog in (sink.catalog_name, spark.catalog.currentCatalog()):
             spark.sql(f"SET CATALOG {quoted(catalog)}")
         for key in secrets:
             spark.conf.unset(f"{prefix}.{key}")
 
     def watermark(self, target: str) -> Watermark | None:
-        with self._locked(target):
-            state = self._table(target).completed_state()
+        with self._changing(table := self._table(target)):
+            state = table.completed_state()
         return state.watermark if state else None
 
     def write(self, write: Write) -> None:
         table = self._table(write.layout.target)
-        with self._locked(write.layout.target):
+        with self._changing(table) as flush:
             state = table.state()
             if (state.watermark if state else None) != write.previous:
                 raise lost_race(table.name)
             snapshot = partitions.despite_old_specs(
-                table, lambda: self._commit(table, state, write)
+                table, lambda: self._commit(table, state, write, flush)
             )
+            flush()
             table.copy_watermark(write.watermark, snapshot, {**write.options.properties})
             for clause in lake.comment_clauses(write):
                 table.alter(clause)
+            if state and write.edit.replace:
+                partitions.despite_old_specs(table, lambda: schema.drop_others(table, write.layout))
 
     def small_write(self, commit: Commit) -> SmallWrite:
         return SmallWrite.through_driver(self._spark, commit, self.write)
@@ -75,21 +82,32 @@ class SqlWriter(SinkWriter):
         for key in self._own_settings:
             self._spark.conf.unset(key)
 
-    def _commit(self, table: IcebergTable, state: State | None, write: Write) -> int | None:
+    def _commit(
+        self, table: IcebergTable, state: State | None, write: Write, flush: Callable[[], None]
+    ) -> int | None:
         if state and not write.previous and not table.read().isEmpty():
             raise foreign_rows(table.name)
         if state is None and (warehouse := self._sink.properties.get("warehouse")):
             folders.require_own("/".join([warehouse, *table.target]), folders.ICEBERG)
         branch = None
         try:
-            if state is None or _needs_new_schema(table, write):
+            if state:
+                bounds.forget_other_columns(table, state, write.layout)
+            # No catalog fences the replacing of a table. The file-system catalog has our lock.
+            if state is None or (self._sink.file_system and _needs_new_schema(table, write)):
                 self._create(table, write, replace=state is not None)
                 made = table.state()
                 return made.snapshot if made and made.watermark == write.watermark else None
-            if write.previous and not write.edit.replace:
-                schema.evolve(table, write.previous.layout, write.layout)
+            old = write.previous.layout if write.previous else None
+            if write.edit.replace:
+                schema.make_room(table, write.layout)
+                partitions.evolve(table, old, write.layout)
+            elif old:
+                schema.evolve(table, old, write.layout)
+            bounds.turn_off(table, state, write.layout)
             branch = table.branch(state, write.watermark)
             self._edit(table, f"{table.name}.branch_{branch}", write)
+            flush()
             return table.publish(branch, state)
         except Exception:
             # If the outcome is unknown, the branch stays: it may be all that records the commit.
@@ -106,7 +124,7 @@ class SqlWriter(SinkWriter):
                 namespace = quoted(table.catalog, table.target.schema)
                 self._spark.sql(f"CREATE NAMESPACE IF NOT EXISTS {namespace}")
         writer = self._stamped(self._rows(table, write), table.name, write).using("iceberg")
-        properties = {} if replace else marks.DEFAULTS
+        properties = ({} if replace else marks.DEFAULTS) | bounds.properties(write.layout)
         for key, value in (
             properties | {**write.options.properties} | stamp(write.watermark)
         ).items():
@@ -117,6 +135,9 @@ class SqlWriter(SinkWriter):
 
     def _edit(self, table: IcebergTable, branch: str, write: Write) -> None:
         edit, rows = write.edit, self._rows(table, write)
+        for name, kind in schema.column_types(table).items():
+            if name not in rows.columns:  # someone else's column, or one that is about to go
+                rows = rows.withColumn(name, F.lit(None).cast(kind))
         if edit.replace:
             self._stamped(rows, branch, write).overwrite(F.lit(True))
             return
@@ -131,9 +152,6 @@ class SqlWriter(SinkWriter):
                 self._spark.sql(
                     f"MERGE INTO {branch} t USING {view} ON {condition} WHEN MATCHED THEN DELETE"
                 )
-        for name, kind in schema.column_types(table).items():
-            if name not in rows.columns:  # someone else's column
-                rows = rows.withColumn(name, F.lit(None).cast(kind))
         self._stamped(rows, branch, write).append()
 
     def _rows(self, table: IcebergTable, write: Write) -> DataFrame:
@@ -158,34 +176,86 @@ class SqlWriter(SinkWriter):
         )
 
     def clean_up_commit(self, watermark: Watermark) -> None:
-        with self._locked(watermark.layout.target):
-            self._table(watermark.layout.target).drop_branches(watermark)
+        with self._changing(table := self._table(watermark.layout.target)):
+            table.drop_branches(watermark)
 
     def compact(self, target: str) -> None:
         table = self._table(target)
-        with self._locked(target):
+        with self._changing(table) as flush:
             if not (state := table.completed_state()) or not state.watermark:
                 return
             folders.require_own(location := table.location(), folders.ICEBERG)
+            bounds.turn_off(table, state, state.watermark.layout)
             options = "options => map('remove-dangling-deletes', 'true')"
             partitions.despite_old_specs(table, lambda: table.call("rewrite_data_files", options))
             table.completed_state()  # while the ancestors are there to show it
-            if state.properties.get("gc.enabled", "true").lower() == "true":
+            flush()
+            if state.may_delete_files:
                 table.call("expire_snapshots")
-                # By default Hadoop lists the files, and it may have no connector for a cloud.
-                in_cloud = location.startswith(("s3", "gs:", "abfs")) and (
+                in_cloud = location.startswith(("s3", "gs:", "abfs")) and bool(
                     self._sink.clouds or self._sink.catalog_type == "rest"
                 )
-                table.call("remove_orphan_files", *(["prefix_listing => true"] if in_cloud else []))
+                files.delete_old_orphans(table, location, in_cloud=in_cloud)
+
+    def mend(self, target: str) -> None:
+        """SQL cannot tell which files are at fault, so all are written again if any may be."""
+        table = self._table(target)
+        with self._changing(table):
+            if not (state := table.completed_state()) or not state.watermark:
+                return
+            if files.may_be_faulty(table, state.watermark.layout):
+                bounds.turn_off(table, state, state.watermark.layout)
+                table.call("rewrite_data_files", "options => map('rewrite-all', 'true')")
+                table.completed_state()
+
+    def erase(self, watermark: Watermark) -> None:
+        table = self._table(target := watermark.layout.target)
+        if not (state := table.state()) or state.watermark != watermark:
+            raise lost_race(target)
+        if not state.may_delete_files:
+            erasure.warn_of_kept_snapshots(target)
+            return
+        # An older orphan cannot belong to a commit that may still succeed.
+        times = disk.files_below(location := table.location())
+        last = f"metadata/{table.manifest_list(state.snapshot).rpartition('/')[2]}"
+        earlier = [path for path, at in times.items() if at < times.get(last, 0)]
+        # Manifests keep the bounds of the files that their snapshot removed, until the next one.
+        nothing = Edit(RecordSchema(watermark.layout))
+        self.write(Write(watermark, watermark, Table(watermark.table), nothing))
+        with self._changing(table):
+            erasure.warn_of_dropped_refs(target, table.drop_other_refs())
+            table.call("expire_snapshots", ALL_EARLIER)
+            files.delete_unlisted(table, location, earlier)
+            disk.delete_empty_partitions(location)
 
     def _table(self, target: str) -> IcebergTable:
-        return IcebergTable(self._spark, self._sink.name, target)
+        return IcebergTable(self._spark, self._sink.catalog_name, target)
 
-    def _locked(self, target: str) -> contextlib.AbstractContextManager[None]:
-        sink = self._sink
-        return locked(
-            local_path(sink.properties["warehouse"]) if sink.file_system else None, target
-        )
+    @contextlib.contextmanager
+    def _changing(self, table: IcebergTable) -> Iterator[Callable[[], None]]:
+        """Hold the table's lock, if it has one, and flush what is written to a local disk.
+
+        It gives a function that flushes what has been written so far.
+        """
+        warehouse = local_path(self._sink.location or "")
+        lock = warehouse if self._sink.file_system else None
+
+        def location() -> str:
+            if lock:
+                return "/".join([lock.rstrip("/"), *table.target])
+            return table.location() if warehouse and table.state() else ""
+
+        with locked(lock, str(table.target)):
+            start = time.time()
+            try:
+                yield lambda: disk.flush_since(location(), start)
+            except Exception as error:
+                if not disk.is_full(error):
+                    raise
+                if lock:
+                    files.delete_unlisted(table, location(), disk.written_since(location(), start))
+                raise disk.write_error(location() or str(table.target), error) from None
+            disk.flush_since(location(), start)
 
 
 def _needs_new_schema(table: IcebergTable, write: Write) -> bool:
