@@ -147,6 +147,10 @@ class Sink(metaclass=abc.ABCMeta):
     def layout(self, target: str, definition: "Definition", options: Table) -> "Layout":
         """How it stores a source table's own columns, in the table named `target`."""
 
+    def fitted_comment(self, text: str, *, of_column: bool) -> str:
+        """A source's comment, as far as the sink can store it."""
+        return text
+
     def require_options(self, options: Table) -> None:  # noqa: B027
         """Raise `ConfigurationError` for options that it cannot obey, whatever the table."""
 

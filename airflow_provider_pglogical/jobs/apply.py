@@ -8,7 +8,14 @@ from dataclasses import replace
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
-from airflow_provider_pglogical.jobs import converting, key_changes, session, small_tables, tracking
+from airflow_provider_pglogical.jobs import (
+    converting,
+    erasing,
+    key_changes,
+    session,
+    small_tables,
+    tracking,
+)
 from airflow_provider_pglogical.jobs.audit import Audit
 from airflow_provider_pglogical.jobs.decoders import decoder_of
 from airflow_provider_pglogical.jobs.each_table import each_table
@@ -18,7 +25,7 @@ from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.planning import planner
+from airflow_provider_pglogical.planning import erasure, planner
 from airflow_provider_pglogical.planning.failures import failure
 from airflow_provider_pglogical.planning.job_specs import (
     ApplyJob,
@@ -26,7 +33,6 @@ from airflow_provider_pglogical.planning.job_specs import (
     Failure,
     TableReport,
 )
-from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.planning.options import options_of
 from airflow_provider_pglogical.planning.plan import Action, Goal, Plan, Standing
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -88,7 +94,7 @@ class Apply:
         due = [
             name
             for name, standing in expected.items()
-            if name in doubted or self._step(standing, self._end) or self._overtaken(standing)
+            if name in doubted or self._step(standing, self._end)
         ]
         opened = self._open(due, expected, receipt.watermarks)
         if self._audit.finds_rollback(opened):
@@ -144,16 +150,11 @@ class Apply:
         each_table(marks, lambda name: self._writer.clean_up_commit(marks[name]))
         receipts.record(self._log, self._job.sink, marks)
 
-    def _overtaken(self, standing: Standing) -> bool:
-        """No catalog fences the SQL writer's replacing of a table, so ours may have set it back."""
-        ours, receipt = self._report.tables.get(standing.history.name), standing.receipt
-        return bool(ours and receipt and ours.loaded and ours.watermark < receipt.position)
-
     def _step(self, standing: Standing, end: Position) -> Plan | None:
         name = standing.history.name
         goal = Goal(end) if name in self._repaired else planner.goal_of(self._job)
         goal = replace(goal, end=end, reload=self._diverged.get(name, goal.reload))
-        return mode_of(self._job.sink).next_step(standing, goal)
+        return erasure.next_step(self._job, standing, goal)
 
     def _commit(self, plans: list[Plan]) -> None:
         by_name = {plan.history.name: plan for plan in plans}
@@ -184,6 +185,12 @@ class Apply:
     def _write(self, plans: dict[str, Plan], commit: Commit) -> ChangeStatistics:
         """Tracking may move the watermark's `latest`, and then replaces the plan."""
         plan = plans[name := commit.watermark.table]
+        if plan.action is Action.ERASE:
+            erasing.erase(self._writer, commit)
+            return ChangeStatistics()
+        if plan.action is Action.REDACT:
+            erasing.redact(self._writer, plan, commit, self._hash_key)
+            return ChangeStatistics()
         decoder = decoder_of(plan, self._hash_key)
         if plan.action is Action.TRACK:
             plans[name], counted = tracking.track(self._spark, self._writer, plan, commit, decoder)
@@ -218,7 +225,8 @@ class Apply:
         """Add what a commit did to the job's report, and return that."""
         name = plan.history.name
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
-        if plan.action not in (Action.MERGE, Action.RESHAPE, Action.CONVERT) or same_layout:
+        prepares = plan.action in (Action.MERGE, Action.RESHAPE, Action.CONVERT) and not same_layout
+        if not (prepares or plan.action is Action.ERASE):
             self._repaired.add(name)
         if name in self._repaired or plan.stored_layout:
             self._diverged.pop(name, None)

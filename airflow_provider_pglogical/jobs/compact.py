@@ -1,4 +1,4 @@
-"""Compact lake tables, and expire their old snapshots."""
+"""Compact lake tables, expire their old snapshots, and mend the files of earlier releases."""
 
 from datetime import UTC, datetime
 
@@ -12,9 +12,17 @@ from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 
 def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
-    marks = receipts.read(log, job.sink).watermarks
-    outcomes = each_table(job.tables, lambda name: writer.compact(marks[name].layout.target))
+    receipt = receipts.read(log, job.sink)
+    marks, mended = receipt.watermarks, {n for n, last in receipt.compacted.items() if last.mended}
+
+    def maintain(name: str) -> None:
+        if marks[name].has_old_files and name not in mended:
+            writer.mend(marks[name].layout.target)
+        if not job.only_mends:
+            writer.compact(marks[name].layout.target)
+
+    outcomes = each_table(job.tables, maintain)
     now = datetime.now(UTC)
-    done = {name: Compaction(marks[name].commit, now) for name in outcomes if not outcomes[name]}
+    done = {n: Compaction(marks[n].commit, now, mended=True) for n in outcomes if not outcomes[n]}
     receipts.record(log, job.sink, compacted=done)
     return {name: failure(error) for name, error in outcomes.items() if error}

@@ -458,6 +458,18 @@ class CopiedRange:
 
 
 @dataclass(frozen=True)
+class ClearColumn:
+    """A source column whose clear values a sink's table has been given, under one name."""
+
+    name: str
+    relation: int
+    attnum: int
+    # The changes that had it so, which only a changelog can tell apart.
+    since: Position
+    until: Position | None = None
+
+
+@dataclass(frozen=True)
 class Watermark:
     """Stored in a sink with a table's rows: the position at which they equal the source."""
 
@@ -473,6 +485,9 @@ class Watermark:
     # The latest time that its rows were given: a mirror's `_cdc_synced_at`, or in a history table
     # the time of a commit. No later one may be earlier.
     latest: datetime | None = None
+    clear_columns: tuple[ClearColumn, ...] | None = None  # formats 1 and 2 lack them
+    is_erasing: bool = False  # earlier versions have clear values, and are yet to be deleted
+    has_old_files: bool = True  # some may be from before format 3, and be faulty
 
     @property
     def is_unknown(self) -> bool:
@@ -486,6 +501,7 @@ class Compaction:
 
     commit: int
     at: datetime
+    mended: bool = False  # its files from before format 3 have been checked
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,11 @@ def layout_of(
     return replace(
         layout,
         fields=tuple(map(converted, layout.fields)),
-        comments={name: comment for name, comment in comments.items() if comment},
+        comments={
+            name: sink.fitted_comment(comment, of_column=bool(name))
+            for name, comment in comments.items()
+            if comment
+        },
     )
 
 

@@ -43,17 +43,23 @@ def maintain(runtime: Runtime) -> Maintained:
         shared = planner.shared_folders(runtime.pipeline, sink, layouts, definitions)
         report.failures |= {f"{name} in {sink.name}": Failure(why) for name, why in shared.items()}
         if tables := tuple(name for name in layouts if name not in shared):
-            _compact(runtime, CompactJob(sink, tables), report)
+            only_mends = runtime.pipeline.compact_every is None
+            _compact(runtime, CompactJob(sink, tables, only_mends), report)
     return report
 
 
 def _due(runtime: Runtime, sink: Sink) -> tuple[str, ...]:
-    """The tables to compact: by `compact_every`, and daily, since snapshots expire by age."""
+    """The tables to compact: by `compact_every`, and daily, since snapshots expire by age.
+
+    One that has files of an earlier release is due at once, to have them mended.
+    """
     every, log = runtime.pipeline.compact_every, runtime.log
     receipt, never = receipts.read(log, sink), Compaction(0, log.identity.created_at)
 
     def due(name: str) -> bool:
         last = receipt.compacted.get(name, never)
+        if receipt.watermarks[name].has_old_files and not last.mended:
+            return True
         return every is not None and (
             receipt.watermarks[name].commit - last.commit >= every
             or not clock.within_a_day(last.at)

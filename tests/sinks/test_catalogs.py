@@ -144,6 +144,16 @@ def test_glue_gets_names_that_it_takes(on):
     assert rig.catalog.list_tables("sales_x2deu") == [("sales_x2deu", "b_xfccher")]
 
 
+def test_glue_gets_comments_that_it_takes(on):
+    rig = on("glue")
+    rig.check(f"""CREATE TABLE t (id int PRIMARY KEY); COMMENT ON TABLE t IS '{"x" * 3000}';
+        COMMENT ON COLUMN t.id IS E'One,\\r\\ntwo. {"é" * 200}'""")
+    stored = rig.catalog.glue.get_table(DatabaseName="public", Name="t")["Table"]
+    assert stored["StorageDescriptor"]["Columns"][0]["Comment"] == "One, two. " + "é" * 122
+    assert rig.iceberg("t").properties["comment"] == "x" * 2048
+    assert rig.sync() == {}
+
+
 @pytest.mark.parametrize(
     ("vended", "catalog", "reason"),
     [

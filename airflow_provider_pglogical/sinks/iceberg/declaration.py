@@ -175,6 +175,13 @@ class IcebergSink(LakeSink):
             return TableName(*(escaped("[^A-Za-z0-9_]", part).lower() for part in wanted))
         return super().table_name(wanted)
 
+    def fitted_comment(self, text: str, *, of_column: bool) -> str:
+        if self.catalog_type != "glue":
+            return text
+        # Glue refuses the whole commit for a control character, or for more bytes than these.
+        line = re.sub(r"[\x00-\x1f\ufffe\uffff]+", " ", text)
+        return line.encode()[: 255 if of_column else 2048].decode(errors="ignore")
+
     @property
     def location(self) -> str | None:
         return self.properties.get("warehouse")
