@@ -5,6 +5,7 @@ Screenshots stay in pytest's temporary folder. `healthy-1280-light.png` is the R
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -35,6 +36,24 @@ OTHERS = """
     for name in ("one", "other"):
         with DAG(name, schedule=Asset(name, watchers=[AssetWatcher(name, trigger)])):
             task(lambda: None, task_id="nothing")()
+"""
+NO_ROOM = """
+    from airflow_provider_pglogical.errors import TransientError
+
+    def full_cluster(job):
+        raise TransientError("The cluster has no room for the job.")
+
+    with DAG("busy_cdc", default_args={"retries": 1, "retry_delay": timedelta(hours=1)}):
+        ReplicationTaskGroup(pipeline=pipeline, launcher=full_cluster)
+"""
+ALERT = """
+    with DAG("refused_alert", default_args={"timeout": 0, "soft_fail": True, "pipeline": pipeline}):
+        SlotLagSensor(task_id="late", age=timedelta(minutes=30), mode="reschedule")
+        SlotHealthSensor(task_id="unhealthy", deferrable=True)
+"""
+REPORT = """
+    with DAG("damaged_report"):
+        VerifyOperator(task_id="verify", pipeline=pipeline, tables=["orders"])
 """
 # The words that the layout has cut in two, and whether the page is wider than its window.
 MISFITS = """() => {
@@ -131,12 +150,18 @@ def site(server, spark, browser, tmp_path_factory):
     env["PATH"] = f"{_with_our_auth_manager(home, env['PATH'])}:{env['PATH']}"
     with contextlib.ExitStack() as stack:
         fragile, rigs = stack.enter_context(Server(tools.pglogical_bin())), {}
+        tight = stack.enter_context(Server(tools.pglogical_bin(), max_slot_wal_keep_size="128MB"))
         for name, source, options, dags in [
             ("shop", server, {}, GROUP.format("shop", "*/5 * * * *")),
             ("stuck", server, {"max_age": timedelta(minutes=1)}, GROUP.format("stuck", None)),
             ("typo", server, {}, GROUP.format("typo", None)),
             ("lost", fragile, {}, GROUP.format("lost", None)),
             ("down", fragile, {}, GROUP.format("down", None)),
+            ("risky", tight, {}, GROUP.format("risky", None)),
+            ("busy", server, {}, NO_ROOM),
+            ("partly", server, {}, GROUP.format("partly", None)),
+            ("refused", server, {}, GROUP.format("refused", None) + ALERT),
+            ("damaged", server, {}, GROUP.format("damaged", None) + REPORT),
             ("watched", server, {"sinks": ()}, OTHERS),
         ]:
             rig = Rig(source, tmp_path_factory.mktemp(name), lambda: spark, name=name, **options)
@@ -145,6 +170,8 @@ def site(server, spark, browser, tmp_path_factory):
             rig.configure(conn_id=name)
             rig.sync((ROOT / "dev/shop.sql").read_text())
             write_file(rig, home / "dags", dags)
+        server.query("CREATE ROLE locked_out NOLOGIN")
+        env["AIRFLOW_CONN_REFUSED"] = server.uri(rigs["refused"].name, "locked_out")
         rigs["stuck"].sql(ORDERS.format(1))  # to age while Airflow starts
         airflow = stack.enter_context(standalone.Standalone(os.environ | env, server))
         yield Site(airflow, rigs, browser, tmp_path_factory.mktemp("pictures", numbered=False))
@@ -243,6 +270,79 @@ def test_a_lost_slot_is_stopped(site):
         told = ["The replication slot is lost", "resnapshot set to *", "Log of lost.slot"]
         frame = site.see(page, "lost", "Stopped", *told)
         expect(frame.locator(".problem")).to_have_count(1)
+        expect(frame.locator(".state")).to_have_text(["stopped", "stopped"])
+        expect(frame.locator("main")).not_to_contain_text(re.compile("`|FILE"))
+
+
+def test_a_slot_with_little_headroom_is_at_risk(site):
+    rig = site.rigs["risky"]
+
+    def tight():
+        rig.sql(ORDERS.format(1) + "; SELECT pg_switch_wal()")
+        return rig.value("SELECT safe_wal_size < 48e6 FROM pg_replication_slots")
+
+    with rig.connect(autocommit=False) as writer:
+        writer.execute(ORDERS.format(1))  # so that no capture frees the WAL
+        wait_for(tight, "the slot to use up its headroom")
+        rig.sync()
+        site.run("risky_cdc", "success")
+    with site.tab("risky_cdc") as page:
+        site.see(page, "at-risk", "At risk", "close to being lost", "Raise max_slot_wal_keep_size")
+
+
+def test_a_task_that_will_be_tried_again_is_retrying(site):
+    site.rigs["busy"].sql(ORDERS.format(1))
+    apply = site.run("busy_cdc", "running") + "/taskInstances/busy.apply_iceberg"
+    site.wait(apply, "up_for_retry")
+    with site.tab("busy_cdc") as page:
+        told = ["The cluster has no room", "Airflow will try again", "Log of busy.apply_iceberg"]
+        frame = site.see(page, "retrying", "Retrying", *told)
+        expect(frame.locator(".problem")).to_have_count(1)
+
+
+def test_a_table_without_a_key_stops_alone(site):
+    site.rigs["partly"].sql("CREATE TABLE notes (body text)")
+    site.run("partly_cdc", "failed")
+    with site.tab("partly_cdc") as page:
+        told = ["public.notes has stopped", "1\xa0stopped", "2\xa0fresh"]
+        site.see(page, "partly-stopped", "Partly stopped", *told)
+
+
+def test_a_refused_login_is_an_alert_whose_tab_leads_to_the_cause(site):
+    alert = site.run("refused_alert", "success")
+    for sensor in ("late", "unhealthy"):
+        assert site.airflow.api("GET", f"{alert}/taskInstances/{sensor}")["state"] == "success"
+    site.run("refused_cdc", "failed")
+    with site.tab("refused_alert") as page:
+        frame = site.see(page, "alert", "Replicated elsewhere", "uses the pipeline refused")
+        frame.get_by_role("link", name="refused_cdc").click()
+        page.wait_for_url("**/dags/refused_cdc/plugin/pglogical")
+        told = ["not permitted to log in", "correct the Airflow connection", "2\xa0stopped"]
+        site.see(page, "refused", "Stopped", *told)
+
+
+def test_a_damaged_sink_is_found_and_repaired_through_the_form(site):
+    rig, airflow = site.rigs["damaged"], site.airflow
+    rig.tamper("UPDATE orders SET amount = 0 WHERE id = 2")
+    site.run("damaged_report", "failed")
+    with site.tab("damaged_report") as page:
+        told = ["1 differing", "Values differ in amount", "The log is right"]
+        site.see(page, "damaged", "Failing", *told)
+
+    airflow.unpause("damaged_cdc")
+    with site.tab("damaged_cdc") as page:
+        page.get_by_role("button", name="Trigger").first.click()
+        form = page.get_by_role("dialog")
+        form.get_by_role("button", name="Replication").click()
+        form.locator("label:has(> input[name=element_repair])").click()
+        expect(form.locator("input[name=element_repair]")).to_be_checked()
+        page.screenshot(path=site.pictures / "repair-form.png", animations="disabled")
+        form.get_by_test_id("trigger-dag-submit").click()
+        runs = "/dags/damaged_cdc/dagRuns?state=success"
+        wait_for(lambda: airflow.api("GET", runs)["dag_runs"], "the repair", 240, 1)
+    rig.assert_equal()
+    with site.tab("damaged_cdc") as page:
+        site.see(page, "repaired", "Fresh")
 
 
 def test_a_source_that_is_down_is_stopped(site):

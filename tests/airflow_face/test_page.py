@@ -1,5 +1,6 @@
 """The status page, without a browser: from made-up facts, and from what real tasks leave."""
 
+import runpy
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -15,6 +16,7 @@ from airflow_provider_pglogical.ui import facts as known
 from airflow_provider_pglogical.ui import page
 from airflow_provider_pglogical.ui.link import STATUS_KEY
 from dev.process import wait_for
+from tests.support.airflow import write_file
 from tests.support.status_page import NOW, attempt, facts, table, words
 
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY);"
@@ -46,6 +48,21 @@ VERDICTS = {
         "Fresh",
         "9 min ago , and has succeeded since Busy.",
     ),
+    "a repair that was never made": (
+        facts(failures=[attempt("failed", 9, cause="Typo.", superseded=True, request="repair")]),
+        "Fresh",
+        "9 min ago , in a run that asked for a repair. Ordinary runs do not make up for that. Typo.",
+    ),
+    "a lost slot": (
+        facts(
+            slot={"state": "lost", "detail": "Run `airflow pglogical check FILE`."},
+            file="/dags/my shop.py",
+        ),
+        "Stopped",
+        "1 stopped Table",
+        "Run airflow pglogical check '/dags/my shop.py' .",
+        "run airflow pglogical resnapshot '/dags/my shop.py' .",
+    ),
     "a stopped table": (facts(table(), STOPPED), "Partly stopped", "1 stopped, 1 fresh"),
     "a first load": (facts(table(age=None, loading=True)), "Loading", "yet to be loaded"),
     "a dropped table": (facts(table(), table("public.u", None, state="dropped")), "Fresh"),
@@ -60,6 +77,7 @@ def test_the_verdict(case):
     text = words(page.render(given, NOW, "nonce"))
     assert text[2:].startswith(verdict), text  # after its sign
     assert [phrase for phrase in phrases if phrase not in text] == [], text
+    assert "`" not in text
     assert ("What to do." in text) == (not verdict.startswith("Fresh"))
 
 
@@ -73,16 +91,17 @@ def test_the_worst_of_several_pipelines_leads_and_names_stay_text():
     assert "<img" not in html
 
 
-def shown(dags):
+def shown(dags, dag_id=None):
     with create_session() as session:
-        return words(page.render(known.read(session, dags.dag.dag_id), datetime.now(UTC), "nonce"))
+        facts = known.read(session, dag_id or dags.dag.dag_id)
+    return words(page.render(facts, datetime.now(UTC), "nonce"))
 
 
-def unpause(dags):
+def unpause(dags, dag_id=None):
     from airflow.models.dag import DagModel
 
     with create_session() as session:
-        session.get(DagModel, dags.dag.dag_id).is_paused = False
+        session.get(DagModel, dag_id or dags.dag.dag_id).is_paused = False
 
 
 def test_the_page_follows_a_gap_its_way_out_and_a_dead_source(rig, dags, monkeypatch):
@@ -97,6 +116,8 @@ def test_the_page_follows_a_gap_its_way_out_and_a_dead_source(rig, dags, monkeyp
     rig.query("SELECT pg_drop_replication_slot(%s)", rig.name)
     dags.run(datetime.now(UTC), expect="failed")
     assert "The replication slot is missing" in shown(dags)
+    assert f"airflow pglogical resnapshot {dags.dag.fileloc} " in shown(dags)
+    assert [word for word in ("`", "FILE", "1 fresh") if word in shown(dags)] == []
     assert shown(dags).count(f"Log of {rig.name}.slot") == shown(dags).count("What to do.") == 1
 
     dags.run(datetime.now(UTC), resnapshot=["*"])  # without a date, `dag.test` clears all runs
@@ -107,6 +128,50 @@ def test_the_page_follows_a_gap_its_way_out_and_a_dead_source(rig, dags, monkeyp
     dags.run(expect="failed")
     assert "The source cannot be reached" in shown(dags)
     assert shown(dags).count("What to do.") == 1
+
+
+def test_a_repair_with_a_mistyped_table_is_not_made_up_for(rig, dags):
+    rig.sync(TABLE)
+    dags.define(apply := 'ApplyOperator(task_id="apply", pipeline=pipeline)')
+    dags.run(datetime.now(UTC), expect="failed", repair=True, tables=["tt"])
+    unpause(dags)
+    assert "ask for the repair again" in shown(dags)
+    rig.capture()
+    dags.define(apply)  # `dag.test` leaves a run's configuration in the DAG's parameters
+    dags.run(rig.log.head().reached)
+    assert "in a run that asked for a repair" in shown(dags)
+    assert "succeeded since" not in shown(dags)
+
+
+def test_a_dag_that_shares_a_pipeline_leads_to_the_one_that_replicates_it(rig, dags):
+    rig.sync(TABLE)
+    tasks = {
+        "main": 'CaptureOperator(task_id="capture", pipeline=pipeline)',
+        "spare": 'CaptureOperator(task_id="capture", pipeline=pipeline)',
+        "report": 'VerifyOperator(task_id="verify", pipeline=pipeline, tables=["tt"])',
+        "alert": 'SlotHealthSensor(task_id="s", pipeline=pipeline, timeout=0, soft_fail=True)',
+    }
+    ids = {name: f"{rig.name}_{name}" for name in tasks}
+    body = "".join(f"with DAG({ids[n]!r}) as {n}:\n    {task}\n" for n, task in tasks.items())
+    defined = runpy.run_path(write_file(rig, dags.folder, body))
+    dags.run(dag=defined["alert"])
+    assert f"uses the pipeline {rig.name} , but does not replicate it" in shown(dags, ids["alert"])
+    assert f"airflow pglogical status {dags.folder}/{rig.name}.py" in shown(dags, ids["alert"])
+
+    dags.run(dag=defined["main"])
+    dags.run(dag=defined["report"], expect="failed")
+    assert shown(dags, ids["spare"]).startswith("! Paused")  # as nothing else captures
+    unpause(dags, ids["main"])
+    assert shown(dags, ids["main"]).startswith("✓ Fresh")
+    for name, verdict in [
+        ("alert", "… Replicated"),
+        ("spare", "… Replicated"),
+        ("report", "! Failing"),
+    ]:
+        text = shown(dags, ids[name])
+        assert text.startswith(verdict), text
+        assert f"see {ids['main']} ." in text
+        assert "WAL" not in text and "npause" not in text
 
 
 def test_a_dag_without_our_operators_replicates_nothing(rig, dags):
