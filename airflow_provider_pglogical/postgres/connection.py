@@ -177,10 +177,15 @@ def _quotes_a_value(error: psycopg.Error) -> bool:
     return state.startswith("22") and state not in ("22012", "22021", "22023")
 
 
+def _from_a_function(error: psycopg.Error) -> bool:
+    """A trigger's or a constraint's own `RAISE` may say anything of the row."""
+    return error.diag.source_function == "exec_stmt_raise"
+
+
 def answer(error: psycopg.Error) -> str:
     """What the server said, but never a row's value."""
     said = error.diag.message_primary or " ".join(str(error).split())
-    said = type(error).__name__ if _quotes_a_value(error) else said
+    said = type(error).__name__ if _quotes_a_value(error) or _from_a_function(error) else said
     return f"{said} (SQLSTATE {error.sqlstate or '08006'})"
 
 
@@ -193,6 +198,11 @@ def explained(error: psycopg.Error, conn_id: str) -> PglogicalError:
         )
     if is_transient(error):
         return TransientError(f"{server} answered: {answer(error)}. This may pass: retry.")
+    if _from_a_function(error):
+        return PglogicalError(
+            f"{server} ran a function that raised an error, as a trigger may: {answer(error)}. "
+            "The server's log has its text. Mend or disable what calls that function."
+        )
     advice = error.diag.message_hint or "`airflow pglogical check FILE` lists what is needed."
     return PglogicalError(
         f"{server} answered: {answer(error)}. A retry will not mend this. {advice}"

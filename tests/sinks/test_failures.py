@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from pyspark.errors.exceptions import connect
 
+from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.planning.failures import failure
 
 VALIDATION = "(org.apache.iceberg.exceptions.ValidationException)"
@@ -63,3 +64,15 @@ def test_a_failure_quotes_no_value_that_python_refused(convert):
     with pytest.raises(ValueError, match="secret") as caught:
         convert("secret")
     assert "secret" not in failure(caught.value).message
+
+
+@pytest.mark.parametrize("code", ["P0001", "23514"])
+def test_a_failure_quotes_nothing_that_a_trigger_raised(rig, code):
+    with (
+        pytest.raises(PglogicalError, match=f"as a trigger may.*{code}") as caught,
+        rig.runtime.source.connect() as connection,
+    ):
+        connection.execute(
+            f"DO $$ BEGIN RAISE 'secret' USING HINT = 'secret', ERRCODE = '{code}'; END $$"
+        )
+    assert "secret" not in str(caught.value)
