@@ -125,7 +125,7 @@ class History:
             return "It needs another capture, since a partition has just left."
         cause = next(filter(None, self.lacking_leaves.values()), None)
         since = f", since {cause.reason}" if cause else ""
-        return f"It needs a copy of {len(self.lacking_leaves)} partition(s){since}."
+        return f"It needs a copy of {len(self.lacking_leaves)} of its partitions{since}."
 
     @property
     def base(self) -> Base | None:

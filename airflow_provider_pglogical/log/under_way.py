@@ -35,11 +35,12 @@ class Progress:
         return self.bytes / self.total_bytes if self.total_bytes else 1.0
 
     def __str__(self) -> str:
+        rows = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
         done = f"{self.bytes / 1e6:,.0f} of {self.total_bytes / 1e6:,.0f} MB ({self.fraction:.0%})"
         if self.seconds_left is None:
-            return f"{self.rows:,} rows, {done}"
+            return f"{rows}, {done}"
         minutes, seconds = divmod(round(self.seconds_left), 60)
-        return f"{self.rows:,} rows, {done}, {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        return f"{rows}, {done}, {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
 
 
 class Finished(NamedTuple):

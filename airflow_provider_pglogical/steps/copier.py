@@ -26,6 +26,7 @@ from airflow_provider_pglogical.source.ranges import BlockRange
 from airflow_provider_pglogical.source.snapshot import Copied, Copying, Export
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.wording import counted
 from airflow_provider_pglogical.threads import side_by_side
 from airflow_provider_pglogical.waiting import wait_until
 
@@ -213,8 +214,14 @@ class Copier:
         bases.add(log, base, attempt)
         self.failures.pop(name, None)
         self.rows[name] = base.rows + (self.rows[name] if base.partial else 0)
-        what = f"a copy of {len(base.leaves or ())} partition(s)" if base.partial else "a base"
-        logger.info("%s: %s, with %s rows at %s", name, what, f"{base.rows:,}", base.position.lsn)
+        what = (
+            f"a copy of {counted(len(base.leaves or ()), 'partition')}"
+            if base.partial
+            else "a base"
+        )
+        logger.info(
+            "%s: %s, with %s at %s", name, what, counted(base.rows, "row"), base.position.lsn
+        )
 
     def require_claims(self) -> None:
         """They end with their connection, after which another run may be at the same work."""

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.source import lookup
 from airflow_provider_pglogical.source.ranges import BlockRange
 from airflow_provider_pglogical.source.snapshot import Copied, Export
 from airflow_provider_pglogical.steps.copier import Copier, Need
+from airflow_provider_pglogical.steps.wording import counted
 from airflow_provider_pglogical.threads import side_by_side
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,9 @@ def run(
         need = Need(name, frozenset(rows), partial)
         keys = {leaf: touched.of(table, leaf) for leaf in need.among(table)}
         if count := sum(map(len, keys.values())):
-            logger.info("%s: reading %s keys again, which changed meanwhile", name, f"{count:,}")
+            logger.info(
+                "%s: reading %s again, which changed meanwhile", name, counted(count, "key")
+            )
         results = _read_again(copier, export, table, attempt, keys)
     if not copier.succeeded(name, results):
         return False

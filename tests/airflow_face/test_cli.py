@@ -151,7 +151,7 @@ def test_a_terminal_shows_progress(rig):
     ) as process:
         os.close(theirs)
         shown = b""
-        while b"a base, with 1 rows" not in shown:
+        while b"a base, with 1 row" not in shown:
             shown += os.read(ours, 4096)
         assert process.wait(120) == 0
     os.close(ours)
