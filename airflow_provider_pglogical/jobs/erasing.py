@@ -106,7 +106,5 @@ class _Redaction:
 
     def _hashed(self, text: str | None, column: ClearColumn) -> str | None:
         """Formats 1 and 2 did not record which rows have hashes already, so their form tells."""
-        if text is None or (column.since == UNKNOWN and _DIGEST.fullmatch(text)):
-            return text
-        digests = hashing.digests(pa.array([text], pa.large_binary()), self.hash_key)
-        return str(digests[0].as_py().decode())
+        is_hashed = column.since == UNKNOWN and _DIGEST.fullmatch(text or "")
+        return text if is_hashed else hashing.digest(text, self.hash_key)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.planning import planner
+from airflow_provider_pglogical.planning import erasure, planner
 from airflow_provider_pglogical.planning.job_specs import (
     ApplyJob,
     ApplyReport,
@@ -92,7 +92,7 @@ def _run(runtime: Runtime, job: ApplyJob) -> Applied:
     layouts, problems = planner.ready(job, tables, runtime.hash_key())
     mode, goal = mode_of(sink), planner.goal_of(job)
     if receipts.doubted(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
-        mode.next_step(Standing(tables[name], layout, receipt.watermarks.get(name)), goal)
+        erasure.next_step(job, Standing(tables[name], layout, receipt.watermarks.get(name)), goal)
         for name, layout in layouts.items()
     ):
         report = runtime.run(job, ApplyReport, sink)

@@ -1,0 +1,157 @@
+"""Once a column is hashed or excluded, no file of a sink has its clear values."""
+
+from dataclasses import replace
+
+import pytest
+
+from airflow_provider_pglogical import Table
+from airflow_provider_pglogical.planning import erasure
+from airflow_provider_pglogical.planning.modes import mode_of
+from airflow_provider_pglogical.sinks import disk
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
+from tests.sinks.test_lakes import Killed
+from tests.sinks.test_table_options import digest
+from tests.support.lake_files import files_with
+from tests.support.stamped import Stamped
+
+PEOPLE = """
+    CREATE TABLE t (id int PRIMARY KEY, name text, mail text, ssn text, score numeric(5,1));
+    INSERT INTO t VALUES (1, 'Ann', 'SECRET-a', 'SECRET-1', 'NaN'), (2, 'Bo', 'SECRET-b', 'SECRET-2', 1);
+"""
+CHANGES = """
+    INSERT INTO t VALUES (3, 'Cy', 'SECRET-c', 'SECRET-3', 'NaN'), (4, 'Di', NULL, NULL, NULL);
+    UPDATE t SET mail = 'SECRET-d' WHERE id = 1; DELETE FROM t WHERE id = 2;
+"""
+PROTECTED = Table("t", hash_columns=["mail"], exclude_columns=["ssn", "score"])
+
+
+def changes(rig, kind):
+    """A changelog's new rows, in their order."""
+    if kind == "postgres":
+        query = "SELECT _cdc_new FROM t_changes ORDER BY _cdc_commit_lsn, _cdc_position"
+        return [new for (new,) in rig.target(query)]
+    rows = rig.rows("t_changes").to_pylist()
+    rows.sort(key=lambda row: (row["_cdc_commit_lsn"], row["_cdc_position"]))
+    return [row["_cdc_new"] and dict(row["_cdc_new"]) for row in rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["iceberg", "iceberg-sql", "delta"])
+def test_no_file_of_any_mode_keeps_a_column_that_is_protected_later(make_rig, kind, caplog):
+    sinks = Stamped(make_rig, kind, hash_conn_id="key")
+    rig, mirror = sinks.rig, sinks.sink("mirror", tables=[Table("t", partition_by=["mail"])])
+    changelog = sinks.sink("changes", mode="changelog")
+    rig.configure(sinks=[sinks.sink("soft"), sinks.sink("history"), changelog, mirror])
+    rig.sync(PEOPLE)
+    rig.sync(CHANGES)
+    assert files_with(rig, "SECRET")
+
+    rig.configure(tables=[PROTECTED])
+    rig.sync()
+    assert files_with(rig, "SECRET") == []
+    assert "time travel to before now is gone" in caplog.text
+    a, b, c, d = (digest(f"SECRET-{letter}") for letter in "abcd")
+    assert sorted(sinks.show("mirror", "t", "id", "mail")) == [f"1 {d}", f"3 {c}", "4 -"]
+    assert sorted(sinks.show("soft", "t", "mail")) == sorted([b, c, d, "-"])
+    assert sorted(sinks.show("history", "t", "mail")) == sorted([a, b, c, d, "-"])
+    assert {key for row in sinks.rows("history", "t") for key in row}.isdisjoint({"ssn", "score"})
+    assert changes(rig, kind)[:4] == [
+        {"id": "3", "name": "Cy", "mail": c},
+        {"id": "4", "name": "Di", "mail": None},
+        {"id": "1", "name": "Ann", "mail": d},
+        None,
+    ]
+    jobs = rig.launcher.jobs
+    assert (rig.sync(), rig.launcher.jobs) == ({}, jobs)
+
+
+@pytest.mark.parametrize("kind", ["postgres", pytest.param("iceberg", marks=pytest.mark.slow)])
+def test_a_changelog_hashes_each_value_once_under_every_name_that_it_had(make_rig, kind):
+    rig = make_rig(sinks=[kind], hash_conn_id="key")
+
+    def hashing(*columns):
+        own = [Table("t", hash_columns=columns)]
+        rig.configure(sinks=[replace(rig.pipeline.sinks[0], mode="changelog", tables=own)])
+
+    hashing("email")
+    rig.sync("CREATE TABLE t (id int PRIMARY KEY, email text)")
+    rig.sync("INSERT INTO t VALUES (1, 'a')")
+    hashing()
+    rig.sync(f"INSERT INTO t VALUES (2, '{'f' * 64}')")
+    rig.sync("ALTER TABLE t RENAME email TO reason; INSERT INTO t VALUES (3, 'c')")
+    rig.sync("ALTER TABLE t ADD email text; INSERT INTO t VALUES (4, 'd', 'another column')")
+    hashing("reason")
+    rig.sync()
+    assert changes(rig, kind) == [
+        {"id": "1", "email": digest("a")},
+        {"id": "2", "email": digest("f" * 64)},
+        {"id": "3", "reason": digest("c")},
+        {"id": "4", "reason": digest("d"), "email": "another column"},
+    ]
+
+
+@pytest.mark.slow
+def test_a_changelog_of_an_earlier_release_is_cleared_once(make_rig, monkeypatch):
+    rig = make_rig(sinks=["postgres"], hash_conn_id="key")
+    sink = replace(rig.pipeline.sinks[0], mode="changelog")
+    with monkeypatch.context() as patch:  # as release 2 planned
+        patch.setattr(erasure, "next_step", lambda j, *a: mode_of(j.sink).next_step(*a))
+        rig.configure(sinks=[sink])
+        rig.sync("CREATE TABLE t (id int PRIMARY KEY, mail text, ssn text, score int)")
+        rig.sync("INSERT INTO t VALUES (1, 'a', 'x')")
+        rig.configure(sinks=[replace(sink, tables=[PROTECTED])])
+        rig.sync("INSERT INTO t VALUES (2, 'b', 'y')")
+    assert changes(rig, "postgres")[0]["ssn"] == "x"
+    rig.sync()
+    wanted = [{"id": "1", "mail": digest("a")}, {"id": "2", "mail": digest("b")}]
+    assert (changes(rig, "postgres"), rig.sync()) == (wanted, {})
+
+
+@pytest.mark.slow
+def test_a_pattern_reaches_dropped_columns_and_spares_tables_that_never_had_one(make_rig):
+    sinks = Stamped(make_rig, "iceberg", "history", "mirror")
+    rig = sinks.rig
+    rig.sync(
+        "CREATE TABLE t (id int PRIMARY KEY, ssn text); INSERT INTO t VALUES (1, 'SECRET');"
+        "CREATE TABLE u (id int PRIMARY KEY); CREATE TABLE v (id int PRIMARY KEY, ssn text)"
+    )
+    rig.sync("ALTER TABLE t DROP ssn; INSERT INTO u VALUES (1)")
+    rig.configure(tables=[Table("public.*", exclude_columns=["ssn"])])
+    rig.sync()
+    assert files_with(rig, "SECRET") == []
+    assert len(rig.iceberg("u").snapshots()) == 2
+    assert sinks.show("mirror", "t", "id") == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "step"),
+    [
+        ("iceberg", cleanup, "delete_unused"),
+        pytest.param("iceberg-sql", disk, "delete_empty_partitions", marks=pytest.mark.slow),
+        pytest.param("delta", disk, "delete", marks=pytest.mark.slow),
+    ],
+)
+def test_the_next_run_finishes_what_a_killed_one_began(make_rig, monkeypatch, kind, owner, step):
+    retention = {"delta.deletedFileRetentionDuration": "interval 9 days"} if kind == "delta" else {}
+    rig = make_rig(sinks=[kind], tables=[Table("t", properties=retention)])
+    rig.sync(PEOPLE)
+    if kind != "delta":
+        rig.lake_sql("ALTER TABLE t CREATE TAG kept")
+
+    def die(*_):
+        raise Killed
+
+    own = [Table("t", exclude_columns=["mail", "ssn"])]
+    rig.configure(sinks=[replace(rig.pipeline.sinks[0], tables=own)])
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(owner, step, die)
+        rig.sync()
+    rig.sync()
+    assert files_with(rig, "SECRET") == []
+    assert not rig.sync("DELETE FROM t WHERE id = 1")["public.t"].loaded
+    rig.assert_equal(names=["id", "name", "score"])
+    if kind == "delta":
+        stored = rig.delta("t").metadata().configuration
+        assert {
+            key: value for key, value in stored.items() if key.startswith("delta.")
+        } == retention
