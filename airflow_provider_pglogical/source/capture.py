@@ -24,6 +24,7 @@ from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.window import Window
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source import (
+    advancing,
     checks,
     continuity,
     negotiation,
@@ -58,7 +59,11 @@ _IS_ATTACHED = """
     relispartition
     AND NOT (SELECT relispartition FROM pg_class WHERE oid = pg_partition_root(c.oid))
 """
-_PARTITIONS = f"SELECT count(*) FROM pg_class c WHERE oid = ANY(%s::oid[]) AND {_IS_ATTACHED}"
+_PARTITIONS = f"""
+    SELECT count(*) FROM unnest(%s::oid[], %s::oid[]) AS hidden (oid, root)
+    JOIN pg_class c USING (oid)
+    WHERE {_IS_ATTACHED} AND (root IS NULL OR root = pg_partition_root(c.oid))
+"""
 # Relations that cannot have left a table within the slot's backlog, as detaching updates pg_class.
 _NEVER_DETACHED = f"""
     SELECT c.oid FROM pg_class c, pg_replication_slots s
@@ -131,6 +136,7 @@ class Capture:
         )
         # DDL since the negotiate step may call for other parameters, whose answer the read checks.
         self._agreement = negotiation.settled(connection, log, proposal) or proposal
+        self._new_publications = proposal.publications_new_since(self._head.agreement)
 
     def run(self, bounds: Bounds) -> list[Manifest]:
         with contextlib.closing(ReadAhead(self._database, self._pipeline.slot)) as ahead:
@@ -174,7 +180,7 @@ class Capture:
                 if head is None:
                     break
                 self._head = head
-                slot.advance(self._connection, self._pipeline.slot, head.end.lsn)
+                advancing.advance(self._database, self._connection, self._pipeline.slot, head)
                 segments.append(head)
                 logger.info(
                     "Captured %s to %s over %s: %s changes; %s bytes of WAL to go",
@@ -237,7 +243,7 @@ class Capture:
         self._slot = continuity.require_slot(self._connection, name, released, head)
         if self._slot.confirmed_lsn < head.end.lsn:
             continuity.require_same_overlap(self._database, self._log, head, self._slot)
-            slot.advance(self._connection, name, head.end.lsn)
+            advancing.advance(self._database, self._connection, name, head)
 
     def _forget_bases_of_another_timeline(self) -> None:
         """Format 1 stored a base before the log had reached it, so it may lie beyond a fork."""
@@ -284,7 +290,9 @@ class Capture:
     ) -> Manifest | None:
         """None for an empty window with partitions' DDL, which a later window has a place for."""
         head, log, agreement = self._head, self._log, self._agreement
-        reader = WindowReader(agreement, window, head.next_ordinal, prepared_in(log, head))
+        reader = WindowReader(
+            agreement, window, head.next_ordinal, prepared_in(log, head), self._new_publications
+        )
         definitions = self._tables.definitions | self._tables.still_followed
         ignored = self._tables.taken_out.keys() - definitions.keys()
         departed = {*self._departed(), *ignored}
@@ -345,7 +353,9 @@ class Capture:
             builder.note_unusable(relation, "one of its changes was too large to keep", commit_lsn)
         builder.note_leaves(reader.framer, reader.window.end - 1)
         hidden = builder.hidden_partitions(reader.framer)
-        if hidden and scalar(self._connection, _PARTITIONS, hidden) < len(hidden):
+        if hidden and scalar(self._connection, _PARTITIONS, [*hidden], [*hidden.values()]) < len(
+            hidden
+        ):
             builder.break_via_root(reader.window.end - 1)
         if suspects := builder.possible_partitions():
             cleared = self._connection.execute(_NEVER_DETACHED, [[*suspects], self._pipeline.slot])

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_provider_pglogical.log.formats import Identity
-from airflow_provider_pglogical.names import TableName, quote, spell
+from airflow_provider_pglogical.names import TableName, quote
 from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.postgres.connection import Connection, major
+from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
 from airflow_provider_pglogical.protocol.startup import PGOUTPUT
 from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source.advice import FEW, Problem, Statement, script, summarised
 from airflow_provider_pglogical.source.slot import Slot
 
 _SERVER = """
@@ -25,6 +26,7 @@ _SERVER = """
                       OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')
            ) AS may_replicate
 """
+_ROLE = "SELECT quote_ident(current_user)"
 # The minor versions of May 2025. Before them, the server can miss that a table was published, and
 # pg_replication_slot_advance can move catalog_xmin too far.
 _FIXED_IN = {13: 21, 14: 18, 15: 13, 16: 9, 17: 5}
@@ -38,6 +40,14 @@ _INACCESSIBLE = """
         JOIN pg_class c ON c.oid = leaf
     ) access WHERE hidden OR NOT usable OR readable IS NOT TRUE
 """
+# The schemas in which a grant on all tables would open no others than these.
+_WHOLE_SCHEMAS = """
+    SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT has_table_privilege(c.oid, 'SELECT')
+    GROUP BY nspname
+    HAVING count(*) > %(few)s
+       AND bool_and(coalesce(pg_partition_root(c.oid), c.oid) IN (SELECT unnest(%(tables)s::oid[])))
+"""
 
 
 @dataclass(frozen=True)
@@ -46,18 +56,17 @@ class Findings:
 
     server: list[str]  # these stop everything
     publishing: list[str]  # these keep tables from being added
-    tables: dict[str, str]  # each stops one table
+    tables: list[tuple[str, Problem]]  # each stops one table
     exclusions: list[str]  # these stop nothing, but may mean that too much is copied
     warnings: list[str]
 
     @property
     def all(self) -> list[str]:
-        by_table = [f"{name}: {problem}" for name, problem in self.tables.items()]
-        return self.server + self.publishing + by_table
+        return self.server + self.publishing + summarised(self.tables)
 
 
 def server_problems(connection: Connection, pipeline: Pipeline, new_slots: int) -> Iterator[str]:
-    server, role = connection.execute(_SERVER).fetchall()[0], spell(connection.info.user)
+    server, role = connection.execute(_SERVER).fetchall()[0], scalar(connection, _ROLE)
     if major(connection) < (16 if server.standby else 13):
         yield (
             f"The server is PostgreSQL {major(connection)}. Version 13 is needed, and 16 for a "
@@ -131,7 +140,7 @@ def slot_problems(
         )
 
 
-def access_problems(connection: Connection, tables: Sequence[Definition]) -> dict[str, str]:
+def access_problems(connection: Connection, tables: Sequence[Definition]) -> dict[str, Problem]:
     """What would stop, or shorten, a snapshot of each table, with every grant that it lacks."""
     wanted = [
         {"leaves": [leaf.oid for leaf in each.leaves], "columns": [c.name for c in each.mirrored]}
@@ -139,23 +148,36 @@ def access_problems(connection: Connection, tables: Sequence[Definition]) -> dic
     ]
     rows = connection.execute(_INACCESSIBLE, [json.dumps(wanted, ensure_ascii=False)])
     found, problems = {row.oid: row for row in rows}, {}
+    if not found:
+        return {}
+    role, asked = scalar(connection, _ROLE), {"few": FEW, "tables": [each.oid for each in tables]}
+    whole = {row.nspname for row in connection.execute(_WHOLE_SCHEMAS, asked)}
     for table in tables:
         leaves = {TableName.parse(e.name): found[e.oid] for e in table.leaves if e.oid in found}
         if leaves:
-            problems[table.name] = _access_problem(spell(connection.info.user), leaves)
+            problems[table.name] = _access_problem(role, leaves, whole)
     return problems
 
 
-def _access_problem(role: str, leaves: dict[TableName, Any]) -> str:
-    problems, statements = [], []
+def _access_problem(role: str, leaves: dict[TableName, Any], whole_schemas: set[str]) -> Problem:
+    own, plural, sql = [], [], []
     if closed := [name for name, row in leaves.items() if not (row.usable and row.readable)]:
         more = f" and {len(closed) - 1} more of its partitions" if closed[1:] else ""
-        problems.append(f"Role {role} may not read {closed[0]}{more}.")
-    if schemas := dict.fromkeys(quote(n.schema) for n, row in leaves.items() if not row.usable):
-        statements.append(f"GRANT USAGE ON SCHEMA {', '.join(schemas)} TO {role};")
-    if unreadable := [name.sql for name, row in leaves.items() if not row.readable]:
-        statements.append(f"GRANT SELECT ON {', '.join(unreadable)} TO {role};")
+        own.append(f"Role {role} may not read {closed[0]}{more}.")
+        plural.append(f"Role {role} may not read them.")
+    to = f" TO {role}"
+    if schemas := tuple(quote(name.schema) for name, row in leaves.items() if not row.usable):
+        sql.append(Statement("GRANT USAGE ON SCHEMA ", schemas, to))
+    for name in (name for name, row in leaves.items() if not row.readable):
+        if name.schema in whole_schemas:
+            sql.append(
+                Statement("GRANT SELECT ON ALL TABLES IN SCHEMA ", (quote(name.schema),), to)
+            )
+        else:
+            sql.append(Statement("GRANT SELECT ON ", (name.sql,), to))
     if any(row.hidden for row in leaves.values()):
-        problems.append("Row-level security would hide rows from its snapshot.")
-        statements.append(f"ALTER ROLE {role} BYPASSRLS;")
-    return f"{' '.join(problems)} Have a DBA run: {' '.join(statements)}"
+        own.append("Row-level security would hide rows from its snapshot.")
+        plural.append("Row-level security would hide rows from their snapshots.")
+        sql.append(Statement(f"ALTER ROLE {role} BYPASSRLS"))
+    run = "Have a DBA run:"
+    return Problem(" ".join([*own, run, script(sql)]), " ".join([*plural, run]), tuple(sql))

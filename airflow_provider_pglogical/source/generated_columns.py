@@ -1,10 +1,12 @@
 """What there is to say of generated columns that are not copied."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from airflow_provider_pglogical.postgres.connection import Connection, major
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import Selection
+from airflow_provider_pglogical.source.advice import FEW
 
 SINCE = 18
 _GENERATED = """
@@ -31,6 +33,7 @@ def left_out(
 ) -> Iterator[str]:
     """Warnings of those that the user has not excluded."""
     by_oid = {table.oid: table for table in tables}
+    alike: dict[str, dict[str, str]] = defaultdict(dict)
     for oid, kind, names in connection.execute(_GENERATED, [list(by_oid)]).fetchall():
         table = by_oid[oid]
         accounted = {*table.excluded, *(column.name for column in table.mirrored)}
@@ -44,5 +47,10 @@ def left_out(
             why = "Its publication does not send them."
         else:
             why = "Pipeline(generated_columns=True) copies them."
-        listed = ", ".join(map(repr, missing))
-        yield f"{table.name}: These generated columns are left out: {listed}. {why}"
+        alike[why][table.name] = ", ".join(map(repr, missing))
+    for why, columns in alike.items():
+        if len(columns) > FEW:
+            listed = "; ".join(f"{names} of {table}" for table, names in columns.items())
+            columns = {f"{len(columns):,} tables": listed}
+        for subject, names in columns.items():
+            yield f"{subject}: These generated columns are left out: {names}. {why}"

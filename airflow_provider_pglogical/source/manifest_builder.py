@@ -260,18 +260,21 @@ class ManifestBuilder:
         for table in self._tables.values():
             self._break(table, reason, at=commit_lsn)
 
-    def hidden_partitions(self, framer: Framer) -> list[int]:
+    def hidden_partitions(self, framer: Framer) -> dict[int, int | None]:
         """Unknown relations that were described but had no changes: theirs came as their root's.
 
-        A table is also described for its TRUNCATE, but then not together with such a root.
+        Each has that root, if it is one of ours. A table is also described for its TRUNCATE, but
+        then not together with such a root.
         """
         roots = {t.definition.oid for t in self._tables.values() if t.definition.via_root}
-        hidden = {
-            relation.id
-            for relation, previous in (framer.descriptions if roots else ())
-            if previous in roots or relation.id not in self._truncated
-        }
-        return [oid for oid in hidden if oid not in self._places and oid not in self._with_changes]
+        hidden: dict[int, int | None] = {}
+        for relation, previous in framer.descriptions if roots else ():
+            if previous in roots:
+                hidden[relation.id] = previous
+            elif relation.id not in self._truncated:
+                hidden.setdefault(relation.id, None)
+        known = self._places.keys() | self._with_changes
+        return {oid: root for oid, root in hidden.items() if oid not in known}
 
     def break_via_root(self, commit_lsn: int) -> None:
         for table in self._tables.values():

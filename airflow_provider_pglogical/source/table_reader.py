@@ -15,7 +15,8 @@ from airflow_provider_pglogical.postgres.connection import Connection, major, on
 from airflow_provider_pglogical.protocol.window import Visibility
 from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
 from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection, Table
-from airflow_provider_pglogical.source import generated_columns, taken_out
+from airflow_provider_pglogical.source import generated_columns, replica_identity, taken_out
+from airflow_provider_pglogical.source.advice import Problem, joined
 from airflow_provider_pglogical.source.catalog import (
     Catalog,
     CatalogColumn,
@@ -34,8 +35,7 @@ from airflow_provider_pglogical.source.publishing.publisher import (
     Wanted,
 )
 from airflow_provider_pglogical.source.publishing.replication_set import ReplicationSet
-
-_PUBLISH_GENERATED = "Run ALTER PUBLICATION ... SET (publish_generated_columns = stored)"
+from airflow_provider_pglogical.source.replica_identity import PUBLISH_GENERATED, LeafIdentity
 
 
 class Tables(NamedTuple):
@@ -188,9 +188,10 @@ class _Table:
             sink_misfits=self.protection.sink_misfits,
             generation=self.generation,
         )
-        definition = replace(definition, problem=self._first_problem(definition))
+        problem = self._first_problem(definition)
+        definition = replace(definition, problem=problem.text if problem else None)
         identities = {str(leaf.name): self._identity(leaf) for leaf in self.leaves}
-        wanted = Wanted(definition, None, self.options.where, identities)
+        wanted = Wanted(definition, None, self.options.where, identities, problem)
         excludes = any(definition.excluded.values())
         if (full and not append_only) or self.root.kind == "p" or not excludes:
             return wanted  # a column list would break its updates, or be refused
@@ -200,23 +201,25 @@ class _Table:
         return wanted._replace(columns=frozenset(names))
 
     def warnings(self) -> Iterator[str]:
-        for leaf, coverage in self.leaves.items() if self.options.append_only else ():
-            if coverage.sends_edits and not self._identity(leaf):
-                yield (
-                    f"{leaf.name} has no replica identity and is in a publication that sends "
-                    "updates or deletes, so the application's UPDATE and DELETE fail on it. If it "
-                    "needs those, have it published only with publish = 'insert, truncate'."
-                )
-                return
+        published = self.leaves.items() if self.options.append_only else ()
+        if names := [
+            str(e.name) for e, how in published if how.sends_edits and not self._identity(e)
+        ]:
+            yield (
+                f"{' and '.join(names)} {'each ' * bool(names[1:])}has no replica identity and is "
+                "in a publication that sends updates or deletes, so the application's UPDATE and "
+                "DELETE fail on it. If it needs those, have it published only with "
+                "publish = 'insert, truncate'."
+            )
 
     def _misfits(self, coverage: Coverage) -> Iterator[str | None]:
         yield self.protection.misfit
         yield from (each.misfit for each in self.leaves.values())
-        for leaf, each in () if self.options.append_only else self.leaves.items():
-            if each.filter_columns:
-                yield row_filters.breaks_writes(
-                    str(leaf.name), each.filter_columns, self._identity(leaf)
-                )
+        filtered = {leaf: e.filter_columns for leaf, e in self.leaves.items() if e.filter_columns}
+        if not self.options.append_only:
+            yield row_filters.breaks_writes(
+                {str(leaf.name): used - self._identity(leaf) for leaf, used in filtered.items()}
+            )
         stored = [
             a
             for a in self._attributes(self.root)
@@ -228,7 +231,7 @@ class _Table:
             elif not coverage.generated:
                 yield (
                     f"generated_columns is on, but column {stored[0].name!r} is not published. "
-                    f"{_PUBLISH_GENERATED}, or put the column in exclude_columns."
+                    f"{PUBLISH_GENERATED}, or put the column in exclude_columns."
                 )
         yield self._waits_for()
 
@@ -236,8 +239,8 @@ class _Table:
         return {leaf: each for leaf, each in self.leaves.items() if leaf not in self._unpublished}
 
     def _waits_for(self) -> str | None:
-        problems = dict.fromkeys(each.problem or "" for each in self._unpublished.values())
-        return " ".join(problems) or None
+        problem = joined(each.problem for each in self._unpublished.values() if each.problem)
+        return problem.text if problem else None
 
     def _attributes(self, member: Class) -> list[CatalogColumn]:
         return self.catalog.attributes[member.oid]
@@ -359,65 +362,43 @@ class _Table:
                 return index
         return None
 
-    def _first_problem(self, definition: Definition) -> str | None:
-        problem = self.protection.problem or next(self._problems(definition), None)
+    def _first_problem(self, definition: Definition) -> Problem | None:
+        problem = next(filter(None, self._problems(definition)), None)
         if problem and not self.options.pattern.matches(self.root.name):
-            return (
-                f"It is selected because it inherits from {next(iter(definition.ancestors))}, and "
-                f"exclude_tables would leave it out. {problem}"
+            return problem._replace(
+                text=f"It is selected because it inherits from {next(iter(definition.ancestors))}, "
+                f"and exclude_tables would leave it out. {problem.text}"
             )
         return problem
 
-    def _problems(self, definition: Definition) -> Iterator[str]:
+    def _problems(self, definition: Definition) -> Iterator[Problem | None]:
+        """Advice to publish it comes after all that would then break the application's writes."""
+        if self.protection.problem:
+            yield Problem(self.protection.problem)
         if self.catalog.is_hypertable(self.root):
-            yield (
+            yield Problem(
                 "It is a TimescaleDB hypertable, whose rows lie in chunks that the pipeline cannot "
                 "follow. Leave it out with exclude_tables."
             )
-        for leaf, coverage in self.leaves.items():
-            yield from self._leaf_problems(leaf, coverage, definition)
+        if unlogged := [str(e.name) for e in self.leaves if e.kind == "f" or not e.logged]:
+            yield Problem(
+                f"{' and '.join(unlogged)} {'are' if unlogged[1:] else 'is'} unlogged or foreign, "
+                "and changes to such a table are not in the WAL. Make it a logged table, or leave "
+                "it out with exclude_tables."
+            )
+        if not self.options.append_only:
+            identities = [self._leaf_identity(*each) for each in self.leaves.items()]
+            yield from replica_identity.problems(identities, has_key=bool(definition.key))
+        yield joined(each.problem for each in self._published().values() if each.problem)
         if len({(each.columns, each.via_root) for each in self._published().values()}) > 1:
-            yield "Its partitions are published in different ways. Publish them alike."
+            yield Problem("Its partitions are published in different ways. Publish them alike.")
         if not definition.mirrored:
-            yield "It has no column to mirror. Leave it out with exclude_tables."
+            yield Problem("It has no column to mirror. Leave it out with exclude_tables.")
 
-    def _leaf_problems(
-        self, leaf: Class, coverage: Coverage, definition: Definition
-    ) -> Iterator[str]:
-        make_full = f"ALTER TABLE {leaf.name.sql} REPLICA IDENTITY FULL;"
-        edited = not self.options.append_only
-        identity = self._identity(leaf) if edited else set()
-        unpublished = [
-            a for a in self._attributes(leaf) if a.name in identity and not _sent(a, coverage)
-        ]
-        if leaf.kind == "f" or not leaf.logged:
-            yield (
-                f"{leaf.name} is unlogged or foreign, so its changes are not in the WAL. "
-                "Make it a logged table, or leave it out with exclude_tables."
-            )
-        if edited and not identity:
-            yield (
-                f"{leaf.name} has no replica identity, so the application's UPDATE and DELETE "
-                f"fail while it is published. To copy only its inserts, use "
-                "Table(append_only=True). Or else add a primary key that is not deferrable, "
-                f"or run: {make_full}"
-            )
-        if unpublished and (self.major >= 18 or coverage.columns):
-            column = unpublished[0]
-            yield (
-                f"The replica identity of {leaf.name} has column {column.name!r}, which is not "
-                "published, so the application's UPDATE and DELETE fail while the table is. "
-                f"{_PUBLISH_GENERATED if column.generated == 's' else 'Publish that column'}, "
-                "or use a primary key without it as the identity."
-            )
-        if coverage.problem and leaf not in self._unpublished:
-            yield coverage.problem
-        if edited and not definition.key and leaf.identity != "f":
-            yield (
-                f"The replica identity of {leaf.name} holds no key of the whole table that is free "
-                "of generated and excluded columns, and of NULL. Add such a primary key, or run: "
-                f"{make_full}"
-            )
+    def _leaf_identity(self, leaf: Class, coverage: Coverage) -> LeafIdentity:
+        minded = self.major >= 18 or coverage.columns
+        unsent = [a for a in self._attributes(leaf) if minded and not _sent(a, coverage)]
+        return LeafIdentity(leaf, coverage, self._identity(leaf), unsent)
 
 
 def _sent(attribute: CatalogColumn, coverage: Coverage) -> bool:

@@ -28,6 +28,7 @@ from airflow_provider_pglogical.source import (
     slot,
     table_reader,
 )
+from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.capture import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.checks import Findings
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
@@ -63,11 +64,13 @@ def _inspect(runtime: Runtime, connection: Connection, *, moved: bool = False) -
         layouts, problems = planner.layouts(sink, pipeline.selection, definitions)
         by_table |= problems | planner.shared_folders(pipeline, sink, layouts, definitions)
     by_table |= {each.name: each.misfit for each in definitions if each.misfit}
-    by_table |= {each.name: each.problem for each in definitions if each.problem}
-    for name, problem in checks.access_problems(connection, definitions).items():
-        by_table[name] = f"{by_table[name]} {problem}" if name in by_table else problem
-    sound = [each for each in selected.wanted if each.definition.name not in by_table]
-    by_table |= publisher.filter_problems(sound)
+    own = {name: Problem(text) for name, text in by_table.items()}
+    own |= {each.definition.name: each.problem for each in selected.wanted if each.problem}
+    access = checks.access_problems(connection, definitions)
+    sound = [
+        e for e in selected.wanted if not (e.definition.name in own or e.definition.name in access)
+    ]
+    own |= {name: Problem(text) for name, text in publisher.filter_problems(sound).items()}
     general = [
         *checks.server_problems(connection, pipeline, new_slots=0 if existing_slot else 2),
         *checks.slot_problems(connection, pipeline, identity, existing_slot),
@@ -76,7 +79,7 @@ def _inspect(runtime: Runtime, connection: Connection, *, moved: bool = False) -
     publishing += generated_columns.problems(connection, pipeline.selection)
     exclusions = idle_entries.find(connection, pipeline, selected.definitions)
     warnings = [*checks.server_warnings(connection, pipeline), *selected.warnings]
-    findings = Findings(general, publishing, by_table, exclusions, warnings)
+    findings = Findings(general, publishing, [*own.items(), *access.items()], exclusions, warnings)
     return _Inspection(findings, publisher, selected, existing_slot)
 
 
@@ -102,7 +105,7 @@ def _require_readable(runtime: Runtime) -> None:
     """Have the server decode as much as the next capture may take in its first window."""
     pipeline, (_, window_bytes) = runtime.pipeline, DEFAULT_BOUNDS["stream"]
     waiting = backlog.find(runtime.source, pipeline.name, pipeline.slot, pipeline.plugin)
-    for _ in waiting.pieces(window_bytes):
+    for _ in waiting.pieces(window_bytes, runtime.log.head().agreement):
         pass
 
 
@@ -189,7 +192,7 @@ def publish(runtime: Runtime) -> bool:
 def _publish(inspection: _Inspection, *, running: bool) -> bool:
     """A new publication is made whole or not at all. In a running one, tables go singly."""
     publisher, selected = inspection.publisher, inspection.tables.wanted
-    troubled = inspection.findings.tables
+    troubled = {name for name, _ in inspection.findings.tables}
     if not publisher.owned:
         return False
     healthy = [each for each in selected if each.definition.name not in troubled]

@@ -198,7 +198,7 @@ def _objection(runtime: Runtime, connection: Connection, wanted: _Wanted) -> Fai
         return Failure(f"{table.problem} {DISCARDED}")
     read = replace(table, leaves=tuple(leaf for leaf in table.leaves if leaf.oid in leaves))
     if problem := checks.access_problems(connection, [read]).get(table.name):
-        return Failure(problem)
+        return Failure(problem.text)
     begun = wanted.plan and wanted.plan.partial == wanted.need.partial
     only_rest = wanted.need.partial and not any(history.lacking_leaves.values())
     if wanted.asked or history.newest_base is None or begun or only_rest:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from airflow_provider_pglogical import PgOutput
 from airflow_provider_pglogical.errors import GapError
 from airflow_provider_pglogical.source import read_ahead
 from airflow_provider_pglogical.source.window_reader import WindowReader
@@ -51,3 +52,14 @@ def test_nothing_is_lost_while_nothing_is_written(make_rig, quiet):
     run(rig, "CREATE TABLE t (id int PRIMARY KEY)")
     run(rig, RENAMED.format(rig.name, "SELECT") + "; INSERT INTO t VALUES (1)")
     assert logged(rig, "t") == [1]
+
+
+def test_a_publication_may_be_newer_than_the_changes_when_it_is_first_named(make_rig, quiet):
+    rig = make_rig(quiet, sinks=[], tables=["t"], plugin=PgOutput(publications=["one"]))
+    run(rig, "CREATE TABLE t (id int PRIMARY KEY); CREATE PUBLICATION one FOR TABLE t")
+    rig.sql(
+        "INSERT INTO t VALUES (1); CREATE TABLE u (id int PRIMARY KEY); CREATE PUBLICATION one_more FOR TABLE u"
+    )
+    rig.configure(tables=["t", "u"], plugin=PgOutput(publications=["one", "one_more"]))
+    assert check(rig.runtime) == []
+    assert (run(rig), logged(rig, "t")) == ({"u"}, [1])

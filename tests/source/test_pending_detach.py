@@ -49,3 +49,15 @@ def test_one_that_came_and_went_between_two_captures_is_noticed(rig, via_root):
     begin_to_detach(rig)
     assert run(rig) == ({"t"} if via_root else set())
     assert via_root or "t_2 may have been" in rig.log.head().tables["public.t"].last_loss.reason
+
+
+def test_one_that_came_and_went_on_to_another_table_is_noticed(make_rig):
+    rig = make_rig(tables=["t"])
+    run(
+        rig,
+        f"""{TABLE} CREATE TABLE archive (LIKE t INCLUDING ALL) PARTITION BY RANGE (id);
+        CREATE PUBLICATION {rig.name} FOR TABLE t, archive WITH (publish_via_partition_root)""",
+    )
+    moved = "ALTER TABLE t DETACH PARTITION t_2; ALTER TABLE archive ATTACH PARTITION t_2 DEFAULT"
+    assert run(rig, PLAIN + moved) == {"t"}
+    assert run(rig, "INSERT INTO t VALUES (2); INSERT INTO archive VALUES (12)") == set()

@@ -1,7 +1,8 @@
 """Publications, for pgoutput."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 from airflow_provider_pglogical.errors import PglogicalError
@@ -10,6 +11,7 @@ from airflow_provider_pglogical.names import TableName, quote, spell
 from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.source.advice import Problem, Statement, script, some
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing import publication_rules, row_filters
 from airflow_provider_pglogical.source.publishing.publisher import (
@@ -24,8 +26,21 @@ from airflow_provider_pglogical.source.publishing.publisher import (
 _PUBLICATIONS = """
     SELECT oid, pubname, xmin::text AS version, puballtables, pubviaroot,
            pubinsert, pubupdate, pubdelete, pubtruncate,
-           to_jsonb(p) ->> 'pubgencols' = 's' AS generated
+           to_jsonb(p) ->> 'pubgencols' = 's' AS generated, quote_ident(pubname) AS sql,
+           NULL AS without_identity
     FROM pg_publication p WHERE pubname = ANY(%s) ORDER BY oid
+"""
+# Unlike pg_publication_tables, this locks no table.
+_WITHOUT_IDENTITY = """
+    SELECT c.oid::regclass::text FROM pg_class c
+    WHERE relkind = 'r' AND relpersistence = 'p' AND c.oid >= 16384 AND relreplident <> 'f'
+      AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate
+                        AND (indisreplident OR indisprimary AND relreplident = 'd'))
+      AND (%s OR EXISTS (
+          SELECT FROM pg_class a
+          WHERE a.oid = ANY(c.oid || ARRAY(SELECT pg_partition_ancestors(c.oid)::oid))
+            AND (a.oid = ANY(%s::oid[]) OR a.relnamespace = ANY(%s::oid[]))))
+    ORDER BY 1
 """
 # ALTER PUBLICATION only ever replaces one row, so its options may have been changed and changed
 # back. But our slot keeps every version of that row since the last capture on disk, and currtid2
@@ -92,8 +107,8 @@ class Publication(Publisher):
             info = self.connection.info
             return [
                 "Append-only tables need a second publication, which this role may not create. "
-                f"Have a DBA run: GRANT CREATE ON DATABASE {spell(info.dbname)} "
-                f"TO {spell(info.user)};"
+                f"Have a DBA run: GRANT CREATE ON DATABASE {self._sql(info.dbname)} "
+                f"TO {self._sql(info.user)};"
             ]
         if self.names[0] in self._lacking_generated() and (
             at_risk := self._generated_in_identity(edited)
@@ -102,7 +117,7 @@ class Publication(Publisher):
                 f"Publication {spell(self.names[0])} is older than PostgreSQL 18 and lacks "
                 "generated columns, so the application's UPDATE and DELETE fail on "
                 f"{at_risk} while published. The next run mends that, or have its owner run: "
-                f"ALTER PUBLICATION {spell(self.names[0])} SET ({_GENERATED});"
+                f"ALTER PUBLICATION {self._sql(self.names[0])} SET ({_GENERATED});"
             ]
         members = {(row.pubname, row.prrelid) for row in self._members()}
         query = (
@@ -113,14 +128,15 @@ class Publication(Publisher):
         if not foreign:
             return []
         obstacle = (
-            f"Only its owner may publish a table, and this role does not own {_list(foreign)}."
+            "Only its owner may publish a table, and this role does not own "
+            f"{some([table.name for table in foreign])}."
         )
         if missing:
             return [f"{obstacle} {self._create(missing[0], tables)}"]
         fixes = (
-            f"ALTER PUBLICATION {spell(name)} ADD TABLE {_list(some, 'ONLY ')};"
+            f"ALTER PUBLICATION {self._sql(name)} ADD TABLE {self._list(its)};"
             for name in self._all_names
-            if (some := [table for table in foreign if self._home(table) == name])
+            if (its := [table for table in foreign if self._home(table) == name])
         )
         return [f"{obstacle} Have a DBA run: {' '.join(fixes)}"]
 
@@ -146,9 +162,9 @@ class Publication(Publisher):
                 untried.append(TableName.parse(leaf.name))
         if untried:
             columns += row_filters.try_out(self.connection, untried, wanted.where)
-        for name, identity in () if table.append_only else wanted.identities.items():
-            if problem := row_filters.breaks_writes(name, columns, identity):
-                yield problem
+        outside = {name: set(columns) - identity for name, identity in wanted.identities.items()}
+        if not table.append_only and (problem := row_filters.breaks_writes(outside)):
+            yield problem
 
     def cover(self) -> Cover:
         everything = self._publications()
@@ -160,6 +176,7 @@ class Publication(Publisher):
         rows = self.connection.execute(_SCHEMAS) if major(self.connection) >= 15 else ()
         schemas = {(publication, schema): version for publication, schema, version in rows}
         versions = {each.oid: self._options_version(each) for each in publications}
+        publications = [self._with_keyless(each, members, schemas) for each in publications]
 
         def cover(ancestry: Sequence[Class], options: Table) -> Coverage:
             found = (
@@ -259,6 +276,14 @@ class Publication(Publisher):
     def drop(self, name: str, identity: Identity) -> None:
         self.connection.execute(f"DROP PUBLICATION IF EXISTS {quote(name)}")
 
+    def _with_keyless(self, publication: Any, *listings: Iterable[tuple[int, int]]) -> Any:
+        """Add the tables that keep a DBA's publication from sending updates and deletes too."""
+        if self.owned or (publication.pubupdate and publication.pubdelete):
+            return publication
+        oids = ([oid for owner, oid in each if owner == publication.oid] for each in listings)
+        rows = self.connection.execute(_WITHOUT_IDENTITY, [publication.puballtables, *oids])
+        return publication._replace(without_identity=[name for (name,) in rows])
+
     def _home(self, table: Definition) -> str:
         return self.inserts if table.append_only else self.names[0]
 
@@ -310,32 +335,40 @@ class Publication(Publisher):
             )
         return row_filters.not_one_expression(options.where)
 
-    def _unpublished(self, table: TableName, options: Table, publications: list[Any]) -> str:
+    def _unpublished(self, table: TableName, options: Table, publications: list[Any]) -> Problem:
         if self.owned and (options.append_only or options.where):
             dormant = options.append_only and any(map(self._is_dormant, publications))
             why = "the snapshot step sees to that" if dormant else "the slot step's log says why"
-            return f"It is not published yet, and {why}."
+            return Problem(f"It is not published yet, and {why}.")
         harmless = [
             e.pubname for e in publications if e.pubinsert and not (e.pubupdate or e.pubdelete)
         ]
         if options.append_only and not harmless:
             name = f"{self.names[0][:55]}_inserts"
-            return (
-                f"It is in no publication. Have a DBA run: CREATE PUBLICATION {spell(name)} FOR "
-                f"TABLE ONLY {table.sql}{self._options(_INSERTS)}; Then use "
-                f"PgOutput(publications={[*self.names, name]}). If the pipeline has run before, "
-                "first let it run once more, after the transactions that are open then have ended: "
-                "the slot cannot decode changes that are older than a publication."
+            create = f"CREATE PUBLICATION {spell(name)} FOR TABLE "
+            sql = (Statement(create, (f"ONLY {table.sql}",), self._options(_INSERTS)),)
+            use = (
+                f"use PgOutput(publications={[*self.names, name]}). If the pipeline has run "
+                "before, first let it run once more, after the transactions that are open then "
+                "have ended: the slot cannot decode changes that are older than a publication."
+            )
+            return Problem(
+                f"It is in no publication. Have a DBA run: {script(sql)} Then {use}",
+                f"They are in no publication. After the following, {use} Have a DBA run:",
+                sql,
             )
         name = harmless[0] if options.append_only else self.names[0]
-        fix = f"ALTER PUBLICATION {spell(name)} ADD TABLE ONLY {table.sql};"
+        sql = (
+            Statement(f"ALTER PUBLICATION {self._sql(name)} ADD TABLE ", (f"ONLY {table.sql}",)),
+        )
         why = " yet, and the slot step's log says why" if self.owned else ""
-        return f"It is not in the publication{why}. Its owner can run: {fix}"
+        text = f"not in the publication{why}. Its owner can run:"
+        return Problem(f"It is {text} {script(sql)}", f"They are {text}", sql)
 
     def _create(self, name: str, tables: Sequence[Definition]) -> str:
         def create(name: str, tables: Sequence[Definition], *options: str) -> str:
-            members = f" FOR TABLE {_list(tables, 'ONLY ')}" if tables else ""
-            return f"CREATE PUBLICATION {spell(name)}{members}{self._options(*options)};"
+            members = f" FOR TABLE {self._list(tables)}" if tables else ""
+            return f"CREATE PUBLICATION {self._sql(name)}{members}{self._options(*options)};"
 
         edited = [table for table in tables if not table.append_only]
         appended = [table for table in tables if table.append_only]
@@ -347,10 +380,15 @@ class Publication(Publisher):
             sql = create(name, edited)
         return f"Have a DBA run: {sql}"
 
+    def _list(self, tables: Sequence[Definition]) -> str:
+        names = (TableName.parse(table.name) for table in tables)
+        return ", ".join(f"ONLY {self._sql(schema)}.{spell(table)}" for schema, table in names)
+
+    @cached_property
+    def _sql(self) -> Callable[[str], str]:
+        """How advice spells a name. The server knows which of them are reserved words."""
+        return cache(partial(scalar, self.connection, "SELECT quote_ident(%s)"))
+
 
 def _removal(member: Any) -> str:
     return f"ALTER PUBLICATION {quote(member.pubname)} DROP TABLE ONLY {member.name}"
-
-
-def _list(tables: Sequence[Definition], prefix: str = "") -> str:
-    return ", ".join(prefix + table.name for table in tables)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.names import spell
+from airflow_provider_pglogical.source.advice import Problem, some
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing.publisher import Coverage
 
@@ -40,7 +41,9 @@ def find(
     entry = None if publication.puballtables or by_schema[level] else listed[level]
     problem, name = None, spell(publication.pubname)
     if level not in (0, len(ancestry) - 1):
-        problem = f"Publication {name} sends it as {ancestry[level].name}. Publish its root."
+        problem = Problem(
+            f"Publication {name} sends it as {ancestry[level].name}. Publish its root."
+        )
     rows = [row.version for row in listed if row]
     schema_rows = sorted(set(filter(None, by_schema)))
     # A table may have left its schema and come back. A new partition has had no such chance.
@@ -70,11 +73,13 @@ def combined(sendings: Sequence[Sending], *, append_only: bool) -> Coverage:
     """What all of them send together."""
     heeded = [each for each in sendings if each.coverage.via_root] or sendings
     if len({each.coverage.columns for each in heeded}) > 1:
-        return Coverage(problem="Its publications have different column lists. Make them one.")
+        return Coverage(
+            problem=Problem("Its publications have different column lists. Make them one.")
+        )
     # Each kind of change is filtered only by the publications that send it.
     filters = [each.coverage.row_filter for each in heeded if each.publication.pubinsert]
     lacks = _inserts_problems(heeded) if append_only else _changes_problems(heeded)
-    problems = [*lacks, *(each.coverage.problem for each in heeded)]
+    problems = [*map(Problem, lacks), *(each.coverage.problem for each in heeded)]
     return heeded[0].coverage._replace(
         version=" ".join(each.coverage.version for each in sendings),
         membership=" ".join(each.coverage.membership for each in sendings),
@@ -92,12 +97,21 @@ def columns(member: Any) -> frozenset[str] | None:
 def _changes_problems(sendings: Sequence[Sending]) -> Iterator[str]:
     if any(each.complete and not each.coverage.row_filter for each in sendings):
         return  # the others add nothing, as when an insert-only one has the whole schema
-    for name in (spell(each.publication.pubname) for each in sendings if not each.complete):
+    for publication in (each.publication for each in sendings if not each.complete):
+        name = spell(publication.pubname)
+        way_out = (
+            f"have its owner run: ALTER PUBLICATION {publication.sql} "
+            "SET (publish = 'insert, update, delete, truncate');"
+        )
+        if publication.without_identity:
+            way_out = (
+                "put the table in a publication that sends them all. If this one did, the "
+                "application's UPDATE and DELETE would fail on "
+                f"{some(publication.without_identity)}, for lack of a replica identity."
+            )
         yield (
             f"Publication {name} leaves out some kinds of change. To copy only inserts, use "
-            "Table(append_only=True). Or else, if all its tables have a replica identity, have its "
-            f"owner run: ALTER PUBLICATION {name} "
-            "SET (publish = 'insert, update, delete, truncate');"
+            f"Table(append_only=True). Or else {way_out}"
         )
 
 

@@ -13,6 +13,7 @@ from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.catalog import Class
 
 
@@ -25,7 +26,7 @@ class Coverage(NamedTuple):
     via_root: bool = False
     generated: bool = False  # stored generated columns are sent
     listed: bool = False  # by its own name, in a publication
-    problem: str | None = None
+    problem: Problem | None = None
     membership: str = ""  # like `version`, but blind to a change of owner
     unpublished: bool = False  # that is the whole problem
     misfit: str | None = None  # why its `where` is not in force
@@ -33,6 +34,7 @@ class Coverage(NamedTuple):
     sends_edits: bool = False  # updates or deletes
     sends_truncations: bool = True
     lists_identity: bool = False  # a column list must have the identity, even for inserts only
+    allows_full: bool = True  # the plugin can follow REPLICA IDENTITY FULL
 
 
 Cover = Callable[[Sequence[Class], Table], Coverage]  # takes a leaf's ancestry, and the options
@@ -45,6 +47,7 @@ class Wanted(NamedTuple):
     columns: frozenset[str] | None
     where: str | None
     identities: Mapping[str, set[str]]  # the columns of each leaf's replica identity, by its name
+    problem: Problem | None = None  # the definition's, in its parts
 
 
 class Command(NamedTuple):

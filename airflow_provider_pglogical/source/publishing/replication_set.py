@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_provider_pglogical.log.formats import Identity
-from airflow_provider_pglogical.names import TableName, spell
+from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection, literal, scalar
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.source.advice import Problem, Statement, script
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing.publisher import (
     Command,
@@ -74,7 +75,7 @@ class ReplicationSet(Publisher):
                 "shared_preload_libraries, restart the server, and run: CREATE EXTENSION pglogical;"
             ]
         if not readable:
-            role = spell(self.connection.info.user)
+            role = scalar(self.connection, "SELECT quote_ident(current_user)")
             return [
                 f"Role {role} cannot read pglogical's catalogs. Have a DBA run: GRANT USAGE ON "
                 f"SCHEMA pglogical TO {role}; "
@@ -99,13 +100,15 @@ class ReplicationSet(Publisher):
             if options.append_only and not any(row.replicate_insert for row in rows):
                 problem = self._without_inserts(leaf.name)
             elif not (options.append_only or any(row.complete for row in rows)):
-                add = _call("add", self.names[0], literal(leaf.name.sql))
-                problem = problem or (
-                    f"{leaf.name} is in no replication set that sends every kind of change. "
-                    f"Have a DBA run: {add};"
+                add = (Statement(_call("add", self.names[0], literal(leaf.name.sql))),)
+                text = "in no replication set that sends every kind of change. Have a DBA run:"
+                problem = problem or Problem(
+                    f"{leaf.name} is {text} {script(add)}", f"They are {text}", add
                 )
             elif any(row.filtered for row in rows):
-                problem = "pglogical sends nothing when a row leaves its row filter. Remove that."
+                problem = Problem(
+                    "pglogical sends nothing when a row leaves its row filter. Remove that."
+                )
             lists = [row.columns for row in rows if row.columns]
             return planned._replace(
                 # Rows name their table, so one that was renamed for a time may have lost some.
@@ -119,7 +122,7 @@ class ReplicationSet(Publisher):
 
     def planned(self, ancestry: Sequence[Class], options: Table) -> Coverage:
         leaf = ancestry[0]
-        problem = (
+        problem = Problem(
             f"pglogical cannot follow {leaf.name} under REPLICA IDENTITY FULL. "
             "Give it a primary key and the default identity, or use PgOutput()."
         )
@@ -132,6 +135,7 @@ class ReplicationSet(Publisher):
             problem=problem if leaf.identity == "f" and not options.append_only else None,
             misfit=misfit if options.where else None,
             lists_identity=leaf.identity != "f",
+            allows_full=False,
         )
 
     def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[Command]:
@@ -183,15 +187,19 @@ class ReplicationSet(Publisher):
             return []
         return self.connection.execute(_MEMBERS, [self._all_names]).fetchall()
 
-    def _without_inserts(self, leaf: TableName) -> str:
+    def _without_inserts(self, leaf: TableName) -> Problem:
         if self.owned:
-            return f"{leaf} is in no replication set yet, and the slot step's log says why."
-        create = "" if self.inserts in self.present() else f"{_create_for_inserts(self.inserts)}; "
+            text = "in no replication set yet, and the slot step's log says why."
+            return Problem(f"{leaf} is {text}", f"They are {text}")
+        create = [] if self.inserts in self.present() else [_create_for_inserts(self.inserts)]
+        sql = tuple(map(Statement, [*create, _call("add", self.inserts, literal(leaf.sql))]))
         unnamed = self._named and self.inserts not in self.names
-        return (
-            f"{leaf} is in no replication set that sends inserts. Have a DBA run: "
-            f"{create}{_call('add', self.inserts, literal(leaf.sql))};"
-            + (f" Then add {self.inserts!r} to replication_sets." if unnamed else "")
+        then = f" Then add {self.inserts!r} to replication_sets." if unnamed else ""
+        text = "in no replication set that sends inserts."
+        return Problem(
+            f"{leaf} is {text} Have a DBA run: {script(sql)}{then}",
+            f"They are {text}{then.replace('Then', 'After the following,', 1)} Have a DBA run:",
+            sql,
         )
 
 
