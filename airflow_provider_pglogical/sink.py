@@ -22,6 +22,7 @@ from airflow_provider_pglogical.validation import (
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from airflow_provider_pglogical.log.formats import Watermark
     from airflow_provider_pglogical.log.log import Log
     from airflow_provider_pglogical.planning.job_specs import Secrets
     from airflow_provider_pglogical.postgres.connection import Database
@@ -204,6 +205,15 @@ class Sink(metaclass=abc.ABCMeta):
 
     def check_catalog(self, log_uri: str, secrets: "Secrets") -> None:  # noqa: B027
         """Raise if its catalog, where it has one, cannot be opened. This must change nothing."""
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        """What its writer's `watermark` would give for these tables, read without Spark.
+
+        Those that it cannot tell of are left out, and a job then looks. Each run calls this.
+        """
+        return {}
 
     def spark_requirements(self, spark_version: str) -> SparkRequirements:
         """`spark_version` is a minor version, such as "4.1"."""

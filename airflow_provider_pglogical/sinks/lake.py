@@ -19,8 +19,6 @@ from airflow_provider_pglogical.decoding.records import COPIES, RecordSchema
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.schema.layout import RESCUED, Layout
 from airflow_provider_pglogical.sinks.interface import Write
-from airflow_provider_pglogical.sinks.watermarks import STATE as STATE
-from airflow_provider_pglogical.sinks.watermarks import stamp as stamp
 from airflow_provider_pglogical.spark import executors, shuffle_fold
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import literal, quoted

@@ -16,6 +16,7 @@ from airflow_provider_pglogical.planning.job_specs import CompactJob, Failure, R
 from airflow_provider_pglogical.planning.pins import oldest_pin
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +122,8 @@ def _try_to_prune(runtime: Runtime, report: Maintained) -> None:
     retention.prune(log, horizon)
     report.pruned_segments = horizon.number - floor
     if report.pruned_segments:
-        logger.info("Pruned %d segments, up to %s", report.pruned_segments, horizon.end.lsn)
+        pruned = counted(report.pruned_segments, "segment")
+        logger.info("Pruned %s, up to %s", pruned, horizon.end.lsn)
 
 
 def _needing(log: Log, horizon: Manifest) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import FORMAT, Receipt
 from airflow_provider_pglogical.log.log import IDENTITY_COPY, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.sinks import watermarks
 from airflow_provider_pglogical.steps import drop
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);"
@@ -107,15 +107,15 @@ def test_only_an_intact_watermark_asks_for_an_upgrade():
     old = receipt.watermarks["public.t"]
     mark = replace(old, format=FORMAT)
     assert envelope.unseal_watermark(serialization.dumps(old), "t") == old
-    state = lake.stamp(mark)[lake.STATE]
-    assert lake.unstamp(state, "t") == mark
+    state = watermarks.stamp(mark)[watermarks.STATE]
+    assert watermarks.unstamp(state, "t") == mark
     fields = json.loads(envelope.seal_watermark(mark))
     unchecked = serialization.plain(old) | {"format": 7}
     for damaged in (fields | {"format": 7}, fields | {"commit": 99}, unchecked, []):
         with pytest.raises(PglogicalError, match="of t is cut short or altered"):
             envelope.unseal_watermark(json.dumps(damaged), "t")
     with pytest.raises(PglogicalError, match="of t is cut short or altered"):
-        lake.unstamp(state[:-3], "t")
+        watermarks.unstamp(state[:-3], "t")
     with pytest.raises(PglogicalError, match="Upgrade"):
         envelope.unseal_watermark(envelope.seal_watermark(replace(mark, format=FORMAT + 1)), "t")
 

@@ -31,6 +31,7 @@ from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.iceberg.column_metrics import metrics_of_others
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit
+from airflow_provider_pglogical.sinks.watermarks import stamp
 
 _UNPARSED = ("format-version",)  # given as a property, but stored apart from them
 
@@ -173,7 +174,7 @@ class Draft:
         if self._emptied and self.metadata.current_snapshot_id is not None:
             operation = Operation.OVERWRITE
         snapshot = SnapshotWriter(self.metadata, self._version.io, self.tag).write(
-            changes, operation, lake.stamp(watermark), emptied=self._emptied
+            changes, operation, stamp(watermark), emptied=self._emptied
         )
         main = self.metadata.refs.get(MAIN_BRANCH)
         retention = main.model_dump(exclude={"snapshot_id", "snapshot_ref_type"}) if main else {}

@@ -31,6 +31,7 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
+from airflow_provider_pglogical.sinks.watermarks import STATE, stamp
 
 # One task reads the keys of so many rows in about the time that a Spark join takes to start.
 MAX_SMALL_ROWS = 30_000_000
@@ -111,8 +112,8 @@ class ArrowWriter(SinkWriter):
             erasure.warn_of_kept_snapshots(target)
             return
         # An older orphan cannot belong to a commit that may still succeed.
-        state, snapshots = lake.stamp(watermark)[lake.STATE], draft.metadata.snapshots
-        own = [each for each in snapshots if each.summary and each.summary[lake.STATE] == state]
+        state, snapshots = stamp(watermark)[STATE], draft.metadata.snapshots
+        own = [each for each in snapshots if each.summary and each.summary[STATE] == state]
         rewritten_at = min(io.written_at(each.manifest_list) for each in own or snapshots)
         # Manifests keep the bounds of the files that their snapshot removed, until the next one.
         opened.table.publish(draft.stage(FileChanges(), watermark, Operation.REPLACE))
@@ -197,17 +198,8 @@ class ArrowWriter(SinkWriter):
         _require_plain(metadata, summary)
         snapshot_id = snapshot_id if summary else None
         branches = marks.branch_commits(metadata.get("refs", ()))
-        watermark = marks.copied(properties, target)
-        if not (is_copied := marks.is_copied(properties, snapshot_id)):
-            watermark = marks.from_history(
-                target,
-                snapshot_id,
-                properties,
-                {name: _ancestor(each) for name, each in snapshots.items()},
-                branches,
-                partial(self._rows, version),
-            )
-        is_tidy = is_copied and not (
+        watermark = marks.from_metadata(target, metadata, partial(self._rows, version))
+        is_tidy = marks.is_copied(properties, snapshot_id) and not (
             watermark and min(branches.values(), default=1 << 62) <= watermark.commit
         )
         rows = int(summary["total-records"]) if summary else 0
@@ -231,16 +223,6 @@ def _with_retries(work: Callable[[], None]) -> None:
         with contextlib.suppress(LostRaceError):
             return work()
     return work()
-
-
-def _ancestor(snapshot: dict[str, Any]) -> marks.Ancestor:
-    summary = snapshot.get("summary", {})
-    return marks.Ancestor(
-        snapshot.get("parent-snapshot-id"),
-        summary.get("operation"),
-        snapshot["timestamp-ms"],
-        summary.get(lake.STATE),
-    )
 
 
 def _require_supported(properties: Mapping[str, str]) -> None:

@@ -12,7 +12,8 @@ from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.interface import lost_race
-from airflow_provider_pglogical.sinks.lake import STATE, set_properties
+from airflow_provider_pglogical.sinks.lake import set_properties
+from airflow_provider_pglogical.sinks.watermarks import STATE
 from airflow_provider_pglogical.spark.sql import condition, literal, quoted
 
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.

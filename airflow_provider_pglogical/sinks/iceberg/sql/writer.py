@@ -27,8 +27,8 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
-from airflow_provider_pglogical.sinks.lake import stamp
 from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.sinks.watermarks import stamp
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import quoted
 
