@@ -14,6 +14,7 @@ from tests.sinks.test_table_options import digest
 from tests.support.lake_files import files_with
 from tests.support.stamped import Stamped
 
+LAKES = ["iceberg", "iceberg-sql", "delta"]
 PEOPLE = """
     CREATE TABLE t (id int PRIMARY KEY, name text, mail text, ssn text, score numeric(5,1));
     INSERT INTO t VALUES (1, 'Ann', 'SECRET-a', 'SECRET-1', 'NaN'), (2, 'Bo', 'SECRET-b', 'SECRET-2', 1);
@@ -26,36 +27,48 @@ PROTECTED = Table("t", hash_columns=["mail"], exclude_columns=["ssn", "score"])
 
 
 def changes(rig, kind):
-    """A changelog's new rows, in their order."""
+    """The new rows of a changelog's changes, in their order."""
     if kind == "postgres":
-        query = "SELECT _cdc_new FROM t_changes ORDER BY _cdc_commit_lsn, _cdc_position"
+        query = (
+            "SELECT _cdc_new FROM t_changes WHERE _cdc_operation <> 'gap' ORDER BY _cdc_commit_lsn"
+        )
         return [new for (new,) in rig.target(query)]
-    rows = rig.rows("t_changes").to_pylist()
+    rows = [row for row in rig.rows("t_changes").to_pylist() if row["_cdc_operation"] != "gap"]
     rows.sort(key=lambda row: (row["_cdc_commit_lsn"], row["_cdc_position"]))
     return [row["_cdc_new"] and dict(row["_cdc_new"]) for row in rows]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["iceberg", "iceberg-sql", "delta"])
-def test_no_file_of_any_mode_keeps_a_column_that_is_protected_later(make_rig, kind, caplog):
-    sinks = Stamped(make_rig, kind, hash_conn_id="key")
-    rig, mirror = sinks.rig, sinks.sink("mirror", tables=[Table("t", partition_by=["mail"])])
-    changelog = sinks.sink("changes", mode="changelog")
-    rig.configure(sinks=[sinks.sink("soft"), sinks.sink("history"), changelog, mirror])
+def protect_later(rig, caplog):
+    """Return the hashes of the four addresses."""
     rig.sync(PEOPLE)
     rig.sync(CHANGES)
     assert files_with(rig, "SECRET")
-
     rig.configure(tables=[PROTECTED])
     rig.sync()
     assert files_with(rig, "SECRET") == []
     assert "time travel to before now is gone" in caplog.text
-    a, b, c, d = (digest(f"SECRET-{letter}") for letter in "abcd")
-    assert sorted(sinks.show("mirror", "t", "id", "mail")) == [f"1 {d}", f"3 {c}", "4 -"]
+    return (digest(f"SECRET-{letter}") for letter in "abcd")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAKES)
+def test_deleted_rows_and_past_versions_lose_their_clear_values(make_rig, kind, caplog):
+    sinks = Stamped(make_rig, kind, "soft", "history", hash_conn_id="key")
+    a, b, c, d = protect_later(sinks.rig, caplog)
     assert sorted(sinks.show("soft", "t", "mail")) == sorted([b, c, d, "-"])
     assert sorted(sinks.show("history", "t", "mail")) == sorted([a, b, c, d, "-"])
     assert {key for row in sinks.rows("history", "t") for key in row}.isdisjoint({"ssn", "score"})
-    assert changes(rig, kind)[:4] == [
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAKES)
+def test_so_do_a_changelog_and_a_mirror_with_them_in_its_partitions(make_rig, kind, caplog):
+    sinks = Stamped(make_rig, kind, hash_conn_id="key")
+    rig, mirror = sinks.rig, sinks.sink("mirror", tables=[Table("t", partition_by=["mail"])])
+    rig.configure(sinks=[sinks.sink("changes", mode="changelog"), mirror])
+    _, _, c, d = protect_later(rig, caplog)
+    assert sorted(sinks.show("mirror", "t", "id", "mail")) == [f"1 {d}", f"3 {c}", "4 -"]
+    assert changes(rig, kind) == [
         {"id": "3", "name": "Cy", "mail": c},
         {"id": "4", "name": "Di", "mail": None},
         {"id": "1", "name": "Ann", "mail": d},
