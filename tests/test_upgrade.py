@@ -12,11 +12,14 @@ from airflow_provider_pglogical.steps import sync, verify
 from dev import environments, services
 from dev.lake import iceberg_table
 from dev.postgres import Server
+from tests.source import test_masking as masking
 from tests.source.test_recovery import ATTACH, PARTED
 from tests.support import oracle, releases
 from tests.support.airflow import command, environment
+from tests.support.leaks import files_with
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", releases.COMMITS)]
+pytestmark = pytest.mark.slow
+EVERY_RELEASE = pytest.mark.parametrize("release", releases.COMMITS)
 
 # Only what every release can read. A pipeline's `repr` would name newer arguments.
 DECLARATION = """
@@ -103,6 +106,7 @@ class Upgrade:
         )
 
 
+@EVERY_RELEASE
 @pytest.mark.timeout(2400)
 def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
     make_rig, release, monkeypatch
@@ -137,7 +141,7 @@ def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
     before = upgrade.stored()
     for name in ("sync", "resnapshot"):
         refusal = upgrade.run(upgrade.old, name, status=1).stderr
-        assert "has format version 2, and this release reads up to 1" in " ".join(refusal.split())
+        assert "has format version 3, and this release reads up to" in " ".join(refusal.split())
     assert upgrade.stored() == before
 
     upgrade.run(upgrade.new, sinks=SINKS + NEW_SINK)
@@ -145,12 +149,12 @@ def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
 
 
 @pytest.mark.timeout(1200)
-def test_the_values_that_were_rescued_are_converted(make_rig, release):
+def test_the_values_that_were_rescued_are_converted(make_rig):
     types = {"plain": "timestamp", "whole": "bigint"}
     rig = make_rig(tables=[Table("t", column_types=types)])
     lake = IcebergSink(warehouse=f"file://{rig.folder}/lake")
     rig.configure(log_uri=f"file://{rig.folder}/log", sinks=[lake])
-    upgrade = Upgrade(rig, release, f'Table("t", column_types={types})')
+    upgrade = Upgrade(rig, "0.1.0", f'Table("t", column_types={types})')
     insert = "INSERT INTO t VALUES ({}, '2026-01-02 03:04', 50.00);"
     rig.sql("CREATE TABLE t (id int PRIMARY KEY, plain timestamp, whole numeric);")
     rig.sql(insert.format(1))
@@ -167,11 +171,11 @@ def test_the_values_that_were_rescued_are_converted(make_rig, release):
 
 
 @pytest.mark.timeout(1200)
-def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(make_rig, release):
+def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(make_rig):
     with Server() as server:
         rig = make_rig(server, sinks=["postgres"])
         rig.configure(log_uri=f"file://{rig.folder}/log")
-        upgrade = Upgrade(rig, release)
+        upgrade = Upgrade(rig, "0.1.0")
         rig.sql(PARTED)
         with contextlib.chdir(rig.folder):
             upgrade.run(upgrade.old, sinks="")
@@ -188,6 +192,26 @@ def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(mak
         assert rig.target("TABLE p") == [(1,)]
 
 
+@pytest.mark.timeout(1200)
+def test_the_first_run_masks_what_was_stored_in_clear(make_rig, caplog):
+    rig = make_rig(sinks=["postgres"], hash_conn_id="key")
+    rig.configure(log_uri=f"file://{rig.folder}/log", tables=[masking.PROTECTED])
+    upgrade = Upgrade(rig, "0.2.0", repr(masking.PROTECTED))
+    upgrade.old["AIRFLOW_CONN_KEY"] = '{"conn_type": "generic", "password": "a key"}'
+    with contextlib.chdir(rig.folder):
+        rig.sql(masking.TABLES + masking.each(masking.ROWS))
+        upgrade.run(upgrade.old, sinks='PostgresSink(conn_id="target")', more='hash_conn_id="key"')
+        rig.sql(masking.each(masking.CHANGES))
+        upgrade.run(upgrade.old, sinks="", more='hash_conn_id="key"')
+    assert files_with(rig.folder, "SECRET")
+    read, reports = rig.rows_read(), rig.sync()
+    assert (rig.rows_read(), any(each.loaded for each in reports.values())) == (read, False)
+    assert "of its files have been rewritten" in caplog.text
+    masking.assert_protected(rig)
+    masking.assert_mirrored(rig)
+
+
+@EVERY_RELEASE
 def test_the_surface_has_only_grown(release):
     (then,) = releases.files(release, "tests/surface.txt").values()
     now = Path(__file__).with_name("surface.txt").read_text()

@@ -6,6 +6,7 @@ back to an earlier file on purpose is a new declaration like any other.
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -41,6 +42,13 @@ def newest(log: Log, pipeline: Pipeline, declared_at: datetime) -> Pipeline:
         number = int(path.removesuffix(".json")[-12:]) + 1 if path else 0
         if log.create(f"declarations/{number:012}.json", _Dated(ours, declared_at)):
             return pipeline
+
+
+def newest_first(log: Log) -> Iterator[Declaration]:
+    """Earlier ones are kept while a table is `Segment.taken_out`."""
+    for path in sorted(log.list("declarations"), reverse=True):
+        if stored := _read(log, path):
+            yield stored.declaration
 
 
 def _read(log: Log, path: str) -> _Dated | None:

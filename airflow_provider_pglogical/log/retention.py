@@ -86,7 +86,8 @@ def sweep(log: Log) -> None:
             log.store.delete_if_empty(path.rpartition("/")[0])
     bases.update_index(log)
     _expire(log, "jobs", long_ago)
-    log.store.delete(sorted(log.list("declarations"))[:-1])
+    if not log.head().taken_out:  # whose last changes are applied as they were declared
+        log.store.delete(sorted(log.list("declarations"))[:-1])
     _expire(log, SCRATCH, datetime.now(UTC) - timedelta(hours=1))
 
 

@@ -68,12 +68,13 @@ def _sink_patterns(
 def _columns(entry: Table, title: str, matching: Collection[Definition]) -> Iterator[str]:
     copied = {column.name for table in matching for column in table.mirrored}
     known = copied | {name for table in matching for name, n in table.excluded.items() if n}
+    names = {column.name for table in matching for column in table.columns}
     for option in COLUMN_OPTIONS if matching else ():
         for column in getattr(entry, option):
             if column not in known:
                 yield (
                     f"{option} of {title} names {column!r}, which none of its tables "
-                    f"has.{_nearest(column, copied)} Correct or remove it."
+                    f"has.{_nearest(column, names)} Correct or remove it."
                 )
 
 

@@ -20,7 +20,7 @@ from airflow_provider_pglogical.planning.plan import Standing
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.layout import RESCUED
 from airflow_provider_pglogical.sink import Sink
-from airflow_provider_pglogical.steps import ranges
+from airflow_provider_pglogical.steps import ranges, taken_out
 from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.runtime import Runtime
 from airflow_provider_pglogical.steps.wording import counted
@@ -66,7 +66,12 @@ def apply(runtime: Runtime, sink: Sink, request: ranges.Request) -> Applied:
     logger.info("Sink %s: %s", sink.name, ranges.purpose(runtime.log, request, job.start, job.end))
     with _noting_failure(runtime.log, sink):
         audit(runtime, job)
-        return _run(runtime, job)
+        earlier = [_run(runtime, each) for each in taken_out.last_jobs(runtime.log, job)]
+        applied = _run(runtime, job)
+    for each in earlier:
+        applied.tables.update(each.tables)
+        applied.failures.update(each.failures)
+    return applied
 
 
 @contextlib.contextmanager

@@ -144,6 +144,7 @@ def _table(sink: Sink, history: History, receipt: Receipt) -> TableStatus:
     if (
         problem := history.definition.problem
         or history.definition.misfit
+        or history.definition.sink_misfits.get(sink.name)
         or receipt.errors.get(name)
     ):
         return TableStatus(sink.name, name, "stopped", watermark, problem)

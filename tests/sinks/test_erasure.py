@@ -11,7 +11,7 @@ from airflow_provider_pglogical.sinks import disk
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from tests.sinks.test_lakes import Killed
 from tests.sinks.test_table_options import digest
-from tests.support.lake_files import files_with
+from tests.support.leaks import files_with
 from tests.support.stamped import Stamped
 
 LAKES = ["iceberg", "iceberg-sql", "delta"]
@@ -42,10 +42,10 @@ def protect_later(rig, caplog):
     """Return the hashes of the four addresses."""
     rig.sync(PEOPLE)
     rig.sync(CHANGES)
-    assert files_with(rig, "SECRET")
+    assert files_with(rig.folder, "SECRET")
     rig.configure(tables=[PROTECTED])
     rig.sync()
-    assert files_with(rig, "SECRET") == []
+    assert files_with(rig.folder, "SECRET") == []
     assert "time travel to before now is gone" in caplog.text
     return (digest(f"SECRET-{letter}") for letter in "abcd")
 
@@ -131,7 +131,7 @@ def test_a_pattern_reaches_dropped_columns_and_spares_tables_that_never_had_one(
     rig.sync("ALTER TABLE t DROP ssn; INSERT INTO u VALUES (1)")
     rig.configure(tables=[Table("public.*", exclude_columns=["ssn"])])
     rig.sync()
-    assert files_with(rig, "SECRET") == []
+    assert files_with(rig.folder, "SECRET") == []
     assert len(rig.iceberg("u").snapshots()) == 2
     assert sinks.show("mirror", "t", "id") == ["1"]
 
@@ -160,7 +160,7 @@ def test_the_next_run_finishes_what_a_killed_one_began(make_rig, monkeypatch, ki
         patch.setattr(owner, step, die)
         rig.sync()
     rig.sync()
-    assert files_with(rig, "SECRET") == []
+    assert files_with(rig.folder, "SECRET") == []
     assert not rig.sync("DELETE FROM t WHERE id = 1")["public.t"].loaded
     rig.assert_equal(names=["id", "name", "score"])
     if kind == "delta":

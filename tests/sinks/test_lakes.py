@@ -13,7 +13,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
-from tests.support.lake_files import files_with
+from tests.support.leaks import files_with
 
 
 class Killed(BaseException):
@@ -149,7 +149,7 @@ def test_in_a_jdbc_catalog_the_sql_writer_changes_a_table_in_place_or_not_at_all
     rig.sync("ALTER TABLE t ADD ts date DEFAULT '2030-01-01'")
     assert_equal("id", "n", "ts")
     assert [field.name for field in jdbc_table(rig, "t").spec().fields] == ["ts_day"]
-    assert files_with(rig, "11111111111111111111") == []
+    assert files_with(rig.folder, "11111111111111111111") == []
     rig.configure(tables=[replace(table, column_types={"n": "string"})])
     with pytest.raises(
         PglogicalError, match=r"'n' .* from int to string.*Arrow writer for one run"

@@ -113,7 +113,8 @@ def test_check_and_runs_name_the_columns_and_sinks_patterns_that_match_nothing(m
         "CREATE TABLE t (id int PRIMARY KEY, email text, seen date, seen2 date, card text)"
     )
     assert not problems(rig, **declared("email", "seen"))
-    found = problems(rig, **declared("emial", "sen", "x*", "other.*"))
+    held, *found = problems(rig, **declared("emial", "sen", "x*", "other.*"))
+    assert held.startswith("public.t: hash_columns of public.* in tables names 'emial'")
     assert [each.split(", which")[0] for each in found] == [
         "hash_columns of public.* names 'emial'",
         "untracked_columns of public.* names 'sen'",
@@ -124,5 +125,9 @@ def test_check_and_runs_name_the_columns_and_sinks_patterns_that_match_nothing(m
         "tables of sink postgres has other.*",
     ]
     assert "The nearest that is copied is email." in found[0]
+    wrong = rig.pipeline
+    assert not problems(rig, **declared("email", "seen"))
+    rig.start()
+    rig.pipeline = wrong
     setup.create(rig.runtime)
     assert all(each in caplog.text for each in found)

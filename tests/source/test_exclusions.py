@@ -13,22 +13,27 @@ from airflow_provider_pglogical.steps.ranges import Request
 CHANGELOG = PostgresSink(conn_id="target", name="changelog", mode="changelog")
 
 
-def test_an_exclusion_that_keeps_nothing_out(rig, caplog):
+def test_an_exclusion_that_keeps_nothing_out(make_rig, caplog):
+    rig = make_rig(sinks=[])
     rig.sql("""
         CREATE SCHEMA hr; CREATE TABLE hr.salaries (id int PRIMARY KEY); CREATE TABLE hr.staff (LIKE hr.salaries INCLUDING ALL);
         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p_1 PARTITION OF p DEFAULT;
     """)
     rig.configure(tables=["hr.*", "public.*"], exclude_tables=["hr.salary", "hrr.*", "p_1"])
-    table, schema, partition = check(rig.runtime)
+    *held, table, schema, partition = check(rig.runtime)
+    assert [each.split(":")[0] for each in held] == ["hr.salaries", "hr.staff", "public.p"]
     assert "hr.salary, which matches no table. The nearest that is copied is hr.salaries." in table
     assert "The nearest that is copied is hr.*." in schema
     assert "matches partitions only" in partition
-    for _ in ("a new pipeline", "a running one"):
-        caplog.clear()
+    with pytest.raises(PglogicalError, match="exclude_tables has its partition p_1"):
         setup.create(rig.runtime)
-        assert table in caplog.text
     rig.configure(exclude_tables=["hr.salaries", "p"])
     assert check(rig.runtime) == []
+    rig.sync()
+    rig.configure(exclude_tables=["hr.salary", "p"])
+    with pytest.raises(PglogicalError, match=r"^hr\.salaries: exclude_tables has hr\.salary"):
+        rig.sync()
+    assert "hr.salary, which matches no table" in caplog.text
 
 
 def test_an_excluded_column_is_renamed_dropped_or_misspelt(make_rig, caplog):
@@ -69,7 +74,9 @@ def test_an_excluded_column_is_renamed_dropped_or_misspelt(make_rig, caplog):
     assert rig.target("SELECT count(*) FROM listed") == [(3,)]
 
     exclude("emial")
-    with pytest.raises(PglogicalError, match=r"names 'emial'.*Until then its changes are lost"):
+    with pytest.raises(
+        PglogicalError, match=r"names 'emial'.*Until then the log keeps its changes"
+    ):
         rig.sync()
 
 

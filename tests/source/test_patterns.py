@@ -103,7 +103,8 @@ def test_check_names_the_patterns_that_do_nothing(make_rig):
         tables=[Table("t*", exclude_columns=["emial"]), "empty.*", "tennant_*.orders", "no.a*"],
         exclude_tables=["*_tmp", "pubic.*_tmp", "*.secrets"],
     )
-    schema, column, pattern, *exclusions = [p for p in check(rig.runtime) if "Spark" not in p]
+    schema, held, column, pattern, *exclusions = [p for p in check(rig.runtime) if "Spark" not in p]
+    assert held.startswith("public.t: ")
     assert schema.startswith("no.a*: There is no such schema")
     assert "'emial', which none of its tables has. The nearest that is copied is email." in column
     assert "tennant_*.orders, which selects no table" in pattern

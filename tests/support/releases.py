@@ -6,7 +6,7 @@ from pathlib import Path
 from dev import environments
 
 ROOT = Path(__file__).parents[2]
-COMMITS = {"0.1.0": "2f24b23"}
+COMMITS = {"0.1.0": "2f24b23", "0.2.0": "c047315"}
 
 
 def installed(release):
