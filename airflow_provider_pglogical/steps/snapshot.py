@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from airflow_provider_pglogical.log import bases, under_way
+from airflow_provider_pglogical.log import bases, resnapshots, under_way
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, SnapshotPlan
 from airflow_provider_pglogical.log.history import History, histories
@@ -62,18 +62,8 @@ def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
         if selected.keys() != log.head().tables.keys() or _ahead_of_capture(log):
             capture(runtime)
         asked = set(log.head().tables if ALL in again else runtime.followed(again))
-        for takes in range(_TAKES + 1):
-            # A table or a partition that is newer than the slot step is only unpublished.
-            definitions = log.head().definitions.values()
-            if any(each.problem or each.misfit for each in definitions) and _publish(copier):
-                capture(runtime)
-            wanted = _claim(runtime, connection, asked - copier.rows.keys(), report)
-            if takes == _TAKES or not wanted:
-                break
-            _take(copier, wanted)
-            bases.update_index(log)
-            # DDL during the copy may have outdated a base already.
-            capture(runtime)
+        with resnapshots.unfinished(log, asked) as left:
+            wanted = _take_until_settled(copier, left, report)
         if try_lock(connection, "rewrite", log.identity.id):
             Rewriting(log, runtime.pipeline.selection, copier.hash_key).run()
     report.rows = dict(copier.rows)
@@ -99,6 +89,24 @@ def take(
     for base, _ in taken:
         failures.pop(base.definition.name, None)
     return taken
+
+
+def _take_until_settled(copier: Copier, asked: set[str], report: SnapshotReport) -> list[_Wanted]:
+    """Return the tables that DDL has outdated after each of several snapshots."""
+    runtime, log = copier.runtime, copier.runtime.log
+    for takes in range(_TAKES + 1):
+        # A table or a partition that is newer than the slot step is only unpublished.
+        definitions = log.head().definitions.values()
+        if any(each.problem or each.misfit for each in definitions) and _publish(copier):
+            capture(runtime)
+        wanted = _claim(runtime, copier.connection, asked - copier.rows.keys(), report)
+        if takes == _TAKES or not wanted:
+            break
+        _take(copier, wanted)
+        bases.update_index(log)
+        # DDL during the copy may have outdated a base already.
+        capture(runtime)
+    return wanted
 
 
 def _publish(copier: Copier) -> bool:

@@ -1,0 +1,60 @@
+"""A request for new bases stays in the log until it is met, so that a retry goes on with it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from airflow_provider_pglogical import clock, serialization
+from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.protocol.lsn import Position
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resnapshot:
+    """Such a request. After a day without a try, the same request counts as a new one."""
+
+    tried_at: datetime
+    replaced: dict[str, Position]  # by table: the snapshot that it had at the first try
+
+
+@contextlib.contextmanager
+def unfinished(log: Log, tables: set[str]) -> Iterator[set[str]]:
+    """Give those of these tables that no earlier try of the same request has copied."""
+    if not tables:
+        yield tables
+        return
+    path = f"runs/{serialization.digest(['resnapshot', sorted(tables)])}.json"
+    request = log.read_replaceable(Resnapshot, path)
+    if request is None or not clock.within_a_day(request.tried_at):
+        bases = (each.newest_base for name, each in histories(log).items() if name in tables)
+        replaced = {base.definition.name: base.snapshot_position for base in bases if base}
+        request = Resnapshot(datetime.now(UTC), replaced)
+    if finished := tables & _copied(log, request):
+        logger.warning(
+            "An earlier try of this resnapshot has copied %s, so it goes on with the others. To "
+            "copy one of those again, ask for it alone.",
+            ", ".join(sorted(finished)),
+        )
+    log.put(path, replace(request, tried_at=datetime.now(UTC)))
+    try:
+        yield tables - finished
+    finally:
+        if tables <= _copied(log, request):
+            log.store.delete([path])
+        else:
+            log.put(path, replace(request, tried_at=datetime.now(UTC)))
+
+
+def _copied(log: Log, request: Resnapshot) -> set[str]:
+    return {
+        name
+        for name, history in histories(log).items()
+        if (base := history.newest_base)
+        and not history.needs_snapshot
+        and base.snapshot_position != request.replaced.get(name)
+    }
