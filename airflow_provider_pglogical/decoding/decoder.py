@@ -244,7 +244,7 @@ class Decoder:
         if field.attnum in self.layout.key:
             other = "binary" if field.type == "string" else "string"
             raise PglogicalError(
-                f"Key column {column.name!r} holds a value that the type {field.type} cannot. "
+                f"Its key column {column.name!r} holds a value that the type {field.type} cannot. "
                 f"Override it: Table({self.definition.name!r}, "
                 f"column_types={{{column.name!r}: {other!r}}})."
             )

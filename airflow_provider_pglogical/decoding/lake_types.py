@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.decoding import nearest
+from airflow_provider_pglogical.decoding import money, nearest
 from airflow_provider_pglogical.protocol import arrays, binary, oids
 from airflow_provider_pglogical.protocol.arrays import Octets
 from airflow_provider_pglogical.protocol.messages import BINARY
@@ -89,8 +89,16 @@ def typed(
     text: pa.LargeBinaryArray, kind: str, column: Column, *, rounded: bool = False
 ) -> Converted:
     """With `rounded`, a decimal that has only too many places does not count as rescued."""
-    values, unfit = _nearest(text, arrow_type(kind), column.base_oid, rounded)
-    return Converted(values, None if unfit is None else readable(pc.if_else(unfit, text, None)))
+    parsed, source_oid = text, column.base_oid
+    if source_oid == oids.MONEY:
+        as_number = re.search("decimal|int|float|double", kind)
+        parsed = (money.amounts if as_number else money.printed)(text, column.currency)
+        source_oid = oids.NUMERIC if as_number else source_oid
+    values, unfit = _nearest(parsed, arrow_type(kind), source_oid, rounded)
+    if unfit is None:
+        return Converted(values)
+    rescued = money.printed(pc.if_else(unfit, text, None), column.currency)
+    return Converted(values, readable(rescued))
 
 
 def _nearest(
@@ -123,9 +131,6 @@ def readable(text: pa.LargeBinaryArray) -> pa.StringArray:
 def _parser(kind: pa.DataType, source_oid: int, rounded: bool) -> _Parser:
     if pa.types.is_list(kind):
         return partial(_lists, _parser(kind.value_type, source_oid, rounded))
-    if source_oid == oids.MONEY and (pa.types.is_decimal(kind) or pa.types.is_floating(kind)):
-        parse = _parser(kind, oids.NUMERIC, rounded)  # under lc_monetary=C, as in -$1,234.50
-        return lambda text: parse(pc.replace_substring_regex(text, "[$,]", ""))
     if pa.types.is_decimal(kind):
         return partial(_rounded_decimals if rounded else _decimals, kind)
     if source_oid in _TIMES and pa.types.is_temporal(kind) and kind != _TIMES[source_oid]:

@@ -5,6 +5,7 @@ values are still the same.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -71,7 +72,7 @@ def _converted(rows: DataFrame, layout: Layout, definition: Definition) -> DataF
 def _column(field: Field, definition: Definition) -> Column:
     """The source's column. One that has been dropped since counts as text."""
     dropped = Column(field.attnum, field.name, oids.TEXT, "text", oids.TEXT, -1)
-    return definition.by_attnum.get(field.attnum, dropped)
+    return replace(definition.by_attnum.get(field.attnum, dropped), currency=field.currency)
 
 
 def _original(rescued: pa.StringArray, field: Field) -> pa.LargeBinaryArray:

@@ -40,7 +40,8 @@ def _with_every_field(plan: Plan) -> Definition:
     known = [*(logged.definition for logged in plan.span.chunks), present]
     latest = next((each for each in reversed(known) if each.relation == layout.relation), present)
     columns = (
-        latest.by_attnum.get(f.attnum) or Column(f.attnum, f.name, f.base_oid, "", f.base_oid, -1)
+        latest.by_attnum.get(f.attnum)
+        or Column(f.attnum, f.name, f.base_oid, "", f.base_oid, -1, currency=f.currency)
         for f in layout.source_fields
     )
     return replace(latest, columns=tuple(columns), key=layout.source_key)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from airflow_provider_pglogical.schema.currency import Currency
+
 
 @dataclass(frozen=True)
 class Column:
@@ -26,6 +28,7 @@ class Column:
     comment: str | None = None
     missing_varies: bool = False  # each partition has its own `missing`, so none is given
     hashed: bool = False  # the log has hashes in place of its values, and of `missing`
+    currency: Currency | None = None  # of money, unless the source prints it as the C locale does
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.schema.currency import Currency
 from airflow_provider_pglogical.schema.definition import Column, Definition
 from airflow_provider_pglogical.schema.layout import Field, Layout, lake_type, numeric_digits
 
@@ -34,7 +35,8 @@ def field_of(definition: Definition, column: Column, name: str, override: str | 
         kind = override or (exact if in_key else roomy_decimal(column))
         return Field(column.attnum, name, kind, natural=not override, base_oid=column.base_oid)
     kind = override or exact
-    return Field(column.attnum, name, kind, natural=kind == exact, base_oid=column.base_oid)
+    field = Field(column.attnum, name, kind, natural=kind == exact, base_oid=column.base_oid)
+    return replace(field, currency=column.currency if column.base_oid == oids.MONEY else None)
 
 
 def roomy_decimal(column: Column) -> str:
@@ -93,7 +95,7 @@ def _digits(column: Column) -> tuple[int, int] | None:
     if column.base_oid in _INTEGER_DIGITS:
         return _INTEGER_DIGITS[column.base_oid], 0
     if column.base_oid == oids.MONEY:
-        return 19, 2
+        return 19, (column.currency or Currency()).places
     return numeric_digits(column)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.schema import stamps
+from airflow_provider_pglogical.schema.currency import Currency
 from airflow_provider_pglogical.schema.definition import Column, Definition
 
 RESCUED = "_cdc_rescued"
@@ -40,6 +41,7 @@ class Field:
     rounded: bool = False  # a decimal with too many places is rounded without being rescued
     # The source's type, where the field may outlive the column that tells it.
     base_oid: int = dataclasses.field(default=oids.TEXT, compare=False)
+    currency: Currency | None = None  # in which a lake has money
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class Layout:
                 return f"column {field.name!r} is {'now' if field.hashed else 'no longer'} hashed"
             if was and was.rounded != field.rounded:
                 return "round_decimals changed"
+            if was and was.currency != field.currency:
+                return f"column {field.name!r} is read by another lc_monetary"
             retyped = was and self.typed and was.type != field.type
             if was and retyped and not (was.natural and wider(was.type, field.type)):
                 return f"column {field.name!r} changed from {was.type} to {field.type}"

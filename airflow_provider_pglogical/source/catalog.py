@@ -10,6 +10,7 @@ from psycopg.rows import args_row, tuple_row
 from airflow_provider_pglogical.names import TableName, TablePattern
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.schema.currency import SAMPLE, Currency
 from airflow_provider_pglogical.selection import Selection
 
 
@@ -252,6 +253,7 @@ class Catalog:
             rows = connection.execute(_TYPES, [list(wanted)]).fetchall()
             self._types.update((row.oid, row) for row in rows)
             wanted = {part for row in rows for part in row.parts} - self._types.keys()
+        self.currency = currency(connection) if oids.MONEY in self._types else None
 
     def is_hypertable(self, table: Class) -> bool:
         return table.name in self._hypertables
@@ -278,6 +280,15 @@ class Catalog:
     def _versions(self, oid: int) -> set[str]:
         row = self._types[oid]
         return set(row.versions).union(*map(self._versions, row.parts))
+
+
+def currency(connection: Connection) -> Currency | None:
+    """How the server would print money, had we not pinned `lc_monetary`. None if just the same."""
+    with connection.transaction(force_rollback=True):
+        connection.execute("SET LOCAL lc_monetary TO DEFAULT")
+        samples = scalar(connection, "SELECT ARRAY[%s, %s]::money[]::text[]", SAMPLE, -SAMPLE)
+    found = Currency.of_samples(*samples)
+    return None if found == Currency() else found
 
 
 def _codec(connection: Connection) -> str:

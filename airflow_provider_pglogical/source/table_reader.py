@@ -12,6 +12,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.protections import Protections
 from airflow_provider_pglogical.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection, major, one_snapshot, scalar
+from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.window import Visibility
 from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
 from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection, Table
@@ -270,6 +271,7 @@ class _Table:
             self.catalog.comments.get((self.root.oid, attribute.attnum)),
             varies,
             hashed,
+            currency=self.catalog.currency if info.base_oid == oids.MONEY else None,
         )
 
     def _missing(self, attribute: CatalogColumn, hashed: bool) -> tuple[str | None, bool]:

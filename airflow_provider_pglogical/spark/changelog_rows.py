@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import hashing, lake_types, masks, nested, records
+from airflow_provider_pglogical.decoding import hashing, lake_types, masks, money, nested, records
 from airflow_provider_pglogical.decoding.records import RecordSchema
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
 from airflow_provider_pglogical.log import data_files
@@ -151,7 +151,7 @@ class _Reader:
                 cells, encoding = tuples[index], logged.dialect.encoding
                 hashed = self._is_among(self.options.hash_columns, logged, index, attributes[index])
                 raw = masks.text_of(rows, cells, column, encoding, self.hash_key, hashed=hashed)
-                return lake_types.readable(raw)
+                return lake_types.readable(money.printed(raw, column.currency))
 
             return [text(index, column) for index, column in columns.items()]
 

@@ -65,7 +65,7 @@ def test_a_mirror_gets_the_nearest_values_and_keeps_its_types(make_rig, monkeypa
 
     report = rig.check("DELETE FROM keyless WHERE ctid = (SELECT min(ctid) FROM keyless)")
     assert not any(table.loaded for table in report.values())
-    first = rig.rows("t").sort_by("id").to_pylist()[0]
+    first = min(rig.rows("t").to_pylist(), key=lambda row: row["id"])
     assert (first["n"], first["until"], first["share"]) == (
         "1.50",
         date.max,
@@ -77,7 +77,7 @@ def test_a_mirror_gets_the_nearest_values_and_keeps_its_types(make_rig, monkeypa
     rig.sync("ALTER TABLE t RENAME n TO amount; ALTER TABLE t ADD later numeric DEFAULT 2.5")
     rig.apply(repair=True)
     sync.resnapshot(rig.runtime)
-    first = rig.rows("t").sort_by("id").to_pylist()[0]
+    first = min(rig.rows("t").to_pylist(), key=lambda row: row["id"])
     assert (first["amount"], first["later"]) == ("1.50", Decimal("2.5"))
     assert not verify.findings(verify.verify(rig.runtime))
 

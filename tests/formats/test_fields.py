@@ -9,7 +9,9 @@ import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, serialization
 from airflow_provider_pglogical.log import data_files, formats, receipts
+from airflow_provider_pglogical.log.leases import Lease
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.resnapshots import Resnapshot
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.planning.job_specs import Description, Secrets
 from airflow_provider_pglogical.steps.ranges import Range
@@ -30,6 +32,8 @@ DOCUMENTS = {
     "declaration": formats.Declaration,
     "attempt": data_files.Attempt,
     "range": Range,
+    "lease": Lease,
+    "resnapshot": Resnapshot,
     "job": Description,
     "secrets": Secrets,
     "condition": Condition,

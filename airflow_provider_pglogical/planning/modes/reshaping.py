@@ -68,10 +68,12 @@ def with_room_for_old_values(wanted: Layout, old: Layout) -> Layout:
 
 def converted(new: Layout, old: Layout) -> list[Field]:
     """The fields whose stored values are not of their new kind."""
-    before = {f.attnum: (f.type, f.hashed, f.rounded) for f in old.fields}
-    return [
-        f for f in new.fields if before.get(f.attnum) not in (None, (f.type, f.hashed, f.rounded))
-    ]
+
+    def kind(field: Field) -> object:
+        return field.type, field.hashed, field.rounded, field.currency
+
+    before = {field.attnum: kind(field) for field in old.fields}
+    return [f for f in new.fields if before.get(f.attnum) not in (None, kind(f))]
 
 
 def _holds(new: str, old: str | None) -> bool:

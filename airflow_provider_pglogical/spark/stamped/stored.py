@@ -6,12 +6,13 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import records
+from airflow_provider_pglogical.decoding import money, records
 from airflow_provider_pglogical.decoding.decoder import Decoder
 from airflow_provider_pglogical.decoding.records import ORDINAL, RecordSchema
 from airflow_provider_pglogical.planning.modes import reshaping
+from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.schema import stamps
-from airflow_provider_pglogical.schema.layout import RESCUED, Layout
+from airflow_provider_pglogical.schema.layout import RESCUED, Field, Layout
 from airflow_provider_pglogical.spark import executors
 from airflow_provider_pglogical.spark.sql import quoted
 
@@ -67,13 +68,24 @@ def reshaped(rows: DataFrame, old: Layout, new: Layout, decoder: Decoder) -> Dat
             columns = {name: batch[name] for name in kept} | {ORDINAL: pa.nulls(len(batch))}
             for field in fields:
                 if (name := f"t{field.attnum}") in batch.schema.names:
-                    columns |= decoder.converted(field, batch[name].cast(pa.large_binary()))
+                    text = batch[name].cast(pa.large_binary())
+                    text = _as_logged(text, before[field.attnum], field) if new.typed else text
+                    columns |= decoder.converted(field, text)
                 else:
                     columns |= decoder.missing(field, len(batch))
             yield schema.batch(columns, schema.values)
 
     columns = ", ".join(f"{name} {schema.types[name]}" for name in schema.values)
     return executors.mapped(rows.withColumns(texts).select(*kept, *texts), convert, columns)
+
+
+def _as_logged(text: pa.LargeBinaryArray, was: Field, field: Field) -> pa.LargeBinaryArray:
+    """A lake has money in the source's currency, and the log does not."""
+    if field.base_oid == oids.MONEY or (field.hashed and was.base_oid == oids.MONEY):
+        return money.as_logged(text, (was if was.base_oid == oids.MONEY else field).currency)
+    if (was.base_oid, field.base_oid) == (oids.MONEY, oids.NUMERIC):
+        return money.amounts(money.as_logged(text, was.currency), was.currency)
+    return text
 
 
 def _text(value: Column, kind: str) -> Column:
