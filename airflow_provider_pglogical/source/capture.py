@@ -183,9 +183,10 @@ class Capture:
                 advancing.advance(self._database, self._connection, self._pipeline.slot, head)
                 segments.append(head)
                 logger.info(
-                    "Captured %s to %s over %s: %s changes; %s bytes of WAL to go",
+                    "Captured %s to %s over %s: %s; %s bytes of WAL to go",
                     *(head.start.lsn, head.end.lsn, transport),
-                    *(f"{head.changes:,}", f"{end - head.end.lsn:,}"),
+                    "1 change" if head.changes == 1 else f"{head.changes:,} changes",
+                    f"{end - head.end.lsn:,}",
                 )
                 if window.held_back:
                     logger.info(
