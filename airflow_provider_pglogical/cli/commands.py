@@ -21,6 +21,7 @@ from airflow_provider_pglogical.steps import verify as verifying
 from airflow_provider_pglogical.steps.ranges import parse_edge
 from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
 from airflow_provider_pglogical.steps.wording import counted, duration, some, with_file
+from airflow_provider_pglogical.validation import require_trimmed
 
 
 @command
@@ -117,7 +118,10 @@ def package(args: Namespace) -> None:
         sys.exit(f"error: {args.folder} is a URI. Name a local folder, and upload its two files.")
     folder = Path(args.folder).expanduser()
     try:
+        require_trimmed("FOLDER", args.folder)
         folder.mkdir(parents=True, exist_ok=True)
         print(*dependencies.write_code(folder), sep="\n")
+    except ConfigurationError as error:
+        sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: Cannot write to {folder}: {error.strerror}. Name a local folder.")

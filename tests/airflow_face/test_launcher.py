@@ -77,6 +77,12 @@ def test_code_is_packaged_into_a_local_folder_only(folder):
         commands.package(Namespace(folder=folder))
 
 
+def test_a_folder_with_a_pasted_line_break_is_not_made(tmp_path):
+    with pytest.raises(SystemExit, match="has a line break"):
+        commands.package(Namespace(folder=f"{tmp_path}/code\n"))
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.slow
 def test_snapshots_and_sinks_run_from_the_packaged_code(rig, dags, monkeypatch):
     """The platform's nodes lack PyIceberg too, so the SQL writer has to do."""
