@@ -4,7 +4,7 @@ Each table's next step is its mode's to decide. Given receipts in place of the s
 the same functions tell the Airflow task whether Spark is needed at all.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.planning import collisions
 from airflow_provider_pglogical.planning.job_specs import ApplyJob
 from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.planning.options import layout_of
@@ -44,23 +45,20 @@ def layouts(
     sink: Sink, selection: Selection, definitions: Iterable[Definition], hash_key: str | None = None
 ) -> Layouts:
     """How these tables are to look in a sink. Those that cannot be followed are left out."""
-    wanted, problems = {}, {}
+    wanted, problems, by_target = {}, {}, defaultdict(list)
     for table in (e for e in definitions if not e.problem and sink.takes(e.name, e.ancestors)):
         if misfit := table.misfit or table.sink_misfits.get(sink.name):
             problems[table.name] = misfit
             continue
         try:
             wanted[table.name] = layout_of(sink, selection, table, hash_key)
+            by_target[wanted[table.name].target].append(table)
         except PglogicalError as error:
             problems[table.name] = str(error)
-    counts = Counter(layout.target for layout in wanted.values())
-    for name, layout in wanted.items():
-        if counts[layout.target] > 1:
-            rivals = [other for other in wanted if wanted[other].target == layout.target]
-            problems[name] = (
-                f"{' and '.join(rivals)} would all land on {layout.target} in sink {sink.name}. "
-                "Give each its own name with Table(rename_to=...)."
-            )
+    for target, rivals in by_target.items():
+        if len(rivals) > 1:
+            problem = collisions.problem(sink, selection, rivals, target)
+            problems |= dict.fromkeys((each.name for each in rivals), problem)
     return Layouts({name: wanted[name] for name in wanted if name not in problems}, problems)
 
 
@@ -138,7 +136,7 @@ def _require_still_withheld(old: Layout, new: Layout, definition: Definition) ->
                 f"{column.name!r}. Put that name in its hash_columns or exclude_columns."
             )
     other_key = new.hash_key_id and old.hash_key_id not in ("", new.hash_key_id)
-    if other_key and not mode_of(old).rebuildable:
+    if other_key and (definition.append_only or not mode_of(old).rebuildable):
         raise PglogicalError(
             f"{new.target} was hashed with another key than the one in hash_conn_id, and has rows "
             "that the log cannot give again. Put the old key back, or rename or drop that table "
