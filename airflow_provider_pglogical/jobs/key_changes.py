@@ -40,7 +40,7 @@ def _offer(
     chunks = tuple(
         each
         for each in span.chunks
-        if (each.definition.oid, each.definition.key) == (present.oid, present.key)
+        if (each.definition.relation, each.definition.key) == (present.relation, present.key)
         and history.is_legible(each, span.start)
     )
 

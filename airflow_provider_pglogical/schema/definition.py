@@ -29,6 +29,7 @@ class Column:
     missing_varies: bool = False  # each partition has its own `missing`, so none is given
     hashed: bool = False  # the log has hashes in place of its values, and of `missing`
     currency: Currency | None = None  # of money, unless the source prints it as the C locale does
+    shape: str = ""  # a `postgres.type_shapes.Shape`, unless the name of its type says all
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Definition:
     hash_key_id: str = ""  # of the key that its hashed columns have
     sink_misfits: dict[str, str] = field(default_factory=dict)  # like `misfit`, by sink
     generation: int = 0  # of its OIDs and attnums; see `Segment.generation`
+    unique_columns: tuple[int, ...] = ()  # of an append-only table: the key that it does not use
 
     @property
     def relation(self) -> int:

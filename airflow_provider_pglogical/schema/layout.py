@@ -42,6 +42,7 @@ class Field:
     # The source's type, where the field may outlive the column that tells it.
     base_oid: int = dataclasses.field(default=oids.TEXT, compare=False)
     currency: Currency | None = None  # in which a lake has money
+    shape: str = dataclasses.field(default="", compare=False)  # as in `Column`, in PostgreSQL
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,8 @@ def numeric_digits(column: Column) -> tuple[int, int] | None:
 def as_text(definition: Definition) -> Layout:
     """The table as the log has it."""
     fields = tuple(
-        Field(c.attnum, c.name, c.type_sql, hashed=c.hashed) for c in definition.mirrored
+        Field(c.attnum, c.name, c.type_sql, shape=c.shape, hashed=c.hashed)
+        for c in definition.mirrored
     )
     key_id = definition.hash_key_id
     return Layout(definition.name, fields, definition.key, typed=False, hash_key_id=key_id)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from psycopg.rows import args_row, tuple_row
 
 from airflow_provider_pglogical.names import TableName, TablePattern
+from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.schema.currency import SAMPLE, Currency
@@ -247,6 +248,9 @@ class Catalog:
         if scalar(connection, _LISTS_HYPERTABLES):
             query = "SELECT schema_name, table_name FROM _timescaledb_catalog.hypertable"
             self._hypertables |= {TableName(*row) for row in connection.execute(query)}
+        used = {(a.type_oid, a.typmod) for root in self.trees for a in self.attributes[root]}
+        ambiguous = [each for each in used if type_shapes.may_differ(each[0])]
+        self._shapes = type_shapes.read(connection, ambiguous)
         self._types: dict[int, Any] = {}
         wanted = {a.type_oid for attributes in self.attributes.values() for a in attributes}
         while wanted:
@@ -254,6 +258,11 @@ class Catalog:
             self._types.update((row.oid, row) for row in rows)
             wanted = {part for row in rows for part in row.parts} - self._types.keys()
         self.currency = currency(connection) if oids.MONEY in self._types else None
+
+    def shape(self, attribute: CatalogColumn) -> str:
+        """For `Column.shape`."""
+        shape = self._shapes.get((attribute.type_oid, attribute.typmod))
+        return str(shape) if shape and not shape.is_named else ""
 
     def is_hypertable(self, table: Class) -> bool:
         return table.name in self._hypertables

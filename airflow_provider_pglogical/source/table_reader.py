@@ -184,6 +184,7 @@ class _Table:
             column_list=coverage.columns is not None,
             comment=self.catalog.comments.get((self.root.oid, 0)),
             append_only=append_only,
+            unique_columns=self._unique_columns(mirrored) if append_only else (),
             ancestors=self.catalog.inherits_from(self.root),
             hash_key_id=hashing.key_id(self.hash_key) * any(c.hashed for c in columns.values()),
             sink_misfits=self.protection.sink_misfits,
@@ -272,6 +273,7 @@ class _Table:
             varies,
             hashed,
             currency=self.catalog.currency if info.base_oid == oids.MONEY else None,
+            shape=self.catalog.shape(attribute),
         )
 
     def _missing(self, attribute: CatalogColumn, hashed: bool) -> tuple[str | None, bool]:
@@ -348,6 +350,11 @@ class _Table:
             if {"d": index.is_primary, "i": index.is_identity}.get(leaf.identity):
                 return self._names(leaf, index)
         return set()
+
+    def _unique_columns(self, mirrored: set[int]) -> tuple[int, ...]:
+        usable = mirrored & {a.attnum for a in self._attributes(self.root) if a.not_null}
+        keys = (tuple(index.attnums) for index in self.catalog.indexes[self.root.oid])
+        return next((key for key in keys if usable.issuperset(key)), ())
 
     def _key(self, mirrored: set[int]) -> Index | None:
         """A unique index of the whole table, whose columns every leaf sends with old rows."""

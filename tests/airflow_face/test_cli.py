@@ -114,12 +114,14 @@ def test_the_real_command_syncs_through_spark_submit(make_rig, request, place, s
         assert "no Airflow connection 'source'" in checked.stdout
         command("connections", "add", "source", "--conn-uri", rig.uris["source"], env=env)
         request.addfinalizer(lambda: command("connections", "delete", "source", env=env))
-        rig.target(TABLE)
-    rig.sql(TABLE)
+    rig.sql(f"""
+        {TABLE} CREATE SCHEMA o; CREATE FUNCTION o.f() RETURNS int LANGUAGE sql AS 'SELECT 1';
+        ALTER TABLE t ADD not_in_the_target regproc; UPDATE t SET not_in_the_target = 'o.f';
+    """)
     synced = command("pglogical", "sync", file, env=env)
     assert "public.t: loaded, 1 insert;" in synced.stderr
     assert "Spark version" not in synced.stdout + synced.stderr
-    told = [line for line in synced.stderr.splitlines() if "replaces the 1 rows" in line]
+    told = [line for line in synced.stderr.splitlines() if "The column becomes text" in line]
     assert [line.split(":")[0] for line in told] == ["warning"] * (sink == "postgres")
     rig.assert_equal()
     status = command("pglogical", "status", file, "--json", "--max-age", "1h", env=env)

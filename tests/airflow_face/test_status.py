@@ -148,7 +148,6 @@ def test_a_repair_tells_its_period_and_its_rows_and_refuses_the_future(rig, capl
 @pytest.mark.parametrize("driver", ["here", "in the cluster"])
 def test_a_jobs_warning_reaches_the_task_once(make_rig, caplog, monkeypatch, driver):
     rig, ours = make_rig(sinks=["postgres"]), logging.getLogger("airflow_provider_pglogical")
-    rig.target("CREATE TABLE quiet (id int PRIMARY KEY); INSERT INTO quiet VALUES (1), (2)")
     launch = rig.launcher.launch
 
     def unheard(*job):
@@ -158,6 +157,9 @@ def test_a_jobs_warning_reaches_the_task_once(make_rig, caplog, monkeypatch, dri
             launch(*job)
 
     monkeypatch.setattr(rig.launcher, "launch", launch if driver == "here" else unheard)
-    rig.sync("CREATE TABLE quiet (id int PRIMARY KEY)")
-    told = [each for each in caplog.records if "replaces the 2 rows" in each.getMessage()]
+    rig.sync("""
+        CREATE SCHEMA o; CREATE FUNCTION o.f() RETURNS int LANGUAGE sql AS 'SELECT 1';
+        CREATE TABLE quiet (id int PRIMARY KEY, p regproc); INSERT INTO quiet VALUES (1, 'o.f');
+    """)
+    told = [each for each in caplog.records if "The column becomes text" in each.getMessage()]
     assert [each.levelname for each in told] == ["WARNING"]

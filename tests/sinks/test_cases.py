@@ -1,7 +1,7 @@
 """The SQL cases, all in one pipeline. Each line `-- sync` runs it and compares.
 
 `-- table: t, options` sets a table's options from that step on, and `-- sinks: a b` leaves the case
-out of a pipeline that has none of those.
+out of a pipeline that has none of those. `-- target: SQL` runs first, in the PostgreSQL sink.
 """
 
 import re
@@ -43,6 +43,8 @@ def replay(rig, names):
                 r"(?m)^-- table: ([^\s,]+),? ?(.*)", "".join(parts[step : step + 1])
             ):
                 options[name, table] = Table(f"{name}.{table}", **eval(f"dict({text})"))
+            for sql in re.findall(r"(?m)^-- target: (.*)", "".join(parts[step : step + 1])):
+                rig.target(sql)
         rig.configure(tables=[*(f"{name}.*" for name in names), *options.values()])
         script = "".join(
             f"SET search_path = {name};\n{parts[step]}\n"

@@ -1,5 +1,6 @@
 """What only a PostgreSQL sink does."""
 
+import re
 import threading
 
 import pytest
@@ -31,11 +32,19 @@ def test_a_created_table_has_the_source_types_and_key(rig):
     ]
 
 
-def test_existing_tables_keep_their_constraints(rig):
+def test_existing_tables_must_be_handed_over_and_keep_their_constraints(rig):
     rig.target(
         SHOP + "INSERT INTO customers VALUES (9, 'stale'); ALTER TABLE orders ADD CHECK (id < 9)"
     )
-    rig.check(SHOP + ROWS)
+    rig.target("INSERT INTO orders VALUES (8, 9); CREATE TABLE plain AS SELECT 1 AS id")
+    with pytest.raises(PglogicalError) as caught:
+        rig.sync(SHOP + ROWS + "CREATE TABLE plain (id int PRIMARY KEY)")
+    assert str(caught.value).count("holds rows that no pipeline wrote") == 3
+    hand_over = re.findall(r"run: (.*;)", str(caught.value))
+    rig.target(next(each for each in hand_over if "customers" in each))
+    assert rig.target("SELECT id FROM orders UNION ALL TABLE plain") == [(8,), (1,)]
+    rig.target("".join(hand_over))
+    rig.check()
     rig.check("""
         UPDATE customers SET email = 'c' WHERE id = 1; UPDATE customers SET email = 'a' WHERE id = 2;
         UPDATE customers SET email = 'b' WHERE id = 1;

@@ -5,7 +5,7 @@ when rows swap their values.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.decoding import records
 from airflow_provider_pglogical.decoding.records import COPIES, TOMBSTONE
@@ -14,17 +14,28 @@ from airflow_provider_pglogical.postgres.connection import scalar
 from airflow_provider_pglogical.schema import stamps
 from airflow_provider_pglogical.schema.layout import Field
 from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.postgres import references
-from airflow_provider_pglogical.sinks.postgres.staging import Staging
-from airflow_provider_pglogical.sinks.postgres.target import Target
+from airflow_provider_pglogical.sinks.postgres import own_columns
+from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
+from airflow_provider_pglogical.sinks.postgres.staging import Staging, StagingTable
+from airflow_provider_pglogical.sinks.postgres.target import Target, cast
+
+_AFTER_DELETE = "(SELECT count(*) FROM gone) >= 0"  # makes an insert wait for the whole delete
+
+
+class Keeping(NamedTuple):
+    """What it takes to keep the values of a table's own columns."""
+
+    own: OwnColumns
+    saved: str | None  # the table that has them, if all rows have been deleted already
+    moves: StagingTable | None  # the rows that got another key
 
 
 class Statements:
     """The DELETE and the INSERT that carry out one staged edit."""
 
-    def __init__(self, target: Target, staging: Staging) -> None:
-        self._target, self._staging, self._edit = target, staging.name, staging
-        self._layout = target.layout
+    def __init__(self, target: Target, staging: Staging, keeping: Keeping | None) -> None:
+        self._target, self._staging, self._edit = target, staging.table.name, staging
+        self._layout, self._keeping = target.layout, keeping
         self._columns: dict[str, Any] = target.columns()
 
     def run(self) -> None:
@@ -36,22 +47,57 @@ class Statements:
             connection.execute(self._drop_respelt_keys())
         if self._edit.record_schema.unchanged:
             self._require_start_rows()
+        deletes = not self._edit.replace and (self._layout.key or self._edit.removes)
+        if self._keeping and (deletes or self._keeping.saved):
+            connection.execute(self._exchange(self._keeping))
+        elif self._edit.record_schema.unchanged:
             # One statement, so that the insert still sees the rows that were deleted.
             connection.execute(
-                f"WITH deleted AS ({self._delete()} RETURNING 1) {self._insert()} "
-                "AND (SELECT count(*) FROM deleted) >= 0"
+                f"WITH gone AS ({self._delete()} RETURNING 1) {self._insert()} AND {_AFTER_DELETE}"
             )
         else:
-            if not self._edit.replace and (self._layout.key or self._edit.removes):
+            if deletes:
                 connection.execute(self._delete())
             connection.execute(self._insert())
         connection.execute("SET LOCAL search_path = pg_catalog")
 
-    def _cast(self, field: Field, column: str | None = None) -> str:
-        """Without the type's modifier, since a cast cuts silently where an assignment objects."""
-        return references.cast(
-            f"s.{column or records.value(field.attnum)}", self._columns[field.name]
+    def _exchange(self, keeping: Keeping) -> str:
+        """Rows that continue a deleted one get its own values, and the others their defaults."""
+        own, soft = keeping.own, stamps.DELETED in self._layout.attnums
+        gone = f"TABLE {keeping.saved}" if keeping.saved else f"{self._delete()} {own.returning}"
+        moves = self._moves(keeping.moves, own.after)
+        identity = own_columns.identity(map(self._cast, own.after))
+        added = f"(SELECT *, {identity} AS identity FROM {self._staging} s WHERE NOT {TOMBSTONE})"
+        # The planner cannot tell how many rows have gone. A full join is never a nested loop.
+        return f"""
+            WITH gone AS ({gone}),
+            added AS (
+                SELECT * FROM ({own_columns.numbered(added)}) a
+                FULL JOIN ({own.kept("gone", moves, soft_deletes=soft)}) k USING (identity, copy)),
+            continued AS ({self._insert("added", own)} AND s.rank IS NOT NULL AND {_AFTER_DELETE})
+            {self._insert("added")} AND s.rank IS NULL AND {_AFTER_DELETE}
+        """
+
+    def _moves(self, moves: StagingTable | None, fields: Sequence[Field]) -> str | None:
+        if not moves or not all(records.value(f.attnum) in moves.columns for f in fields):
+            return None  # as when the table has just got another key
+        first, last = (
+            own_columns.identity(
+                cast(moves.column(name(f.attnum)), self._columns[f.name], f) for f in fields
+            )
+            for name in (records.start_key, records.value)
         )
+        return f"SELECT {first} AS identity, {last} AS destination, {TOMBSTONE} FROM {moves.name} s"
+
+    def _staged(self, name: str) -> str:
+        return self._edit.table.column(name)
+
+    def _is_unchanged(self, attnum: int) -> str:
+        return f"{self._staged(records.unchanged(attnum))}::boolean"
+
+    def _cast(self, field: Field, column: str | None = None) -> str:
+        value = self._staged(column or records.value(field.attnum))
+        return cast(value, self._columns[field.name], field)
 
     def _same_key(self, *, start_key: bool = False) -> str:
         name = records.start_key if start_key else records.value
@@ -68,7 +114,7 @@ class Statements:
     def _drop_respelt_keys(self) -> str:
         """A key that went from 1.0 to 1.00 left a deleted row, for which the index has no room."""
         keys = ", ".join(map(self._cast, self._layout.key_fields))
-        deleted, lsn = records.value(stamps.DELETED), records.value(stamps.LSN)
+        deleted, lsn = (self._staged(records.value(n)) for n in (stamps.DELETED, stamps.LSN))
         return f"""
             DELETE FROM {self._staging} WHERE ctid IN (
                 SELECT place FROM (
@@ -87,7 +133,7 @@ class Statements:
                    AND (NOT s.{TOMBSTONE} OR {self._same_text(self._layout.key_fields)})
             """
         return f"""
-            DELETE FROM {rows} WHERE (tableoid, ctid) IN (
+            DELETE FROM {rows} t WHERE (tableoid, ctid) IN (
                 SELECT relation, place FROM (
                     SELECT t.tableoid, t.ctid, s.{COPIES} - row_number() OVER (PARTITION BY s.ctid)
                     FROM {rows} t JOIN {self._staging} s
@@ -95,30 +141,30 @@ class Statements:
                 ) AS equal (relation, place, to_go) WHERE to_go >= 0)
         """
 
-    def _insert(self) -> str:
+    def _insert(self, staged: str | None = None, own: OwnColumns | None = None) -> str:
         unchanged, fields = self._edit.record_schema.unchanged, self._layout.fields
         values = [self._cast(field) for field in fields]
         for index, field in enumerate(fields):
             if field.attnum in unchanged:
-                kept = f"WHEN s.{records.unchanged(field.attnum)} THEN t.{quote(field.name)}"
+                kept = f"WHEN {self._is_unchanged(field.attnum)} THEN t.{quote(field.name)}"
                 values[index] = f"CASE {kept} ELSE {values[index]} END"
+        names = [*(field.name for field in fields), *(own.names if own else ())]
+        values += [f"s.{alias}" for alias in (own.aliases if own else ())]
         return (
-            f"INSERT INTO {self._target.name.sql} ({', '.join(quote(f.name) for f in fields)}) "
-            f"OVERRIDING SYSTEM VALUE SELECT {', '.join(values)} FROM {self._with_start_rows()} "
-            f"WHERE NOT s.{TOMBSTONE}"
+            f"INSERT INTO {self._target.name.sql} ({', '.join(map(quote, names))}) "
+            f"OVERRIDING SYSTEM VALUE SELECT {', '.join(values)} "
+            f"FROM {self._with_start_rows(staged or self._staging)} WHERE NOT s.{TOMBSTONE}"
         )
 
-    def _with_start_rows(self) -> str:
+    def _with_start_rows(self, staged: str) -> str:
         if not self._edit.record_schema.unchanged:
-            return f"{self._staging} s"
-        added = f"(SELECT * FROM {self._staging} WHERE NOT {TOMBSTONE} OFFSET 0)"
+            return f"{staged} s"
+        added = f"(SELECT * FROM {staged} WHERE NOT {TOMBSTONE} OFFSET 0)"
         return f"{added} s LEFT JOIN {self._target.rows} t ON {self._same_key(start_key=True)}"
 
     def _require_start_rows(self) -> None:
-        wanting = " OR ".join(
-            f"s.{records.unchanged(attnum)}" for attnum in self._edit.record_schema.unchanged
-        )
-        rows = self._with_start_rows()
+        wanting = " OR ".join(map(self._is_unchanged, self._edit.record_schema.unchanged))
+        rows = self._with_start_rows(self._staging)
         query = f"SELECT true FROM {rows} WHERE t.ctid IS NULL AND ({wanting}) LIMIT 1"
         if scalar(self._target.connection, query):
             raise DivergedError(f"{self._target.name} lacks a row whose large value is needed.")

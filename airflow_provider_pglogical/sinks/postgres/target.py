@@ -1,6 +1,7 @@
 """A table in the target database: create it, or bring its columns in line with the source's."""
 
 import contextlib
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -9,17 +10,22 @@ from psycopg.errors import InsufficientPrivilege
 
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
-from airflow_provider_pglogical.protocol import oids
+from airflow_provider_pglogical.postgres.type_shapes import Shape
 from airflow_provider_pglogical.schema.layout import Field, Layout
 from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.postgres import references
+from airflow_provider_pglogical.sinks.postgres import holding, money, references
 
 _COLUMNS = """
     SELECT attname AS name, atttypid AS oid, atttypmod AS typmod,
            format_type(atttypid, atttypmod) AS type, format_type(atttypid, -1) AS bare_type,
            typnamespace::regnamespace::text AS type_schema,
-           format_type(coalesce(nullif(typbasetype, 0), atttypid), -1) AS base_type
+           format_type(coalesce(nullif(typbasetype, 0), atttypid), -1) AS base_type,
+           attgenerated <> '' AS generated, atthasdef AS has_default,
+           attidentity <> '' OR EXISTS (
+               SELECT FROM pg_index WHERE indrelid = attrelid AND (indisunique OR indisexclusion)
+                  AND (attnum = ANY(indkey) OR indexprs IS NOT NULL)) AS is_unique
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped
 """
@@ -33,11 +39,11 @@ _KEY = """
                  WHERE attrelid = conrelid AND attnum = ANY(conkey))
     FROM pg_constraint WHERE conrelid = %s::regclass AND contype = 'p'
 """
-_TYPE = """
-    SELECT oid FROM pg_type WHERE oid = to_regtype(%s)
-       AND obj_description(coalesce(nullif(typelem, 0), oid), 'pg_type') IS DISTINCT FROM %s
+_TYPES = """
+    SELECT name, oid FROM unnest(%s::text[]) name JOIN pg_type ON oid = to_regtype(name)
+    WHERE obj_description(coalesce(nullif(typelem, 0), oid), 'pg_type') IS DISTINCT FROM %s
 """
-_WIDER_INTEGERS = {(oids.INT2, oids.INT4), (oids.INT2, oids.INT8), (oids.INT4, oids.INT8)}
+_SAME_CURRENCY = "Give the target's database the source's lc_monetary, with ALTER DATABASE."
 
 
 class Target:
@@ -56,10 +62,29 @@ class Target:
     def columns(self) -> dict[str, Any]:
         return {row.name: row for row in self.connection.execute(_COLUMNS, [self.name.sql])}
 
+    def read(self) -> str:
+        """A query for its rows, with the values that the log has."""
+        columns, values = self.columns(), []
+        for field in self.layout.fields:
+            column, name = columns.get(field.name), quote(field.name)
+            places = column and _amount_places(column, field)
+            values.append(name if places is None else money.as_logged(name, places))
+        return f"SELECT {', '.join(values)} FROM {self.rows}"
+
     def first_key_among(self, values: list[str]) -> str:
         """A condition on its rows, which the index of its key serves."""
         listed = sql.Literal(values).as_string(self.connection)
         return f"{quote(self.layout.key_fields[0].name)} = ANY({listed})"
+
+    def has_rows(self) -> bool:
+        return self.exists and scalar(self.connection, f"SELECT EXISTS (SELECT FROM {self.rows})")
+
+    def emptying(self) -> str:
+        """SQL that takes all its rows away, and no other table's."""
+        if not self.has_triggers():
+            return f"TRUNCATE {self.rows};"
+        quietly = "SET LOCAL session_replication_role = replica"  # or a foreign key would act
+        return f"BEGIN; {quietly}; DELETE FROM {self.rows}; COMMIT;"
 
     def has_triggers(self) -> bool:
         """Foreign keys are triggers too."""
@@ -109,34 +134,90 @@ class Target:
                     raise DivergedError(f"{self.name} lacks column {name}.")
                 self._alter(f"ADD {name} {self._type(field)}")
             else:
-                self._retype(actual[field.name], was, field)
+                self._retype(actual[field.name], was, field, emptied=emptied)
         for dropped in before.values():
             self._alter(f"DROP IF EXISTS {quote(dropped.name)}")
 
-    def _retype(self, column: Any, was: Field | None, field: Field) -> None:
+    def _retype(self, column: Any, was: Field | None, field: Field, *, emptied: bool) -> None:
         """A column follows the source's change of type if it had the old one, or has to."""
-        name, kind, holds = quote(field.name), self._type(field), self._holds(column, field)
+        name, holds = quote(field.name), self._holds(column, field)
         if was and was.type != field.type and (column.type == was.type or not holds):
+            kind = self._type(field)
             self._alter(f"ALTER {name} TYPE {kind} USING {name}::text::{kind}")
         elif not holds:
-            raise PglogicalError(
-                f"Column {name} of {self.name} is {column.type}, which cannot hold every "
-                f"{field.type} exactly. Run: ALTER TABLE {self.name.sql} ALTER {name} TYPE {kind};"
+            raise PglogicalError(self._misfit(column, field, written=was is not None))
+        elif was and not emptied and _amount_places(column, was) != _amount_places(column, field):
+            raise DivergedError(
+                f"The source's money in {name} of {self.name} has other places now."
             )
 
-    def _holds(self, column: Any, field: Field) -> bool:
-        wanted = self._oid(field)
-        unlimited = column.typmod == -1 and column.oid in (wanted, oids.TEXT, oids.VARCHAR)
-        return bool(
-            column.type == field.type or unlimited or (wanted, column.oid) in _WIDER_INTEGERS
-        )
+    def _misfit(self, column: Any, field: Field, *, written: bool) -> str:
+        name, kind = quote(field.name), self._type(field)
+        found = f"Column {name} of {self.name} is {column.type}, which"
+        alter = f"ALTER TABLE {self.name.sql} ALTER {name} TYPE {kind} USING"
+        places = money.places(_source_shape(field))
+        if places is not None and kind == "numeric" and column.base_type == "money":
+            return (
+                f"{found} has {places} decimal places in the source, and not here. "
+                f"{_SAME_CURRENCY} Or run: {alter} {money.as_amount(name, places)};"
+            )
+        if column.type == field.type:
+            found += " the target defines otherwise than the source, so that it"
+        repair = " If it has cut values, also run a repair without a start." if written else ""
+        run = f"Run: {alter} {name}::text::{kind};"
+        return f"{found} cannot hold every {field.type} exactly.{repair} {run}"
 
-    def _oid(self, field: Field) -> int | None:
-        oid: int | None = scalar(self.connection, _TYPE, field.type, references.COMMENT)
-        return oid
+    def _holds(self, column: Any, field: Field) -> bool:
+        source = _source_shape(field)
+        if (column.type == field.type and not source) or _amount_places(column, field) is not None:
+            return True
+        own = self._shape(column.oid, column.typmod)
+        return holding.holds(own, source or Shape.named(field.type))
 
     def _type(self, field: Field) -> str:
-        return field.type if self._oid(field) else "text"
+        """The source's type if the target has the same, and not only one of its name."""
+        source, namesake = _source_shape(field), self._namesakes.get(field.type)
+        if namesake and (not source or holding.is_same(self._shape(namesake.oid, -1), source)):
+            return field.type
+        if not source or not (places := money.places_within(source)):
+            return "text"
+        if money.places(source) is not None and (namesake or places != {money.PINNED_PLACES}):
+            return "numeric"
+        if places - {money.PINNED_PLACES, type_shapes.money_places(self.connection)}:
+            raise PglogicalError(
+                f"Column {quote(field.name)} has money in it, which has {min(places)} decimal "
+                f"places in the source, and not in the target. {_SAME_CURRENCY}"
+            )
+        return "text"
+
+    def _shape(self, oid: int, typmod: int) -> Shape:
+        return type_shapes.read(self.connection, [(oid, typmod)])[oid, typmod]
+
+    @cached_property
+    def _namesakes(self) -> dict[str, Any]:
+        names = sorted({field.type for field in self.layout.fields})
+        return {
+            row.name: row for row in self.connection.execute(_TYPES, [names, references.COMMENT])
+        }
 
     def _alter(self, action: str) -> None:
         self.connection.execute(f"ALTER TABLE {self.name.sql} {action}")
+
+
+def cast(value: str, column: Any, field: Field) -> str:
+    """SQL for a staged value in a column's type.
+
+    That is without the type's modifier, since a cast cuts silently where an assignment objects.
+    """
+    places = _amount_places(column, field)
+    return references.cast(value, column) if places is None else money.as_amount(value, places)
+
+
+def _source_shape(field: Field) -> Shape | None:
+    """None where the name says all. A field that has become text still has its column's shape."""
+    return Shape.parse(field.shape) if field.shape and field.type != "text" else None
+
+
+def _amount_places(column: Any, field: Field) -> int | None:
+    """Of the source's money, if the column holds that as a number."""
+    return money.places(_source_shape(field)) if column.type == "numeric" else None

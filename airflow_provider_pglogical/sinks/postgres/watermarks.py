@@ -1,4 +1,4 @@
-"""Read watermarks from the target's table `_cdc.watermarks`. This needs no Spark."""
+"""Watermarks in the target's table `_cdc.watermarks`. This needs no Spark."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,6 +11,11 @@ from airflow_provider_pglogical.postgres.connection import Connection, scalar
 _READ = """
     SELECT state::text, created FROM _cdc.watermarks
     WHERE target = %(target)s AND relation = to_regclass(%(sql)s)
+"""
+_WRITE = """
+    INSERT INTO _cdc.watermarks VALUES (%s, %s, %s, %s, %s) ON CONFLICT (target) DO UPDATE
+    SET (relation, created, position, state)
+      = (excluded.relation, excluded.created, excluded.position, excluded.state)
 """
 
 
@@ -27,6 +32,12 @@ def read(connection: Connection, target: str) -> Stored:
         _READ, {"target": target, "sql": TableName.parse(target).sql}
     ).fetchone()
     return Stored(envelope.unseal_watermark(row.state, target), row.created) if row else Stored()
+
+
+def write(connection: Connection, mark: Watermark, *, created: bool) -> None:
+    target, state = mark.layout.target, envelope.seal_watermark(mark).decode()
+    relation = TableName.parse(target).sql
+    connection.execute(_WRITE, [target, relation, created, str(mark.position), state])
 
 
 def read_all(connection: Connection, targets: Collection[str]) -> dict[str, Watermark | None]:

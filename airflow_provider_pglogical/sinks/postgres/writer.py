@@ -1,21 +1,17 @@
 """One transaction per batch applies every staged table, with its watermark."""
 
 import contextlib
-import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import psycopg
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical.decoding import lake_types, records
-from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.log import envelope
+from airflow_provider_pglogical.decoding import lake_types
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log.formats import Manifest, Watermark
-from airflow_provider_pglogical.names import quote
-from airflow_provider_pglogical.planning.modes import mode_of
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
@@ -27,7 +23,6 @@ from airflow_provider_pglogical.postgres.connection import (
     try_lock,
 )
 from airflow_provider_pglogical.postgres.copy import block_ranges
-from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
@@ -36,13 +31,18 @@ from airflow_provider_pglogical.sinks.interface import (
     SmallWrite,
     Write,
 )
-from airflow_provider_pglogical.sinks.postgres import references, watermarks
-from airflow_provider_pglogical.sinks.postgres.staging import Staging, stage, stage_small
-from airflow_provider_pglogical.sinks.postgres.statements import Statements
+from airflow_provider_pglogical.sinks.postgres import applying, source_server, watermarks
+from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
+from airflow_provider_pglogical.sinks.postgres.source_server import Kinship
+from airflow_provider_pglogical.sinks.postgres.staging import (
+    Staging,
+    StagingTable,
+    stage,
+    stage_moves,
+    stage_small,
+)
 from airflow_provider_pglogical.sinks.postgres.target import Target
 from airflow_provider_pglogical.spark import executors
-
-logger = logging.getLogger(__name__)
 
 _SET_UP = """
     CREATE TABLE _cdc.watermarks (
@@ -53,17 +53,11 @@ _SET_UP = """
         state jsonb NOT NULL
     )
 """
-_WRITE = """
-    INSERT INTO _cdc.watermarks VALUES (%s, %s, %s, %s, %s) ON CONFLICT (target) DO UPDATE
-    SET (relation, created, position, state)
-      = (excluded.relation, excluded.created, excluded.position, excluded.state)
-"""
 _STAGING = """
     SELECT relname FROM pg_class
     WHERE relnamespace = '_cdc'::regnamespace AND relname ~ '^staging_[0-9a-f]+_[0-9a-f]+$'
       AND pg_has_role(relowner, 'USAGE')
 """
-_HAS_SLOT = "SELECT database = current_database() FROM pg_replication_slots WHERE slot_name = %s"
 _ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(%s))"
 
 
@@ -75,30 +69,40 @@ class PostgresWriter(SinkWriter):
     def __init__(self, spark: SparkSession, database: Database, head: Manifest) -> None:
         self._spark, self._database = spark, database
         self._staged: list[tuple[Commit, Staging]] = []
-        self._job = uuid.uuid4().hex[:16]
+        self._moves: dict[str, StagingTable | None] = {}  # by target, for this batch
+        self._job, self._slot = uuid.uuid4().hex[:16], head.source.slot
         with contextlib.ExitStack() as stack:
             self._connection = connection = stack.enter_context(database.connect())
             # The lock shows that this job is alive, and so that its staging tables are in use.
             try_lock(connection, "staging", self._job)
             self._set_up()
             self._drop_staging()
-            is_source = scalar(connection, _HAS_SLOT, head.source.slot)
-            self._sources = set(head.tables) if is_source else set()
+            self._kinship = source_server.kinship(connection, head)
+            leaves = (leaf.name for each in head.definitions.values() for leaf in each.leaves)
+            self._sources = {*head.tables, *leaves} if self._kinship is Kinship.SOURCE else set()
             self._open = stack.pop_all()
 
     def watermark(self, target: str) -> Watermark | None:
         if target in self._sources:
             raise PglogicalError(
-                f"Connection {self._database.conn_id!r} leads to the source database, where "
-                f"{target} is a source table. Use another database, or Table(rename_to=...)."
+                f"Connection {self._database.conn_id!r} leads to the source database, or to its "
+                f"primary, where {target} is a source table. Use another database, or "
+                f"Table(rename_to=...). If it leads to a restored copy, drop its slot {self._slot} "
+                "there."
             )
         return watermarks.read(self._connection, target).watermark
 
+    def follow_keys(self, commit: Commit, moves: Callable[[], DataFrame]) -> None:
+        """Only a table with columns of its own needs them."""
+        with self._explaining():
+            old = commit.previous.layout if commit.previous else None
+            if OwnColumns.of(Target(self._connection, commit.layout), old, replace=False):
+                staged = stage_moves(self._database, self._connection, self._job, moves())
+                self._moves[commit.layout.target] = staged
+
     def write(self, write: Write) -> None:
-        try:
+        with self._explaining():
             self._staged.append((write, stage(self._database, self._connection, self._job, write)))
-        except psycopg.Error as error:
-            raise explained(error, self._database.conn_id) from None
 
     def small_write(self, commit: Commit) -> SmallWrite:
         return SmallWrite(
@@ -107,15 +111,17 @@ class PostgresWriter(SinkWriter):
         )
 
     def commit(self) -> dict[str, Exception]:
-        staged, self._staged = self._staged, []
+        staged, moves = self._staged, self._moves
+        self._staged, self._moves = [], {}
         errors: dict[str, Exception] = {}
         try:
             with self._database.connect() as connection, connection.transaction():
                 quiet = _prepare(connection, [write for write, _ in staged])
+                batch = applying.Batch(connection, self._job, quiet, self._kinship)
                 for write, staging in staged:
                     try:
                         with connection.transaction():
-                            _apply(connection, write, staging, quiet, is_source=bool(self._sources))
+                            batch.apply(write, staging, moves.get(write.layout.target))
                     except psycopg.Error as error:
                         errors[write.watermark.table] = explained(error, self._database.conn_id)
                     except PglogicalError as error:
@@ -139,7 +145,7 @@ class PostgresWriter(SinkWriter):
                 raise interface.never_written(target)
             table, fields = Target(connection, watermark.layout), watermark.layout.fields
             exported = scalar(connection, "SELECT pg_export_snapshot()")
-            select = f"SELECT {', '.join(quote(f.name) for f in fields)} FROM {table.rows}"
+            select = table.read()
             names = [f"c{field.attnum}" for field in fields]
 
             def read(condition: str) -> Iterator[pa.RecordBatch]:
@@ -163,6 +169,13 @@ class PostgresWriter(SinkWriter):
     def close(self) -> None:
         with self._open:
             self._drop_staging()
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            raise explained(error, self._database.conn_id) from None
 
     def _set_up(self) -> None:
         connection = self._connection
@@ -199,66 +212,3 @@ def _require_whole_batch(errors: dict[str, Exception]) -> None:
     """A table that is about to be loaded again is healthy, so the others wait for it."""
     if any(isinstance(error, interface.DivergedError) for error in errors.values()):
         raise LostRaceError("Another table of the batch must be loaded again first. Retry.")
-
-
-def _apply(
-    connection: Connection, commit: Commit, staging: Staging, quiet: bool, *, is_source: bool
-) -> None:
-    if scalar(connection, f"SELECT count(*) FROM {staging.name}") != staging.rows:
-        raise TransientError(
-            "The staged rows are incomplete, as after a crash of the target. Retry."
-        )
-    target, old = (
-        Target(connection, commit.layout),
-        commit.previous.layout if commit.previous else None,
-    )
-    created = not target.exists or watermarks.read(connection, commit.layout.target).created
-    new_key = (
-        created and (not old or _key_names(old) != _key_names(commit.layout)) and staging.replace
-    )
-    if not target.exists:
-        target.create()
-    elif not quiet and target.has_triggers():
-        raise PglogicalError(
-            f"{target.name} has foreign keys or triggers, which must not fire in a mirror. "
-            "Drop them, or have a DBA run: GRANT SET ON PARAMETER session_replication_role TO "
-            f"{quote(connection.info.user)};"
-        )
-    else:
-        if staging.replace:
-            _empty(target, commit)
-        if new_key:
-            target.drop_key()
-        target.evolve(old, emptied=staging.replace)
-    target.comment(old)
-    columns = target.columns()
-    for field in commit.layout.fields:
-        if references.is_reference((column := columns[field.name]).base_type):
-            staged = f"SELECT DISTINCT {records.value(field.attnum)}::text FROM {staging.name}"
-            # In the source's own database, a stand-in would take a name from the application.
-            references.resolve(
-                connection, target.name, column, staged, created=created, stand_ins=not is_source
-            )
-    Statements(target, staging).run()
-    if new_key:
-        target.add_key()
-    mark = commit.watermark
-    state = envelope.seal_watermark(mark).decode()
-    connection.execute(
-        _WRITE, [mark.layout.target, target.name.sql, created, str(mark.position), state]
-    )
-
-
-def _empty(target: Target, commit: Commit) -> None:
-    # Readers that are under way would see a TRUNCATE.
-    deleted = target.connection.execute(f"DELETE FROM {target.rows}").rowcount
-    if deleted and not commit.previous:
-        if not mode_of(commit.layout).rebuildable:
-            raise interface.foreign_rows(str(target.name))
-        logger.warning(
-            "The first load of %s replaces the %d rows that it had", target.name, deleted
-        )
-
-
-def _key_names(layout: Layout) -> list[str]:
-    return [field.name for field in layout.key_fields]
