@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
 from airflow_provider_pglogical.jobs import (
+    archived_rows,
     converting,
     erasing,
     key_changes,
@@ -202,7 +203,10 @@ class Apply:
             converting.convert(self._writer, plan, commit, decoder.definition)
             return ChangeStatistics()
         edit = build_edit(self._spark, plan, commit.options, decoder)
-        self._writer.write(commit.of(edit))
+        if plan.pairing:
+            archived_rows.load(self._spark, self._writer, plan, commit, decoder, edit)
+        else:
+            self._writer.write(commit.of(edit))
         return edit.statistics
 
     def _worth_another_round(self, plan: Plan, error: Exception) -> bool:

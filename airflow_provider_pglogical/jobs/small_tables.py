@@ -73,7 +73,7 @@ def write(
 
 def _is_small(plan: Plan) -> bool:
     one_fold = plan.action in (Action.LOAD, Action.MERGE) and not (plan.leaving or plan.arriving)
-    return one_fold and plan.size <= memory_fold.MAX_BYTES
+    return one_fold and not plan.pairing and plan.size <= memory_fold.MAX_BYTES
 
 
 def _in_tasks(spark: SparkSession, tables: list[_Table]) -> dict[str, _Written | Exception | None]:

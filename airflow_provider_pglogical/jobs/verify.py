@@ -24,7 +24,7 @@ from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks import lake
 from airflow_provider_pglogical.sinks.interface import SinkWriter
-from airflow_provider_pglogical.spark import exchange
+from airflow_provider_pglogical.spark import counterparts, exchange
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.replay import Replay
 from airflow_provider_pglogical.spark.stamped import stored
@@ -84,7 +84,10 @@ def _verify(
             live = stored.live(stored.as_records(rows, mark.layout), mark.layout)
             rows = lake.present(live, stored.schema_of(layout))
         source = _rows(edit)
-        found = comparison.compare(source, rows, layout, position)
+        found = comparison.compare(source, _comparable(rows, source, history), layout, position)
+        if not found.equal and history.definition.unique_columns:
+            source = _as_inserted(replay, history, source, position)
+            found = comparison.compare(source, _comparable(rows, source, history), layout, position)
     if found.equal:
         return found
     return replace(found, log_differs=_log_differs(replay, history, source, position))
@@ -94,15 +97,42 @@ def _log_differs(
     replay: Replay, history: History, source: DataFrame, position: Position
 ) -> bool | None:
     """Whether a repair would write other rows than the source's. None if that cannot be told."""
-    if not history.base or history.base.position > position:
-        return None
-    first, *others = layers.whole_table(history, position)
     try:
-        logged = _rows(exchange.with_layers(replay, replay.table(*first), (), others))
+        if (logged := _logged(replay, history, position)) is None:
+            return None
+        logged = _comparable(logged, source, history)
         return not comparison.are_equal(source, logged, replay.decoder.layout)
     except Exception as error:  # which must not hide the difference that was found
         logger.warning("%s cannot be read from the log: %s", history.name, failure(error).message)
         return None
+
+
+def _comparable(rows: DataFrame, source: DataFrame, history: History) -> DataFrame:
+    """An append-only table may also have rows that the source no longer has."""
+    if history.definition.append_only:
+        return counterparts.having(rows, source, [source.columns])
+    return rows
+
+
+def _as_inserted(
+    replay: Replay, history: History, source: DataFrame, position: Position
+) -> DataFrame:
+    """An append-only table gets no updates, so the log says what each of its keys should have."""
+    unique = history.definition.unique_columns
+    key = [field.name for field in replay.decoder.layout.fields if field.attnum in unique]
+    if len(key) < len(unique) or (logged := _logged(replay, history, position)) is None:
+        return source
+    rounds = [source.columns, key]
+    unknown = counterparts.lacking(source, logged, rounds)
+    return counterparts.having(logged, source, rounds).unionByName(unknown)
+
+
+def _logged(replay: Replay, history: History, position: Position) -> DataFrame | None:
+    """The table as the log has it at this position, if it still does."""
+    if not history.base or history.base.position > position:
+        return None
+    first, *others = layers.whole_table(history, position)
+    return _rows(exchange.with_layers(replay, replay.table(*first), (), others))
 
 
 def _rows(whole_table: Edit) -> DataFrame:

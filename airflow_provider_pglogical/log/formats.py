@@ -485,6 +485,8 @@ class Watermark:
     # The latest time that its rows were given: a mirror's `_cdc_synced_at`, or in a history table
     # the time of a commit. No later one may be earlier.
     latest: datetime | None = None
+    # Of an append-only table: by attnum, what its columns were when it last followed its base.
+    column_versions: dict[str, str] = field(default_factory=dict)
     clear_columns: tuple[ClearColumn, ...] | None = None  # formats 1 and 2 lack them
     is_erasing: bool = False  # earlier versions have clear values, and are yet to be deleted
     has_old_files: bool = True  # some may be from before format 3, and be faulty

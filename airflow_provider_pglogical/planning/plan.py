@@ -13,6 +13,8 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.schema.layout import Layout
 
+TABLE_VERSION = "0"  # among `Watermark.column_versions`
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -38,6 +40,9 @@ class Standing:
 
     def next_watermark(self, position: Position, unbroken_since: Position) -> Watermark:
         log, commit = self.history.log, self.watermark.commit + 1 if self.watermark else 1
+        base, versions = self.history.base, self.watermark.column_versions if self.watermark else {}
+        if base and base.snapshot_position == unbroken_since:
+            versions = self.column_versions()
         return Watermark(
             log.identity.id,
             owner(log),
@@ -46,7 +51,20 @@ class Standing:
             unbroken_since,
             commit,
             self.layout,
+            column_versions=versions,
         )
+
+    def column_versions(self) -> dict[str, str]:
+        """Of an append-only table: a digest per attnum, which DDL on that column changes."""
+        definition = self.history.definition
+        if not definition.append_only or self.layout.changelog:
+            return {}
+        columns = {column.attnum: column for column in definition.mirrored}
+        return {TABLE_VERSION: str(definition.relation)} | {
+            str(f.attnum): serialization.digest([c.version, c.type_versions, f.type, f.hashed])[:8]
+            for f in self.layout.source_fields
+            if (c := columns.get(f.attnum))
+        }
 
 
 class Action(enum.Enum):
@@ -96,6 +114,10 @@ class Plan:
     time: datetime | None = None  # of the rows of a load
     doubtful: bool = False  # some changes may be missing, so those that cannot be read are left out
     stored_layout: Layout | None = None  # if all rows are written again: how they are stored now
+    # Of an append-only table that keeps its archived rows: `modes.append_only.pairing`. A load then
+    # also has `stored_layout`, and the changes that the stored rows lack.
+    pairing: tuple[tuple[int, ...], ...] = ()
+    unapplied: tuple[Span, ...] = ()
 
     @property
     def size(self) -> int:

@@ -11,14 +11,14 @@ from airflow_provider_pglogical.planning.plan import Ending
 from airflow_provider_pglogical.protocol.messages import to_datetime
 
 
-def within(span: Span) -> list[Ending]:
-    """Its truncations, and its partitions' departures, oldest first."""
+def within(history: History, span: Span) -> list[Ending]:
+    """Its truncations and its partitions' departures, oldest first. Those end no appended row."""
     truncated: dict[Truncation, set[int]] = defaultdict(set)
     removed: dict[tuple[int, datetime], set[int]] = defaultdict(set)
     for event in span.leaf_events:
         if event.truncation:
             truncated[event.truncation].add(event.leaf)
-        elif event.kind == "removal":
+        elif event.kind == "removal" and not history.definition.append_only:
             removed[min(event.before, span.end).lsn - 1, event.time].add(event.leaf)
     endings = [
         *(_truncation(each, None) for each in span.truncations),

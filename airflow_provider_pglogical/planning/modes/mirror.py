@@ -19,7 +19,8 @@
 | Otherwise                                                        | None                      |
 
 A merge also exchanges the rows of the partitions that came, went, were truncated or were copied
-again. No step ends before the table is `History.settled`.
+again. No step ends before the table is `History.settled`. An append-only table keeps its archived
+rows through all of this, as `append_only` describes.
 
 Why a table needs a new base, which does read the source, is decided in `schema.evolution` and
 `source.manifest_builder`.
@@ -31,6 +32,7 @@ from airflow_provider_pglogical.log import layers
 from airflow_provider_pglogical.log.formats import Base, Watermark
 from airflow_provider_pglogical.log.history import History, Span
 from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.planning.modes import append_only, reshaping
 from airflow_provider_pglogical.planning.modes.mode import Mode
 from airflow_provider_pglogical.planning.plan import Action, Goal, Plan, Standing
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -54,10 +56,11 @@ class Mirror(Mode):
 
     def layout(self, sink: Sink, definition: Definition, options: Table) -> Layout:
         target = sink.table_name(options.target(TableName.parse(definition.name)))
-        return sink.layout(str(target), definition, options)
+        layout = sink.layout(str(target), definition, options)
+        return replace(layout, relation=definition.relation) if definition.append_only else layout
 
     def carried(self, wanted: Layout, old: Layout, definition: Definition) -> Layout:
-        return lake_columns.with_stored_types(wanted, old, definition)
+        return _carried(wanted, old, definition)
 
     def next_step(self, standing: Standing, goal: Goal) -> Plan | None:
         standing = with_stored_types(standing)
@@ -75,18 +78,17 @@ class Mirror(Mode):
             position = max(end, base.position, *(each.position for each in reached))
             (stored, span), *others = layers.whole_table(history, position)
             loading = plan(Action.LOAD, span, position, reason)
-            return replace(loading, stored=stored, arriving=tuple(others))
+            loading = replace(loading, stored=stored, arriving=tuple(others))
+            loading = append_only.keeping(loading, standing)
+            return (loading.pairing and _converting(standing)) or loading
 
         if reason := goal.reload or why_not_continued(standing, base):
             return load(reason)
         assert mark
         if reason := standing.layout.obstacle(mark.layout, history.definition):
             return load(reason)
-        if converting := to_convert(standing, mark):
-            watermark = converting.next_watermark(mark.position, mark.unbroken_since)
-            return Plan(
-                Action.CONVERT, history, mark, watermark, Span(mark.position, mark.position)
-            )
+        if converting := _converting(standing):
+            return converting
         if goal.repair and mark.layout == standing.layout:
             start, stop = goal.repair[0], min(goal.repair[1], mark.position)
             if start < stop and start.epoch < base.position.epoch:
@@ -98,6 +100,10 @@ class Mirror(Mode):
         span = history.span(mark.position, max(mark.position, end))
         if not span and mark.layout == standing.layout:
             return None
+        if span.leaf_events and history.definition.append_only:
+            if reason := append_only.copied_rows(history, span):
+                return load(reason)
+            span = append_only.without_departures(span)
         merge = plan(Action.MERGE, span, span.end)
         if span.leaf_events and history.span(mark.position, base.position):
             return load("the log no longer has the rows that its partitions had")
@@ -107,7 +113,11 @@ class Mirror(Mode):
         return history.next_change(mark.position) if _on_base(history, mark) else mark.position
 
     def needed_from(self, history: History, mark: Watermark | None) -> Position | None:
-        if mark and _on_base(history, mark):
+        # An append-only table's next base may lack rows that those changes have.
+        archives = (
+            mark and history.definition.append_only and mark.log_id == history.log.identity.id
+        )
+        if mark and (archives or _on_base(history, mark)):
             return history.next_change(mark.position)
         # Without a base, its next one will be newer than all that is in the log.
         return history.base.position if history.base else None
@@ -118,9 +128,14 @@ def with_stored_types(standing: Standing) -> Standing:
     if standing.watermark is None:
         return standing
     old, definition = standing.watermark.layout, standing.history.definition
-    return replace(
-        standing, layout=lake_columns.with_stored_types(standing.layout, old, definition)
-    )
+    return replace(standing, layout=_carried(standing.layout, old, definition))
+
+
+def _carried(wanted: Layout, old: Layout, definition: Definition) -> Layout:
+    wanted = lake_columns.with_stored_types(wanted, old, definition)
+    if append_only.applies(definition, old):
+        return reshaping.with_room_for_old_values(wanted, reshaping.renumbered(old, wanted))
+    return wanted
 
 
 def to_convert(standing: Standing, mark: Watermark) -> Standing | None:
@@ -132,6 +147,14 @@ def to_convert(standing: Standing, mark: Watermark) -> Standing | None:
         return None
     layout = lake_columns.upgraded(mark.layout, standing.layout, standing.history.definition)
     return replace(standing, layout=layout)
+
+
+def _converting(standing: Standing) -> Plan | None:
+    history, mark = standing.history, standing.of_this_log(standing.watermark)
+    if not (mark and mark.table == history.name and (converted := to_convert(standing, mark))):
+        return None
+    watermark = converted.next_watermark(mark.position, mark.unbroken_since)
+    return Plan(Action.CONVERT, history, mark, watermark, Span(mark.position, mark.position))
 
 
 def _exchanging_leaves(merge: Plan, base: Base) -> Plan:

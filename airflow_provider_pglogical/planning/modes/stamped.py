@@ -27,7 +27,7 @@ from airflow_provider_pglogical.log.formats import UNKNOWN, UNRECONCILED, Waterm
 from airflow_provider_pglogical.log.history import History, LoggedChunk, Span
 from airflow_provider_pglogical.log.times import time_at
 from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.planning.modes import endings, reshaping
+from airflow_provider_pglogical.planning.modes import append_only, endings, reshaping
 from airflow_provider_pglogical.planning.modes.mirror import (
     Mirror,
     to_convert,
@@ -36,7 +36,6 @@ from airflow_provider_pglogical.planning.modes.mirror import (
 )
 from airflow_provider_pglogical.planning.plan import Action, Ending, Goal, Plan, Standing
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.protocol.startup import PGLOGICAL
 from airflow_provider_pglogical.schema import stamps
 from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.schema.layout import Field, Layout
@@ -151,14 +150,8 @@ class Stamped(Mirror):
         plan = self._plan(Action.LOAD, standing, span, history.base.snapshot_position)
         time = time_at(history, position)
         watermark = replace(plan.watermark, position=position, latest=plan.watermark.latest or time)
-        return replace(
-            plan,
-            watermark=watermark,
-            reason=reason,
-            stored=stored,
-            arriving=tuple(others),
-            time=time,
-        )
+        plan = replace(plan, watermark=watermark, reason=reason, time=time)
+        return append_only.keeping(replace(plan, stored=stored, arriving=tuple(others)), standing)
 
     def _left_over(self, standing: Standing, mark: Watermark, goal: Goal) -> Plan | None:
         """The last changes that fit its stored layout, where the next one has no room for them."""
@@ -168,7 +161,7 @@ class Stamped(Mirror):
         if not (history.departed or replaced) or not (span := _own_changes(history, mark, end)):
             return None
         plan = self._plan(Action.TRACK, replace(standing, layout=mark.layout), span, UNRECONCILED)
-        return replace(plan, endings=tuple(endings.within(span)), doubtful=True)
+        return replace(plan, endings=tuple(endings.within(history, span)), doubtful=True)
 
     def _reshape(self, standing: Standing, mark: Watermark, goal: Goal) -> Plan:
         layout, old = standing.layout, reshaping.renumbered(mark.layout, standing.layout)
@@ -195,16 +188,17 @@ class Stamped(Mirror):
         span = _fitting(history, history.next_span(start, position), mark)
         if span.end.epoch < position.epoch:
             plan = self._plan(Action.TRACK, standing, span, UNRECONCILED)
-            return replace(plan, endings=tuple(endings.within(span)), doubtful=True)
+            return replace(plan, endings=tuple(endings.within(history, span)), doubtful=True)
         span = replace(span, end=position)
         missing = Ending("missing", position.lsn - 1, time_at(history, position))
         return replace(
             self._plan(Action.TRACK, standing, span, base.snapshot_position),
             reason=reason,
-            endings=(*endings.within(span), missing),
+            endings=(*endings.within(history, span), missing),
             arriving=tuple(layers.whole_table(history, position)),
             doubtful=True,
             stored_layout=mark.layout if goal.reload else None,
+            pairing=append_only.pairing(standing),
         )
 
     def _follow(self, standing: Standing, mark: Watermark, goal: Goal) -> Plan | None:
@@ -212,9 +206,12 @@ class Stamped(Mirror):
         if not (span := history.span(mark.position, max(mark.position, goal.end, history.settled))):
             return None
         present = {leaf.oid for leaf in history.definition.leaves}
-        if copied := present.intersection(e.leaf for e in span.leaf_events if e.needs_copy):
+        copied = present.intersection(e.leaf for e in span.leaf_events if e.needs_copy)
+        if history.definition.append_only:
+            copied.clear()  # these copies are empty, or it would have been reconciled
+        if copied:
             span = history.span(mark.position, history.settled)
-        ended, arriving = endings.within(span), []
+        ended, arriving = endings.within(history, span), []
         if copied:
             time = time_at(history, span.end)
             ended.append(Ending("missing", span.end.lsn - 1, time, leaves=frozenset(copied)))
@@ -309,6 +306,8 @@ def _why_doubted(standing: Standing, mark: Watermark) -> str | None:
     behind = history.span(mark.position, history.base.position)
     if behind and history.span(mark.position, history.head.end).leaf_events:
         return "the log no longer has the rows that its partitions had"
+    if history.definition.append_only:
+        return append_only.copied_rows(history, history.span(mark.position, history.head.end))
     return None
 
 
@@ -335,16 +334,14 @@ def _own_changes(history: History, mark: Watermark, end: Position | None = None)
 
 def _fitting(history: History, span: Span, mark: Watermark) -> Span:
     """Without the chunks that cannot be read as rows of the watermark's layout."""
-    layout, last = mark.layout, history.entry.last_break
-    # pglogical does not say which type a binary value has, and that may have changed.
-    untyped = history.log.identity.plugin == PGLOGICAL and last.after >= mark.position
+    layout = mark.layout
 
     def fits(part: LoggedChunk) -> bool:
         same = (part.definition.relation, part.definition.key) == (
             layout.relation,
             layout.source_key,
         )
-        return same and bool(part.chunk.attnums) and not (untyped and part.dialect.binary)
+        return same and history.is_legible(part, mark.position)
 
     return replace(span, chunks=tuple(filter(fits, span.chunks)))
 

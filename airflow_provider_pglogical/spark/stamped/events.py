@@ -21,8 +21,9 @@ from airflow_provider_pglogical.decoding.stamping import Stamping
 from airflow_provider_pglogical.log.layers import Layer
 from airflow_provider_pglogical.planning.plan import Ending, Plan
 from airflow_provider_pglogical.schema import stamps
-from airflow_provider_pglogical.spark import executors, shuffle_fold
+from airflow_provider_pglogical.spark import counterparts, executors, shuffle_fold
 from airflow_provider_pglogical.spark.replay import Replay, tasks_of
+from airflow_provider_pglogical.spark.stamped.stored import widened
 from airflow_provider_pglogical.spark.stamped.survey import Survey
 
 # Events of one moment took effect together. A commit's is its LSN, with room for what follows it.
@@ -54,7 +55,7 @@ class Events:
     def frame(self, live: DataFrame | None, *, narrowed: bool) -> DataFrame:
         """`live` has the stored rows that are not ended; if `narrowed`, little more than needed."""
         changes, arriving = self._changes(), self._arriving()
-        stored = self._widened(self.spark.range(0) if live is None else live)
+        stored = widened(self.spark.range(0) if live is None else live, self.schema)
         stored = self._stored(stored, [] if narrowed or live is None else [changes, *arriving])
         counted = statistics.record_schema(self.schema.layout, self.survey.counted)
         if counted.unchanged:
@@ -64,7 +65,7 @@ class Events:
             )
             doubtful = self.plan.doubtful
             changes = shuffle_fold.fill(changes, lacking, stored, _PLACE, or_leave_out=doubtful)
-        events = self._numbered(self._union([stored, changes]))
+        events = self._numbered(self._sparing_archived(self._union([stored, changes]), arriving))
         if self.plan.endings:
             events = events.unionByName(self._ended(events))
         if arriving:
@@ -118,12 +119,22 @@ class Events:
         ]
         live, first = self._identified(live), F.lit(whole).cast("bigint")
         if whole is None and others:
-            named = [self._identified(each).select(*same) for each in [*others, *members]]
+            named = [each.select(*same) for each in (*map(self._identified, others), *members)]
             live = live.join(union(named), same, "left_semi")
         if members:
             by_row = union(members).groupBy(*same).agg(F.min("member").alias("member"))
             live, first = live.join(by_row, same, "left"), F.least(first, F.col("member"))
         return _placed(live, STORED, 0, first)
+
+    def _sparing_archived(self, events: DataFrame, arriving: list[DataFrame]) -> DataFrame:
+        """A reconciliation ends only those rows of an append-only table that it has anew."""
+        if not self.plan.pairing:
+            return events
+        awaits = F.col(_ENDING).eqNullSafe(len(self.plan.endings) - 1)
+        rounds = list(map(self.schema.of, self.plan.pairing))
+        flagged = counterparts.paired(events.where(awaits), union(arriving), rounds)
+        spared = flagged.withColumn(_ENDING, F.when(F.col(counterparts.PAIRED), F.col(_ENDING)))
+        return self._union([events.where(~awaits), spared])
 
     def _ended(self, events: DataFrame) -> DataFrame:
         """A tombstone for each row that no change has replaced by the time of its ending."""
@@ -178,13 +189,7 @@ class Events:
     def _rows(self, decoder: Decoder, layer: Layer) -> DataFrame:
         rows = Replay(self.spark, decoder).table(*layer).add
         assert rows is not None
-        return self._widened(rows)
-
-    def _widened(self, rows: DataFrame) -> DataFrame:
-        has, types = set(rows.columns), self.schema.types
-        return rows.select(
-            *(n if n in has else F.lit(None).cast(types[n]).alias(n) for n in self.schema.values)
-        )
+        return widened(rows, self.schema)
 
     def _union(self, frames: Sequence[DataFrame]) -> DataFrame:
         return union(f.select(*self.schema.values, *_PLACE) for f in frames)

@@ -34,6 +34,14 @@ def as_records(rows: DataFrame, layout: Layout) -> DataFrame:
     return rows.select(*values, *texts)
 
 
+def widened(rows: DataFrame, schema: RecordSchema) -> DataFrame:
+    """With all of a schema's values. Those that the records lack are NULL."""
+    has, types = set(rows.columns), schema.types
+    return rows.select(
+        *(n if n in has else F.lit(None).cast(types[n]).alias(n) for n in schema.values)
+    )
+
+
 def live(rows: DataFrame, layout: Layout) -> DataFrame:
     """Those of these records that the source still has."""
     if stamps.VALID_TO in layout.attnums:

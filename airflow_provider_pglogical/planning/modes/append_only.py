@@ -1,0 +1,98 @@
+"""What an append-only table's rows outlast. The source may have archived any of them.
+
+The log has only the rows of the newest base, and the inserts since. So wherever another table
+would get the log's rows in place of its own, this one also keeps those of its own that have no
+counterpart in the log.
+"""
+
+from dataclasses import replace
+
+from airflow_provider_pglogical.log import layers
+from airflow_provider_pglogical.log.history import History, Span
+from airflow_provider_pglogical.planning.modes import reshaping
+from airflow_provider_pglogical.planning.plan import TABLE_VERSION, Plan, Standing
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.schema.layout import Layout
+
+
+def applies(definition: Definition, stored: Layout) -> bool:
+    """Whether a table of this layout may have rows that the source has archived."""
+    return definition.append_only and not stored.source_key
+
+
+def keeps_rows(standing: Standing) -> bool:
+    """Not where the option has just been turned on, and deletes are still to be applied."""
+    mark, history = standing.watermark, standing.history
+    if not (mark and applies(history.definition, mark.layout)):
+        return False
+    chunks = (each.chunk for span in _unapplied(standing, history.head.end) for each in span.chunks)
+    return not any(chunk.updates or chunk.deletes for chunk in chunks)
+
+
+def keeping(load: Plan, standing: Standing) -> Plan:
+    """The same load, but for the rows that the table is to keep."""
+    if not (standing.watermark and keeps_rows(standing)):
+        return load
+    return replace(
+        load,
+        pairing=pairing(standing),
+        stored_layout=reshaping.renumbered(standing.watermark.layout, standing.layout),
+        unapplied=tuple(_unapplied(standing, load.watermark.position)),
+    )
+
+
+def pairing(standing: Standing) -> tuple[tuple[int, ...], ...]:
+    """The sets of columns by which a stored row finds its counterpart, tried in turn.
+
+    All of them; then a key of the source, for a row that was updated; and then those that DDL has
+    left alone, for rows that it may have rewritten.
+    """
+    mark, layout, history = standing.watermark, standing.layout, standing.history
+    assert mark
+    if not keeps_rows(standing):
+        return ()
+    now, then = standing.column_versions(), mark.column_versions
+    whole = tuple(f.attnum for f in layout.source_fields if str(f.attnum) in now)
+    # A table that took another's name may count its keys anew. A restored one has another OID too.
+    same_table = then.get(TABLE_VERSION) in (None, now[TABLE_VERSION])
+    key = history.definition.unique_columns
+    usable = set(key) <= set(whole) and (same_table or history.entry.last_break.kind == "gap")
+    if then and same_table:
+        unaltered = tuple(n for n in whole if then.get(str(n)) == now[str(n)])
+    else:
+        before = {(field.name, field.type) for field in mark.layout.fields}
+        alike = {f.attnum for f in layout.fields if (f.name, f.type) in before}
+        unaltered = tuple(n for n in whole if n in alike)
+    return tuple(dict.fromkeys(filter(None, (whole, key if usable else (), unaltered))))
+
+
+def copied_rows(history: History, span: Span) -> str | None:
+    """Why the table must be compared with the log's, if a partition's copy calls for that."""
+    present = {leaf.oid for leaf in history.definition.leaves}
+    copied = present.intersection(event.leaf for event in span.leaf_events if event.needs_copy)
+    if copied and any(e.base.rows for e in layers.Leaves(history, span.end).layers(copied)):
+        return "a partition was copied, and it may have some of those rows already"
+    return None
+
+
+def without_departures(span: Span) -> Span:
+    """A partition that is detached or dropped leaves its rows, and an empty copy brings none."""
+    return replace(
+        span,
+        chunks=tuple(each for each in span.chunks if each.chunk.attnums),
+        leaf_events=tuple(event for event in span.leaf_events if event.truncation),
+    )
+
+
+def _unapplied(standing: Standing, end: Position) -> list[Span]:
+    """The changes after the watermark that the log still has, by epoch."""
+    history, mark = standing.history, standing.of_this_log(standing.watermark)
+    start = history.floor.end
+    if mark and mark.table == history.name:
+        start = max(start, mark.position)
+    spans = []
+    while span := history.next_span(start, end):
+        spans.append(span)
+        start = span.end
+    return spans
