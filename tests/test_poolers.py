@@ -5,7 +5,8 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from airflow_provider_pglogical import PglogicalError, SlotHealthSensor, SlotLagSensor
+from airflow_provider_pglogical import IcebergSink, PglogicalError, SlotHealthSensor, SlotLagSensor
+from airflow_provider_pglogical.sinks.iceberg.arrow.catalog import ServedCatalog
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.steps import check, drop, inspect, setup, verify
 from dev.pgbouncer import pgbouncer
@@ -103,3 +104,17 @@ def test_session_mode_keeps_no_temporary_slot(make_rig):
         with rig.runtime.source.connect() as connection:
             slot.copy_slot(connection, rig.pipeline.slot)
         assert left_behind(uri) == []
+
+
+def test_a_jdbc_catalog_works_in_transaction_mode_and_prepares_nothing(rig):
+    with pgbouncer(rig.server, pool_mode="transaction") as pool:
+        uri = "jdbc:postgresql://" + pool.partition("@")[2] + rig.name
+        properties = {"type": "jdbc", "uri": uri, "jdbc.user": "postgres"}
+        sink = IcebergSink(warehouse=str(rig.folder / "lake"), catalog=properties)
+        client = ServedCatalog(sink, sink.properties).client
+        names = [(f"n{number}",) for number in range(8)]
+        for name in names:
+            client.create_namespace(name)
+        for _ in range(8):
+            assert sorted(client.list_namespaces()) == names
+        assert left_behind(pool + rig.name) == []
