@@ -20,6 +20,7 @@ class ProtectedColumn:
     table: str  # the name that the entry matched
     attnum: int  # 0 until it has been looked up by `present_name`
     present_name: str
+    was_away: bool = False  # its table has been out of the selection since an entry last covered it
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class ProtectedRelation:
     columns: tuple[ProtectedColumn, ...] = ()
     excluded_as: str | None = None  # the name that `exclude_tables` matched
     waits_as: str | None = None  # its table's name, while that waits for an entry to be added
+    partitioned: tuple[str, ...] = ()  # all its columns, if it is a partitioned table
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Whatever DDL runs, no byte that the pipeline stores or prints has a protected value."""
 
+import contextlib
 import itertools
 import random
 import re
@@ -8,7 +9,7 @@ from dataclasses import replace
 import psycopg
 import pytest
 
-from airflow_provider_pglogical import PgLogical, PgOutput, Table
+from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
 from tests.conftest import HOME
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with, tables_with
@@ -41,7 +42,8 @@ class Application:
 
     def __init__(self, rig, seed):
         self.rig, self.chance, self.serial = rig, random.Random(seed), itertools.count(1)
-        rig.sql(START)
+        is_pglogical = isinstance(rig.pipeline.plugin, PgLogical)
+        rig.sql(START.replace("FULL", "DEFAULT") if is_pglogical else START)
         for name in ("listed", "whole", "parted", "rest"):
             self.mark(name, {"mail": "hash_columns", "ssn": "exclude_columns"})
         self.write()
@@ -78,7 +80,7 @@ class Application:
     def alter(self):
         pick, number = self.chance.choice, next(self.serial)
         tables = self.rig.query(TABLES)
-        table, name, is_root, is_partition, is_public = pick(tables)
+        table, name, _, is_partition, is_public = pick(tables)
         other, other_name, *_, other_is_public = pick(tables)
         columns = [name for name, _ in self.rig.query(MARKED, table)]
         one, two = pick(columns), pick(columns)
@@ -106,22 +108,11 @@ class Application:
                     f"ALTER TABLE {table} RENAME {one} TO x; ALTER TABLE {table} RENAME {two} TO {one}; ALTER TABLE {table} RENAME x TO {two}"
                 )
         self.attempt(pick(statements))
-        if is_root and self.rig.value(
-            "SELECT count(*) = 1 FROM pg_partition_tree(%s)",
-            table if self.exists(table) else "plain",
-        ):
-            self.partition(table, number)
+        for table, _, is_root, *_ in self.rig.query(TABLES):
+            if is_root and self.rig.value("SELECT count(*) = 1 FROM pg_partition_tree(%s)", table):
+                self.rig.sql(f"CREATE TABLE p{number} PARTITION OF {table} DEFAULT")
+                self.mark(f"p{number}", self.protected(table))
         self.write()
-
-    def exists(self, table):
-        return self.rig.value(
-            "SELECT count(*) FROM pg_class WHERE oid = to_regclass(%s) AND relkind = 'p'", table
-        )
-
-    def partition(self, table, number):
-        if self.exists(table):
-            self.rig.sql(f"CREATE TABLE p{number} PARTITION OF {table} DEFAULT")
-            self.mark(f"p{number}", self.protected(table))
 
     def entries(self):
         """What a careful user would declare for the tables as they are."""
@@ -187,3 +178,22 @@ def test_no_byte_has_a_protected_value_after_random_ddl(
         for column in entry.hash_columns:
             query = f"SELECT id, {column} FROM {entry.name}"
             assert dict(rig.target(query)) == {n: v and digest(v) for n, v in rig.query(query)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_the_log_has_no_protected_value_after_longer_runs_of_random_ddl(make_rig, seed):
+    """A publication of all tables sends the most. Now and then the declaration catches up."""
+    plugin = [PgOutput(), PgOutput(publications=["everything"]), PgLogical()][seed % 3]
+    rig = make_rig(sinks=[], plugin=plugin, hash_conn_id="key")
+    application = Application(rig, seed)
+    rig.sql("CREATE PUBLICATION everything FOR ALL TABLES" * (seed % 3 == 1))
+    for step in range(9):
+        if step % 4 == 0:
+            rig.configure(tables=["public.*", *application.entries()])
+            rig.sync()
+        for _ in range(application.chance.randint(1, 4)):
+            application.alter()
+        with contextlib.suppress(PglogicalError):
+            rig.sync()
+        assert files_with(rig.folder, "SECRET") == []

@@ -55,23 +55,21 @@ def test_a_table_that_would_lose_a_protection_waits_for_an_entry(make_rig, plugi
     assert "remove those options again after one run" in found["taken"]
 
     rig.configure(tables=["public.*", "taken", Table("p", **OPTIONS)])  # the old names are gone
-    found = waiting(
-        rig, "ALTER TABLE away.c RENAME TO back; ALTER TABLE away.back SET SCHEMA public"
-    )
-    assert found.keys() == {"a_old", "taken", "p1", "p2", "child", "back"}
+    found = waiting(rig, "ALTER TABLE away.c SET SCHEMA public")
+    assert found.keys() == {"a_old", "taken", "p1", "p2", "child", "c"}
 
     own = [Table(name, **OPTIONS) for name in ("p", "a_old", "p2", "child")]
     taken = Table("taken", hash_columns=["m"], exclude_columns=["ssn"])
-    rig.configure(tables=["public.*", taken, *own], exclude_tables=["p1", "back", "parent"])
+    rig.configure(tables=["public.*", taken, *own], exclude_tables=["p1", "c", "parent"])
     assert not waiting(rig)
     assert columns(rig, "a_old") == ["id", "mail#"]
 
     rig.configure(tables=["public.*", "taken", *own], exclude_tables=["p1", "parent"])
     rig.sql("UPDATE taken SET m = '', ssn = ''")
-    assert waiting(rig).keys() == {"back"}
-    rig.configure(tables=[*rig.pipeline.tables, "back"])
+    assert waiting(rig).keys() == {"c"}
+    rig.configure(tables=[*rig.pipeline.tables, "c"])
     rig.sync()
-    assert columns(rig, "back") == ["id", "mail", "ssn"]
+    assert columns(rig, "c") == ["id", "mail", "ssn"]
 
 
 def test_a_protected_table_that_becomes_a_partition_holds_its_root_up(make_rig):
@@ -82,6 +80,29 @@ def test_a_protected_table_that_becomes_a_partition_holds_its_root_up(make_rig):
     )
     found = waiting(rig, "ALTER TABLE p ATTACH PARTITION t DEFAULT; INSERT INTO p VALUES (2)")
     assert "It may hold the rows of public.t" in found["p"]
+
+
+def test_partitions_that_no_capture_saw_are_recognised(make_rig):
+    def detached(name, number):
+        return f"""
+            CREATE TABLE {name} PARTITION OF p FOR VALUES IN ({number}); INSERT INTO p VALUES ({number});
+            ALTER TABLE p DETACH PARTITION {name};
+        """
+
+    rig = make_rig(sinks=[], tables=["public.*", Table("p", **OPTIONS)], hash_conn_id="key")
+    rig.sql(
+        f"CREATE TABLE p {COLUMNS} PARTITION BY LIST (id); CREATE TABLE alike {COLUMNS}; {detached('old', 1)}"
+    )
+    with pytest.raises(PglogicalError, match=r"^public\.old: It may hold the rows of public\.p"):
+        rig.sync()
+    rig.configure(exclude_tables=["old"])
+    assert not waiting(rig)
+    renames = "ALTER TABLE new RENAME ssn TO a; ALTER TABLE new RENAME mail TO b;"
+    found = waiting(
+        rig, f"{detached('new', 2)} {renames} CREATE TABLE staged (LIKE p INCLUDING ALL)"
+    )
+    assert found.keys() == {"new", "staged"}
+    assert "exclude_columns=['a'], hash_columns=['b']" in found["new"]
 
 
 def test_a_name_that_only_the_stream_shows_protects_its_column(make_rig):

@@ -11,6 +11,7 @@ from airflow_provider_pglogical.log.protections import (
 )
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection
+from airflow_provider_pglogical.source.protection import former_partitions
 from airflow_provider_pglogical.source.protection.near_misses import (
     Doubt,
     NearMisses,
@@ -63,10 +64,17 @@ def judge(
     for entry in (each for each in selection.tables if each.protections):
         for table, doubt in near_misses.of(entry, matching[entry.name]):
             doubts[table.oid].append(doubt)
-    known = record.relations | dict(_former_partitions(tables, record.relations))
-    verdicts, relations = {}, dict(known)
-    for table in tables:
-        judged = _Table(table, selection, title, known, doubts[table.oid])
+    members = {str(oid) for table in tables for oid in table.members}
+    relations = {oid: e if oid in members else _away(e) for oid, e in record.relations.items()}
+    verdicts = {}
+    roots: list[ProtectedRelation] | None = None
+    # Those that may have been partitions come last, when the partitioned tables are known.
+    for table in sorted(tables, key=lambda each: each.was_partition or each.is_recent):
+        if (table.was_partition or table.is_recent) and str(table.oid) not in relations:
+            roots = [e for e in relations.values() if e.partitioned] if roots is None else roots
+            if inherited := former_partitions.inherited(table, roots):
+                relations[str(table.oid)] = inherited
+        judged = _Table(table, selection, title, relations, doubts[table.oid])
         verdicts[table.oid] = judged.verdict()
         for oid in table.members:
             relations.pop(str(oid), None)
@@ -74,21 +82,9 @@ def judge(
     return verdicts, Protected(relations, tuple(sorted(near_misses.matched)))
 
 
-def _former_partitions(
-    tables: Sequence[Selected], known: Mapping[str, ProtectedRelation]
-) -> Iterator[tuple[str, ProtectedRelation]]:
-    """New tables that have the schema and the columns of a protected partitioned table.
-
-    The catalog has no trace of a partition that was made and detached between two captures.
-    """
-    roots = {
-        (table.name.schema, frozenset(table.attnums)): known[str(table.oid)]
-        for table in tables
-        if table.before and table.before.partitioned and str(table.oid) in known
-    }
-    for table in (each for each in tables if each.is_new and str(each.oid) not in known):
-        if root := roots.get((table.name.schema, frozenset(table.attnums))):
-            yield str(table.oid), ProtectedRelation(str(table.name), root.columns)
+def _away(relation: ProtectedRelation) -> ProtectedRelation:
+    """An entry that goes while its table is away has been tidied up, and not given up."""
+    return replace(relation, columns=tuple(replace(c, was_away=True) for c in relation.columns))
 
 
 class _Table:
@@ -118,8 +114,8 @@ class _Table:
             and not self._covers(column.present_name, column.option)
         }.values()
         lineage = set(map(str, table.lineage))
-        self._moved = [c for c in undeclared if c.table not in lineage]
-        stayed = [c for c in undeclared if c.table in lineage]
+        self._moved = [c for c in undeclared if c.was_away or c.table not in lineage]
+        stayed = [column for column in undeclared if column not in self._moved]
         self._renamed = [c for c in stayed if c.present_name != c.name and c.name in self._declared]
         given_up = [column for column in stayed if column not in self._renamed]
         self._doubts = [
@@ -155,8 +151,10 @@ class _Table:
 
         def relation(oid: int) -> ProtectedRelation:
             own = [replace(c, attnum=table.columns[oid][c.present_name]) for c in columns]
-            dropped = self._dropped if oid == table.oid else []
-            return ProtectedRelation(str(table.members[oid]), (*dropped, *own), None, waiting)
+            if oid != table.oid:
+                return ProtectedRelation(str(table.members[oid]), tuple(own), waits_as=waiting)
+            names = tuple(table.attnums) if table.is_partitioned else ()
+            return ProtectedRelation(str(table.name), (*self._dropped, *own), None, waiting, names)
 
         return {str(oid): each for oid in table.members if (each := relation(oid)).columns}
 

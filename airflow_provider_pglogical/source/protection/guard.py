@@ -10,7 +10,7 @@ from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.selection import EXCLUDE, Selection
 from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.source.catalog import Catalog
-from airflow_provider_pglogical.source.protection import columns, memory
+from airflow_provider_pglogical.source.protection import columns, former_partitions, memory
 from airflow_provider_pglogical.source.protection.excluded_tables import ExcludedTables
 from airflow_provider_pglogical.source.protection.near_misses import Selected
 
@@ -37,7 +37,7 @@ def protect(
     generation: int,
 ) -> tuple[dict[int, Protection], Protections]:
     """Each of the catalog's tables' protection by its OID, and the record for capture to store."""
-    tables = _selected(catalog, earlier, generation)
+    tables = _selected(connection, catalog, earlier, generation)
     same_oids = record.generation == generation
     last = [table for table in earlier.values() if table.generation == record.generation]
 
@@ -95,10 +95,14 @@ def protect(
 
 
 def _selected(
-    catalog: Catalog, earlier: Mapping[str, Definition], generation: int
+    connection: Connection, catalog: Catalog, earlier: Mapping[str, Definition], generation: int
 ) -> list[Selected]:
     followed = {name: table for name, table in earlier.items() if not table.problem}
-    by_oid = {table.oid: table for table in followed.values() if table.generation == generation}
+    numbered = [table for table in earlier.values() if table.generation == generation]
+    by_oid = {table.oid: table for table in numbered if not table.problem}
+    seen = {oid for table in numbered for oid in table.places.values()}
+    last_oid = max(seen, default=None)
+    detached = former_partitions.detached(connection, catalog.trees.keys() - seen)
     tables = []
     for oid, tree in catalog.trees.items():
         root = catalog.classes[oid]
@@ -107,10 +111,13 @@ def _selected(
                 oid,
                 root.name,
                 {member.oid: member.name for member in tree},
+                root.kind == "p",
                 catalog.inherits_from(root),
                 {m.oid: {a.name: a.attnum for a in catalog.attributes[m.oid]} for m in tree},
                 by_oid.get(oid),
                 is_new=oid not in by_oid and str(root.name) not in followed,
+                is_recent=last_oid is not None and oid > last_oid,
+                was_partition=oid in detached,
             )
         )
     return tables

@@ -19,10 +19,13 @@ class Selected(NamedTuple):
     oid: int
     name: TableName
     members: Mapping[int, TableName]  # itself and its partitions
+    is_partitioned: bool
     ancestors: Collection[str]
     columns: Mapping[int, Mapping[str, int]]  # each member's attnums, by name
     before: Definition | None  # as of the last capture, if that could follow it
     is_new: bool  # no table of its OID or its name was followed then
+    is_recent: bool  # it was made since the last capture
+    was_partition: bool  # as far as the catalog shows, and the last capture does not
 
     @property
     def attnums(self) -> Mapping[str, int]:
