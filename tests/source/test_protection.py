@@ -102,6 +102,10 @@ def test_partitions_that_no_capture_saw_are_recognised(make_rig):
         rig, f"{detached('new', 2)} {renames} CREATE TABLE staged (LIKE p INCLUDING ALL)"
     )
     assert found.keys() == {"new", "staged"}
+    assert found == waiting(rig, """
+        CREATE TABLE q (id int PRIMARY KEY, n int) PARTITION BY LIST (id);
+        CREATE TABLE q1 PARTITION OF q DEFAULT; ALTER TABLE q DETACH PARTITION q1;
+    """)  # fmt: skip
     assert "exclude_columns=['a'], hash_columns=['b']" in found["new"]
 
 

@@ -67,18 +67,21 @@ def judge(
     members = {str(oid) for table in tables for oid in table.members}
     relations = {oid: e if oid in members else _away(e) for oid, e in record.relations.items()}
     verdicts = {}
-    roots: list[ProtectedRelation] | None = None
-    # Those that may have been partitions come last, when the partitioned tables are known.
-    for table in sorted(tables, key=lambda each: each.was_partition or each.is_recent):
-        if (table.was_partition or table.is_recent) and str(table.oid) not in relations:
-            roots = [e for e in relations.values() if e.partitioned] if roots is None else roots
-            if inherited := former_partitions.inherited(table, roots):
-                relations[str(table.oid)] = inherited
+
+    def settle(table: Selected) -> None:
         judged = _Table(table, selection, title, relations, doubts[table.oid])
         verdicts[table.oid] = judged.verdict()
         for oid in table.members:
             relations.pop(str(oid), None)
-        relations |= judged.relations()
+        relations.update(judged.relations())
+
+    for table in (each for each in tables if each.is_partitioned):
+        settle(table)
+    roots = former_partitions.roots(tables, relations)
+    for table in (each for each in tables if not each.is_partitioned):
+        if inherited := former_partitions.inherited(table, roots):
+            relations.setdefault(str(table.oid), inherited)
+        settle(table)
     return verdicts, Protected(relations, tuple(sorted(near_misses.matched)))
 
 

@@ -1,6 +1,6 @@
 """Recognise a new table that was a partition of a protected one, though no capture saw that."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from airflow_provider_pglogical.log.protections import ProtectedColumn, ProtectedRelation
@@ -21,16 +21,30 @@ def detached(connection: Connection, oids: Collection[int]) -> set[int]:
     return {row.conrelid for row in rows}
 
 
+def roots(
+    tables: Iterable[Selected], relations: Mapping[str, ProtectedRelation]
+) -> list[ProtectedRelation]:
+    """The partitioned tables that are protected or selected. The protected ones come first."""
+    others = (table for table in tables if table.is_partitioned and str(table.oid) not in relations)
+    return [
+        *(relation for relation in relations.values() if relation.partitioned),
+        *(ProtectedRelation(str(each.name), partitioned=tuple(each.attnums)) for each in others),
+    ]
+
+
 def inherited(table: Selected, roots: Iterable[ProtectedRelation]) -> ProtectedRelation | None:
     """The protections of the partitioned table that it most likely comes from, if there is one."""
-    root = max(roots, key=lambda each: len(table.attnums.keys() & each.partitioned), default=None)
-    if root is None:
+
+    def likeness(root: ProtectedRelation) -> tuple[int, bool]:
+        same_schema = TableName.parse(root.name).schema == table.name.schema
+        return -len(table.attnums.keys() ^ root.partitioned), same_schema
+
+    suspected = table.is_recent or table.was_partition
+    if not (suspected and (root := max(roots, key=likeness, default=None))):
         return None
     columns = [column for column in root.columns if column.present_name]
     by_name = [column for column in columns if column.present_name in table.attnums]
-    alike = TableName.parse(root.name).schema == table.name.schema and (
-        table.attnums.keys() == set(root.partitioned)
-    )
+    alike = likeness(root) == (0, True)
     if table.is_recent and table.was_partition:  # its columns may have been renamed since
         found = [_in_its_place(column, root, table) for column in columns]
     else:
