@@ -38,7 +38,11 @@ OTHERS = """
             task(lambda: None, task_id="nothing")()
 """
 NO_ROOM = """
+    from dataclasses import replace
     from airflow_provider_pglogical.errors import TransientError
+
+    lake = IcebergSink(warehouse=f"file://{pipeline.sinks[0].warehouse}")  # as if on every node
+    pipeline = replace(pipeline, log_uri=f"file://{pipeline.log_uri}", sinks=[lake])
 
     def full_cluster(job):
         raise TransientError("The cluster has no room for the job.")
@@ -63,7 +67,8 @@ MISFITS = """() => {
             const range = new Range();
             range.setStart(walker.currentNode, word.index);
             range.setEnd(walker.currentNode, word.index + word[0].length);
-            if (range.getClientRects().length > 1) cut.push(word[0]);
+            const lines = new Set([...range.getClientRects()].map((box) => box.top));
+            if (lines.size > 1) cut.push(word[0]);
         }
     return document.documentElement.scrollWidth > innerWidth ? [...cut, "(the page)"] : cut;
 }"""
