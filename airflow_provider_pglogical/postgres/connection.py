@@ -100,6 +100,7 @@ class Database:
             said = " ".join(str(error).split())
             if _POOLER_REFUSAL in said:
                 raise self._pooled(f"which refuses it: {said}") from None
+            said += "" if said.endswith((".", "?")) else "."
             refused = _REFUSALS.search(_NAMES.sub("", said))
             raise (PglogicalError if refused else TransientError)(
                 f"Could not connect with connection {self.conn_id!r}: {said} Check its host, "
