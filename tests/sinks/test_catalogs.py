@@ -136,6 +136,19 @@ def test_orphans_go_from_s3_unless_the_folder_has_another_table(on, monkeypatch)
     assert rig.lake_sql("SELECT a FROM guest")[0].a == 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"), [("rest", "arrow"), ("rest", "spark"), ("glue", "arrow")]
+)
+def test_an_exclusion_deletes_the_earlier_files_from_s3(on, kind, name):
+    rig = on(kind, writer=name)
+    rig.check(TOASTED)
+    earlier = {path for path in files(rig)[1] if path.endswith((".parquet", ".avro"))}
+    use(rig, tables=[Table("t", exclude_columns=["big"])])
+    rig.sync()
+    assert earlier and earlier.isdisjoint(files(rig)[1])
+    rig.assert_equal(names=["id", "n"])
+
+
 def test_glue_gets_names_that_it_takes(on):
     rig = on("glue")
     rig.configure(tables=['"Sales-EU".*'])

@@ -146,7 +146,7 @@ def test_a_pattern_reaches_dropped_columns_and_spares_tables_that_never_had_one(
 )
 def test_the_next_run_finishes_what_a_killed_one_began(make_rig, monkeypatch, kind, owner, step):
     retention = {"delta.deletedFileRetentionDuration": "interval 9 days"} if kind == "delta" else {}
-    rig = make_rig(sinks=[kind], tables=[Table("t", properties=retention)])
+    rig = make_rig(sinks=[kind], tables=[Table("t", partition_by=["ssn"], properties=retention)])
     rig.sync(PEOPLE)
     if kind != "delta":
         rig.lake_sql("ALTER TABLE t CREATE TAG kept")

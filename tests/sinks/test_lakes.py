@@ -146,8 +146,8 @@ def test_in_a_jdbc_catalog_the_sql_writer_changes_a_table_in_place_or_not_at_all
 
     table = Table("t", partition_by=["day(ts)"], exclude_columns=["big"])
     rig.configure(tables=[table])
-    rig.sync("ALTER TABLE t ADD ts date DEFAULT '2030-01-01'")
-    assert_equal("id", "n", "ts")
+    rig.sync("ALTER TABLE t ADD ts date DEFAULT '2030-01-01'; ALTER TABLE t RENAME id TO key")
+    assert_equal("key", "n", "ts")
     assert [field.name for field in jdbc_table(rig, "t").spec().fields] == ["ts_day"]
     assert files_with(rig.folder, "11111111111111111111") == []
     rig.configure(tables=[replace(table, column_types={"n": "string"})])

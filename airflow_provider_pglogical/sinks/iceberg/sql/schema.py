@@ -36,7 +36,7 @@ def evolve(table: IcebergTable, old: Layout, new: Layout) -> None:
             table.alter(f"DROP COLUMN {quoted(dropped)}")
 
 
-def make_room(table: IcebergTable, layout: Layout) -> None:
+def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
     """Let a table take rows of this layout in place of its own, which keep every value."""
     actual, wanted = column_types(table), lake.column_types(layout)
     retyped = {name: kind for name, kind in wanted.items() if actual.get(name, kind) != kind}
@@ -48,6 +48,12 @@ def make_room(table: IcebergTable, layout: Layout) -> None:
                 "undo another job's commit. Use the Arrow writer for one run, or drop or rename "
                 "the table to have it loaded again."
             )
+    before = {field.attnum: field.name for field in old.fields} if old else {}
+    for field in layout.fields:
+        was = before.get(field.attnum, "")
+        if field.name not in actual and was not in wanted and actual.get(was) == field.type:
+            table.alter(f"RENAME COLUMN {quoted(was)} TO {quoted(field.name)}")
+            actual[field.name] = actual.pop(was)
     place = "FIRST"
     for name, kind in wanted.items():
         if name in retyped:

@@ -100,7 +100,7 @@ class SqlWriter(SinkWriter):
                 return made.snapshot if made and made.watermark == write.watermark else None
             old = write.previous.layout if write.previous else None
             if write.edit.replace:
-                schema.make_room(table, write.layout)
+                schema.make_room(table, old, write.layout)
                 partitions.evolve(table, old, write.layout)
             elif old:
                 schema.evolve(table, old, write.layout)
@@ -219,11 +219,13 @@ class SqlWriter(SinkWriter):
         times = disk.files_below(location := table.location())
         last = f"metadata/{table.manifest_list(state.snapshot).rpartition('/')[2]}"
         earlier = [path for path, at in times.items() if at < times.get(last, 0)]
+        with self._changing(table):  # first, since an earlier partitioning may be in the way
+            erasure.warn_of_dropped_refs(target, table.drop_other_refs())
+            table.call("expire_snapshots", ALL_EARLIER)
         # Manifests keep the bounds of the files that their snapshot removed, until the next one.
         nothing = Edit(RecordSchema(watermark.layout))
         self.write(Write(watermark, watermark, Table(watermark.table), nothing))
         with self._changing(table):
-            erasure.warn_of_dropped_refs(target, table.drop_other_refs())
             table.call("expire_snapshots", ALL_EARLIER)
             files.delete_unlisted(table, location, earlier)
             disk.delete_empty_partitions(location)
