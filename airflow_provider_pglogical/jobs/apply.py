@@ -1,7 +1,7 @@
 """Move each table from its own watermark to the job's end, a batch at a time."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -128,10 +128,14 @@ class Apply:
     ) -> list[Standing]:
         """Where these tables really stand."""
 
+        former: dict[str, frozenset[str]] = defaultdict(frozenset)
+
         def read_watermark(name: str) -> Watermark | None:
             standing = expected[name]
             if mark := self._writer.watermark(standing.layout.target):
                 planner.require_ours(mark, standing.history, standing.layout)
+                if erasure.lacks_former_columns(mark):
+                    former[name] = frozenset(self._writer.former_columns(standing.layout.target))
             return mark
 
         marks, opened = each_table(names, read_watermark), []
@@ -141,7 +145,7 @@ class Apply:
             if isinstance(mark, Exception):
                 self._report.failures[name] = failure(mark)
             elif name in latest:
-                opened.append(replace(latest[name], watermark=mark))
+                opened.append(replace(latest[name], watermark=mark, former_columns=former[name]))
         return opened
 
     def _catch_up(self, idle: list[Standing]) -> None:

@@ -27,7 +27,9 @@ def next_step(job: ApplyJob, standing: Standing, goal: Goal) -> Plan | None:
     if mark and mark.is_erasing:
         return _in_place(Action.ERASE, standing, replace(mark, is_erasing=False))
     options = options_of(job.sink, job.selection, definition)
-    held = _held(mark, definition) if mark else ()
+    held = [*_held(mark, definition)] if mark else []
+    former = standing.former_columns - {column.name for column in held}
+    held += (ClearColumn(name, 0, 0, UNKNOWN) for name in sorted(former))
     exposed = [column for column in held if protection(column, definition, options)]
     names = ", ".join(sorted({repr(column.name) for column in exposed}))
     reason = f"it has clear values of {names}, which is hashed or excluded now"
@@ -60,6 +62,11 @@ def protection(column: ClearColumn, definition: Definition, options: Table) -> s
     if name in options.exclude_columns:
         return "exclude"
     return "hash" if name in options.hash_columns else None
+
+
+def lacks_former_columns(mark: Watermark) -> bool:
+    """Whether only the sink can tell which columns the table had before its present ones."""
+    return mark.clear_columns is None and mode_of(mark.layout).has_source_columns
 
 
 def held_by(plan: Plan) -> Sequence[ClearColumn]:

@@ -33,6 +33,8 @@ class Standing:
     layout: Layout
     watermark: Watermark | None  # as the sink has it
     receipt: Watermark | None = None  # as a job last saw it
+    # Those that it has had in clear, where its watermark is too old to list them.
+    former_columns: frozenset[str] = frozenset()
 
     def of_this_log(self, mark: Watermark | None) -> Watermark | None:
         """Positions of a pipeline that was dropped and made again mean nothing in this log."""

@@ -159,6 +159,10 @@ class SinkWriter(abc.ABC):
     def mend(self, target: str) -> None:  # noqa: B027
         """Write again the faulty files of earlier releases. It is as safe as `compact`."""
 
+    def former_columns(self, target: str) -> set[str]:
+        """The columns that a lake table has had in clear, as far as its earlier versions show."""
+        return set()
+
     def erase(self, watermark: Watermark) -> None:  # noqa: B027
         """Delete every earlier version of a lake table that is at this watermark, with its files.
 

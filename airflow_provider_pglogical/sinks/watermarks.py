@@ -1,6 +1,7 @@
 """A watermark as the properties of a lake table. Reading one needs no Spark."""
 
 import zlib
+from collections.abc import Iterable
 
 from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
@@ -20,3 +21,8 @@ def unstamp(state: str, table: str) -> Watermark:
     except (ValueError, zlib.error):
         raise envelope.damaged_watermark(table) from None
     return envelope.unseal_watermark(data, table)
+
+
+def clear_names(watermarks: Iterable[Watermark]) -> set[str]:
+    """The source's columns that a table had in clear at any of these watermarks."""
+    return {f.name for each in watermarks for f in each.layout.source_fields if not f.hashed}

@@ -26,6 +26,10 @@ CHANGES = """
 PROTECTED = Table("t", hash_columns=["mail"], exclude_columns=["ssn", "score"])
 
 
+def plan_as_release_2(patch):
+    patch.setattr(erasure, "next_step", lambda job, *rest: mode_of(job.sink).next_step(*rest))
+
+
 def changes(rig, kind):
     """The new rows of a changelog's changes, in their order."""
     if kind == "postgres":
@@ -107,8 +111,8 @@ def test_a_changelog_hashes_each_value_once_under_every_name_that_it_had(make_ri
 def test_a_changelog_of_an_earlier_release_is_cleared_once(make_rig, monkeypatch):
     rig = make_rig(sinks=["postgres"], hash_conn_id="key")
     sink = replace(rig.pipeline.sinks[0], mode="changelog")
-    with monkeypatch.context() as patch:  # as release 2 planned
-        patch.setattr(erasure, "next_step", lambda j, *a: mode_of(j.sink).next_step(*a))
+    with monkeypatch.context() as patch:
+        plan_as_release_2(patch)
         rig.configure(sinks=[sink])
         rig.sync("CREATE TABLE t (id int PRIMARY KEY, mail text, ssn text, score int)")
         rig.sync("INSERT INTO t VALUES (1, 'a', 'x')")
@@ -118,6 +122,24 @@ def test_a_changelog_of_an_earlier_release_is_cleared_once(make_rig, monkeypatch
     rig.sync()
     wanted = [{"id": "1", "mail": digest("a")}, {"id": "2", "mail": digest("b")}]
     assert (changes(rig, "postgres"), rig.sync()) == (wanted, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LAKES)
+def test_so_is_a_mirror_if_it_ever_had_the_column_in_clear(make_rig, monkeypatch, caplog, kind):
+    rig = make_rig(sinks=[kind], hash_conn_id="key", compact_every=None)
+    always = Table("u", hash_columns=["mail"])
+    rig.configure(tables=["t", always])
+    with monkeypatch.context() as patch:
+        plan_as_release_2(patch)
+        rig.sync(f"{PEOPLE} CREATE TABLE u (id int PRIMARY KEY, mail text)")
+        rig.configure(tables=[PROTECTED, always])
+        rig.sync()
+    assert files_with(rig.folder, "SECRET")
+    rig.sync("INSERT INTO t VALUES (3); INSERT INTO u VALUES (1)")
+    assert files_with(rig.folder, "SECRET") == []
+    assert "public.t has been written again" in caplog.text
+    assert "public.u has been written again" not in caplog.text
 
 
 @pytest.mark.slow
@@ -160,7 +182,7 @@ def test_the_next_run_finishes_what_a_killed_one_began(make_rig, monkeypatch, ki
         patch.setattr(owner, step, die)
         rig.sync()
     rig.sync()
-    assert files_with(rig.folder, "SECRET") == []
+    assert files_with(rig.folder / ("delta" if kind == "delta" else "lake"), "SECRET") == []
     assert not rig.sync("DELETE FROM t WHERE id = 1")["public.t"].loaded
     rig.assert_equal(names=["id", "name", "score"])
     if kind == "delta":

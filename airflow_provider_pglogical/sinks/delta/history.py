@@ -66,6 +66,12 @@ def state(spark: SparkSession, name: str) -> State:
     return State(commits[0].version, _without_note(spark, name, commits, restored=bool(last)))
 
 
+def notes(spark: SparkSession, name: str) -> list[Watermark]:
+    """The watermarks of all the commits that its history still has."""
+    commits = spark.sql(f"DESCRIBE HISTORY {name}").select("userMetadata").collect()
+    return [_noted(commit, name) for commit in commits if _is_ours(commit)]
+
+
 def _without_note(
     spark: SparkSession, name: str, commits: Sequence[Row], *, restored: bool
 ) -> Watermark | None:

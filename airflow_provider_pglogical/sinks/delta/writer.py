@@ -33,6 +33,7 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
 )
 from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.sinks.watermarks import clear_names
 from airflow_provider_pglogical.spark.sql import quoted
 
 logger = logging.getLogger(__name__)
@@ -219,6 +220,9 @@ class DeltaWriter(SinkWriter):
                 f"UPDATE {self._name(target)} SET {names[0]} = {names[0]} "
                 f"WHERE {' OR '.join(f'isnan({name})' for name in names)}"
             )
+
+    def former_columns(self, target: str) -> set[str]:
+        return clear_names(history.notes(self._spark, self._name(target)))
 
     def erase(self, watermark: Watermark) -> None:
         path = self._path(target := watermark.layout.target)

@@ -138,6 +138,9 @@ class AutoWriter(SinkWriter):
     def mend(self, target: str) -> None:
         self._by_either(target, lambda writer: writer.mend(target))
 
+    def former_columns(self, target: str) -> set[str]:
+        return self._by_either(target, lambda writer: writer.former_columns(target))
+
     def erase(self, watermark: Watermark) -> None:
         self._by_either(watermark.layout.target, lambda writer: writer.erase(watermark))
 

@@ -31,7 +31,7 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
-from airflow_provider_pglogical.sinks.watermarks import STATE, stamp
+from airflow_provider_pglogical.sinks.watermarks import STATE, clear_names, stamp, unstamp
 
 # One task reads the keys of so many rows in about the time that a Spark join takes to start.
 MAX_SMALL_ROWS = 30_000_000
@@ -103,6 +103,15 @@ class ArrowWriter(SinkWriter):
 
     def mend(self, target: str) -> None:
         self._rewrite(target, partial(large.mended, self._spark))
+
+    def former_columns(self, target: str) -> set[str]:
+        if not ((opened := self._open(target)) and (metadata := opened.version.metadata())):
+            return set()
+        states = (each.summary and each.summary[STATE] for each in metadata.snapshots)
+        # The files may keep a dropped column long after its snapshots have expired.
+        ever = {field.name for schema in metadata.schemas for field in schema.fields}
+        dropped = ever - {field.name for field in metadata.schema().fields}
+        return dropped | clear_names(unstamp(state, target) for state in states if state)
 
     def erase(self, watermark: Watermark) -> None:
         target = watermark.layout.target

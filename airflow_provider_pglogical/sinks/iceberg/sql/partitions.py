@@ -1,7 +1,7 @@
 """An Iceberg table's partitioning, and what its earlier ones leave behind."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from pyspark.sql import Column
@@ -43,7 +43,10 @@ def _reference(name: str) -> Column:
 
 def evolve(table: IcebergTable, old: Layout | None, new: Layout) -> None:
     """Change how new files are partitioned. Every step can be taken twice."""
-    before, after = _fields(old) if old else [], _fields(new)
+    names, present = {field.attnum: field.name for field in new.fields}, table.read().columns
+    gone = (field for field in (old.fields if old else ()) if field.name not in present)
+    renamed = {field.name: names.get(field.attnum, field.name) for field in gone}
+    before, after = _fields(old, renamed) if old else [], _fields(new, {})
     steps = [f"DROP PARTITION FIELD {field}" for field in before if field not in after]
     for step in steps + [f"ADD PARTITION FIELD {field}" for field in after if field not in before]:
         try:
@@ -53,10 +56,10 @@ def evolve(table: IcebergTable, old: Layout | None, new: Layout) -> None:
                 raise
 
 
-def _fields(layout: Layout) -> list[str]:
+def _fields(layout: Layout, renamed: Mapping[str, str]) -> list[str]:
     fields = []
     for transform, number, name in Table("t", partition_by=layout.partition_by).partitioning():
-        column = quoted(lake_name(name))
+        column = quoted(renamed.get(lake_name(name), lake_name(name)))
         if transform is None:
             fields.append(column)
         else:

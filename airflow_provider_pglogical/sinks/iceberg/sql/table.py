@@ -13,7 +13,7 @@ from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.interface import lost_race
 from airflow_provider_pglogical.sinks.lake import set_properties
-from airflow_provider_pglogical.sinks.watermarks import STATE
+from airflow_provider_pglogical.sinks.watermarks import STATE, unstamp
 from airflow_provider_pglogical.spark.sql import condition, literal, quoted
 
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
@@ -156,6 +156,12 @@ class IcebergTable:
         for ref in refs:
             self.alter(f"DROP {ref.type} IF EXISTS {quoted(ref.name)}")
         return [ref.name for ref in refs]
+
+    def stamps(self) -> list[Watermark]:
+        """The watermarks of all its snapshots."""
+        snapshots = self.spark.table(f"{self.name}.snapshots")
+        states = snapshots.select(F.try_element_at("summary", F.lit(STATE))).collect()
+        return [unstamp(state, self.name) for (state,) in states if state]
 
     def manifest_list(self, snapshot: int | None) -> str:
         snapshots = self.spark.table(f"{self.name}.snapshots")

@@ -28,7 +28,7 @@ from airflow_provider_pglogical.sinks.interface import (
     never_written,
 )
 from airflow_provider_pglogical.sinks.locking import locked
-from airflow_provider_pglogical.sinks.watermarks import stamp
+from airflow_provider_pglogical.sinks.watermarks import clear_names, stamp
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import quoted
 
@@ -207,6 +207,9 @@ class SqlWriter(SinkWriter):
                 bounds.turn_off(table, state, state.watermark.layout)
                 table.call("rewrite_data_files", "options => map('rewrite-all', 'true')")
                 table.completed_state()
+
+    def former_columns(self, target: str) -> set[str]:
+        return clear_names(self._table(target).stamps())
 
     def erase(self, watermark: Watermark) -> None:
         table = self._table(target := watermark.layout.target)
