@@ -142,10 +142,14 @@ def test_orphans_go_from_s3_unless_the_folder_has_another_table(on, monkeypatch)
 def test_an_exclusion_deletes_the_earlier_files_from_s3(on, kind, name):
     rig = on(kind, writer=name)
     rig.check(TOASTED)
-    earlier = {path for path in files(rig)[1] if path.endswith((".parquet", ".avro"))}
+    table = rig.iceberg("t")
+    (task,) = table.scan().plan_files()
+    paths = (task.file.file_path, table.current_snapshot().manifest_list)
+    earlier = {path.removeprefix(f"{table.location()}/") for path in paths}
+    assert earlier <= files(rig)[1]
     use(rig, tables=[Table("t", exclude_columns=["big"])])
     rig.sync()
-    assert earlier and earlier.isdisjoint(files(rig)[1])
+    assert earlier.isdisjoint(files(rig)[1])
     rig.assert_equal(names=["id", "n"])
 
 
