@@ -23,8 +23,8 @@ def digests(text: pa.LargeBinaryArray, key: str | None) -> pa.LargeBinaryArray:
     if not key:
         raise ConfigurationError(
             "There are values to hash, and no key. If a job has a launcher, that must pass "
-            "job.secrets on. Or else they are the last values of a hashed column that was "
-            "dropped. Put hash_conn_id back for one run."
+            "job.secrets on. Or else they are the last values of a hashed column or table "
+            "that was dropped. Put hash_conn_id back for one run."
         )
     secret = key.encode()
     return arrays.pack(

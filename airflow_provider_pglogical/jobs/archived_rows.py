@@ -39,7 +39,12 @@ def load(
         require_unchanged(mark, commit)
         if not any(span.truncations for span in plan.unapplied):
             rows = _stamped(stored.as_records(rows, old), decoder)
-            earlier = earlier.unionByName(stored.reshaped(rows, old, commit.layout, decoder))
+            rows = stored.reshaped(rows, old, commit.layout, decoder)
+            for layer in plan.leaving:
+                if (gone := Replay(spark, decoder).table(*layer).add) is not None:
+                    everything = [schema.of(plan.pairing[0])]
+                    rows = counterparts.lacking(rows, stored.widened(gone, schema), everything)
+            earlier = earlier.unionByName(rows)
         archived = counterparts.lacking(earlier, present, list(map(schema.of, plan.pairing)))
         rows = present.unionByName(archived)
         writer.write(commit.of(Edit(schema, rows, replace=True, statistics=logged.statistics)))

@@ -46,7 +46,7 @@ def redact(writer: SinkWriter, plan: Plan, commit: Commit, hash_key: str | None)
     """Write a changelog's rows again, with the protected values hashed or left out."""
     layout, definition = commit.layout, plan.history.definition
     rules: dict[str, list[tuple[ClearColumn, str]]] = {}
-    for column in erasure.held_by(plan):
+    for column in erasure.held_by(plan, commit.options):
         if rule := erasure.protection(column, definition, commit.options):
             rules.setdefault(column.name, []).append((column, rule))
     with writer.reading(layout.target) as (mark, rows):

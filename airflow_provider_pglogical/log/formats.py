@@ -490,6 +490,9 @@ class Watermark:
     clear_columns: tuple[ClearColumn, ...] | None = None  # formats 1 and 2 lack them
     is_erasing: bool = False  # earlier versions have clear values, and are yet to be deleted
     has_old_files: bool = True  # some may be from before format 3, and be faulty
+    # Of a changelog of those formats, whose rows may have dropped columns of any name: the names
+    # that it has been cleared of.
+    cleared_names: tuple[str, ...] | None = None
 
     @property
     def is_unknown(self) -> bool:

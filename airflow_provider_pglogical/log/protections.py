@@ -20,6 +20,7 @@ class ProtectedColumn:
     table: str  # the name that the entry matched
     attnum: int  # 0 until it has been looked up by `present_name`
     present_name: str
+    former_names: tuple[str, ...] = ()  # under which it was protected before
     was_away: bool = False  # its table has been out of the selection since an entry last covered it
 
 
@@ -31,7 +32,7 @@ class ProtectedRelation:
     columns: tuple[ProtectedColumn, ...] = ()
     excluded_as: str | None = None  # the name that `exclude_tables` matched
     waits_as: str | None = None  # its table's name, while that waits for an entry to be added
-    partitioned: tuple[str, ...] = ()  # all its columns, if it is a partitioned table
+    all_columns: tuple[str, ...] = ()  # if it is partitioned, or has just been replaced
 
 
 @dataclass(frozen=True)

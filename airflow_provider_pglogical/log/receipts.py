@@ -65,8 +65,10 @@ def record_outcome(log: Log, sink: Sink, failure: str | None) -> None:
 
 
 def went_back(mark: Watermark | None, receipt: Watermark) -> bool:
-    """Whether a table lacks what it once had."""
-    return mark is None or mark.position < receipt.position or mark.is_unknown
+    """Whether a table lacks what it once had. Some commits, like an erasure, keep its LSN."""
+    if mark is None or mark.is_unknown:
+        return True
+    return (mark.position, mark.commit) < (receipt.position, receipt.commit)
 
 
 def distrust(

@@ -27,7 +27,7 @@ def next_step(job: ApplyJob, standing: Standing, goal: Goal) -> Plan | None:
     if mark and mark.is_erasing:
         return _in_place(Action.ERASE, standing, replace(mark, is_erasing=False))
     options = options_of(job.sink, job.selection, definition)
-    held = [*_held(mark, definition)] if mark else []
+    held = [*_held(mark, definition), *_unlisted(mark, definition, options)] if mark else []
     former = standing.former_columns - {column.name for column in held}
     held += (ClearColumn(name, 0, 0, UNKNOWN) for name in sorted(former))
     exposed = [column for column in held if protection(column, definition, options)]
@@ -43,8 +43,12 @@ def next_step(job: ApplyJob, standing: Standing, goal: Goal) -> Plan | None:
         return None
     is_whole = _writes_all_rows(plan)
     kept = [column for column in held if not (is_whole and column in exposed)]
+    cleared = _cleared_names(mark, definition) if mark else None
+    if cleared is not None and plan.action is Action.REDACT:
+        cleared = tuple(sorted({*cleared, *options.protections}))
     watermark = replace(
         plan.watermark,
+        cleared_names=cleared,
         clear_columns=tuple(kept if plan.action is Action.REDACT else _after(plan, kept, options)),
         is_erasing=is_whole and bool(exposed) and standing.layout.typed,
         has_old_files=bool(mark and mark.has_old_files and not is_whole),
@@ -69,9 +73,24 @@ def lacks_former_columns(mark: Watermark) -> bool:
     return mark.clear_columns is None and mode_of(mark.layout).has_source_columns
 
 
-def held_by(plan: Plan) -> Sequence[ClearColumn]:
+def held_by(plan: Plan, options: Table) -> Sequence[ClearColumn]:
     """The columns that the table has in clear before this plan."""
-    return _held(plan.previous, plan.history.definition) if plan.previous else ()
+    mark, definition = plan.previous, plan.history.definition
+    return [*_held(mark, definition), *_unlisted(mark, definition, options)] if mark else ()
+
+
+def _cleared_names(mark: Watermark, definition: Definition) -> tuple[str, ...] | None:
+    has_dropped = definition.last_attnum > len(definition.columns)
+    begins = mark.clear_columns is None and mark.layout.changelog and has_dropped
+    return () if begins else mark.cleared_names
+
+
+def _unlisted(mark: Watermark, definition: Definition, options: Table) -> list[ClearColumn]:
+    """The protected names that a column which was dropped before format 3 may have had."""
+    if (cleared := _cleared_names(mark, definition)) is None:
+        return []
+    names = options.protections.keys() - {*cleared, *(e.name for e in _held(mark, definition))}
+    return [ClearColumn(name, 0, 0, UNKNOWN) for name in sorted(names)]
 
 
 def _held(mark: Watermark, definition: Definition) -> Sequence[ClearColumn]:
@@ -100,6 +119,9 @@ def _after(plan: Plan, held: Sequence[ClearColumn], options: Table) -> Iterator[
         for column in definition.mirrored
     }
     known = set()
+    if not plan.watermark.layout.changelog:  # of an earlier table, only the names count
+        earlier = {column.name: column for column in held if column.relation != latest.relation}
+        held = [*earlier.values(), *(e for e in held if e.relation == latest.relation)]
     for column in held:
         identity = (column.name, column.relation, column.attnum)
         if column.until is None and identity not in written:

@@ -63,7 +63,9 @@ class Standing:
             return {}
         columns = {column.attnum: column for column in definition.mirrored}
         return {TABLE_VERSION: str(definition.relation)} | {
-            str(f.attnum): serialization.digest([c.version, c.type_versions, f.type, f.hashed])[:8]
+            str(f.attnum): serialization.digest(
+                [c.version, c.type_versions, f.type, f.hashed, f.rounded, f.currency]
+            )[:8]
             for f in self.layout.source_fields
             if (c := columns.get(f.attnum))
         }

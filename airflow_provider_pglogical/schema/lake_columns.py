@@ -55,13 +55,16 @@ def with_stored_types(wanted: Layout, old: Layout, definition: Definition) -> La
 
 
 def upgraded(old: Layout, wanted: Layout, definition: Definition) -> Layout:
-    """A layout of format 1 or 2, with what later ones say of their rescued values and numerics."""
+    """A layout of format 1 or 2, with what later ones say of rescued values, numerics and money."""
     numerics = _stored_numerics(wanted, old, definition).values()
-    fields = (
-        replace(field, natural=True, base_oid=oids.NUMERIC) if field in numerics else field
-        for field in old.fields
-    )
-    return replace(old, fields=tuple(fields), nearest=True)
+    money = {field.attnum for field in wanted.fields if field.base_oid == oids.MONEY}
+
+    def known(field: Field) -> Field:
+        if field in numerics:
+            return replace(field, natural=True, base_oid=oids.NUMERIC)
+        return replace(field, base_oid=oids.MONEY) if field.attnum in money else field
+
+    return replace(old, fields=tuple(map(known, old.fields)), nearest=True)
 
 
 def _stored_numerics(wanted: Layout, old: Layout, definition: Definition) -> dict[int, Field]:

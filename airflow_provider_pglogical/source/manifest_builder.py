@@ -143,6 +143,7 @@ class ManifestBuilder:
         changes = list(evolution.leaf_changes(old.definition, definition))
         if old.definition.generation == definition.generation and (
             _columns_differ(old.definition, definition)
+            or old.definition.oid != definition.oid
             or old.definition.key_objects != definition.key_objects
             or any(change.kind == "removal" for change in changes)
         ):
@@ -201,6 +202,10 @@ class ManifestBuilder:
             return None
         table, oid = self._places[relation.place]
         versions, now = table.versions_at(commit_lsn), table.definition
+        # pglogical's changes go by name, and so may be those of a table that had this name before.
+        for other in (each for each in versions if each.relation != now.relation):
+            if relation.id in other.places and relation.id not in now.places:
+                return Origin(relation.id, [other], departed=True, all_ddl_seen=False)
         versions = [each for each in versions if each.relation == now.relation]
         known = table.old is not None and table.old.relation == now.relation
         return Origin(oid, versions, table.departed_at is not None, known and oid in now.places)

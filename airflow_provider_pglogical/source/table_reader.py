@@ -99,7 +99,14 @@ def read(
     roots, refused = find_tables(connection, selection)
     catalog = Catalog(connection, roots.values())
     protected, record = guard.protect(
-        connection, selection, pipeline.sinks, catalog, earlier, protections.read(log), generation
+        connection,
+        selection,
+        pipeline.sinks,
+        catalog,
+        earlier,
+        protections.read(log),
+        generation,
+        out,
     )
     by_oid = {e.oid: e for e in earlier.values() if e.generation == generation}  # names can change
     wanted, warnings, followed = [], [], {}

@@ -96,6 +96,20 @@ def test_a_partition_leaves_its_rows_unless_it_is_truncated(make_rig, kind, vari
     assert current(sinks, variant, "p") == ["1 a", "1 last", "2 b", "3 anew"]
     rig.sync("INSERT INTO p2 VALUES (2, 'outside'); ALTER TABLE p ATTACH PARTITION p2 DEFAULT")
     assert current(sinks, variant, "p") == ["1 a", "1 last", "2 b", "2 outside", "3 anew"]
+    rig.sync("""
+        INSERT INTO p VALUES (3, 'brief'); TRUNCATE p3; CREATE TABLE p4 (LIKE p);
+        INSERT INTO p4 VALUES (4, 'd'); ALTER TABLE p ATTACH PARTITION p4 FOR VALUES IN (4);
+    """)
+    assert current(sinks, variant, "p") == ["1 a", "1 last", "2 b", "2 outside", "4 d"]
+
+
+@slow
+def test_new_rows_that_differ_only_in_a_wider_key_take_no_archived_rows_place(make_rig):
+    sinks = Stamped(make_rig, "iceberg", "mirror", tables=[Table("t", append_only=True)])
+    create = "CREATE TABLE t (id {} PRIMARY KEY, v text); INSERT INTO t VALUES ({}, 'a');"
+    sinks.rig.sync(create.format("int", 1))
+    sinks.rig.sync("ALTER TABLE t RENAME TO archive;" + create.format("bigint", 2))
+    assert current(sinks, "mirror", "t") == ["1 a", "2 a"]
 
 
 @slow

@@ -125,6 +125,21 @@ def test_a_changelog_of_an_earlier_release_is_cleared_once(make_rig, monkeypatch
 
 
 @pytest.mark.slow
+def test_so_it_is_of_a_column_that_was_dropped_under_that_release(make_rig, monkeypatch):
+    rig = make_rig(sinks=["postgres"])
+    rig.configure(sinks=[replace(rig.pipeline.sinks[0], mode="changelog")])
+    with monkeypatch.context() as patch:
+        plan_as_release_2(patch)
+        rig.sync("CREATE TABLE t (id int PRIMARY KEY, ssn text)")
+        rig.sync("INSERT INTO t VALUES (1, 'x')")
+        rig.sync("ALTER TABLE t DROP ssn")
+    rig.sync("INSERT INTO t VALUES (2); CREATE TABLE u (id int PRIMARY KEY, ssn text)")
+    rig.configure(tables=[Table("public.*", exclude_columns=["ssn"])])
+    rig.sync()
+    assert (changes(rig, "postgres"), rig.sync()) == ([{"id": "1"}, {"id": "2"}], {})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LAKES)
 def test_so_is_a_mirror_if_it_ever_had_the_column_in_clear(make_rig, monkeypatch, caplog, kind):
     rig = make_rig(sinks=[kind], hash_conn_id="key", compact_every=None)

@@ -116,6 +116,15 @@ def test_what_the_log_has_is_rewritten_when_a_column_is_protected(make_rig, capl
     assert_mirrored(rig)
 
 
+def test_so_it_is_when_another_column_takes_a_protected_name(make_rig):
+    rig = make_rig(sinks=[], tables=[Table("t", hash_columns=["mail"])], hash_conn_id="key")
+    rig.sync("CREATE TABLE t (id int PRIMARY KEY, mail text); INSERT INTO t VALUES (1, 'SECRET')")
+    rig.sync("ALTER TABLE t ADD copy text; UPDATE t SET copy = mail")
+    assert files_with(rig.folder, "SECRET")
+    rig.sync("ALTER TABLE t DROP mail; ALTER TABLE t RENAME copy TO mail")
+    assert files_with(rig.folder, "SECRET") == []
+
+
 def test_a_prepared_transaction_waits_masked(make_rig):
     options = {"tables": [PROTECTED], "hash_conn_id": "key", "plugin": PgOutput(two_phase=True)}
     rig = make_rig(sinks=["postgres"], **options)

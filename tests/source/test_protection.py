@@ -109,6 +109,52 @@ def test_partitions_that_no_capture_saw_are_recognised(make_rig):
     assert "exclude_columns=['a'], hash_columns=['b']" in found["new"]
 
 
+def test_a_table_that_is_rotated_twice_and_an_excluded_tables_partition(make_rig):
+    tables = ["public.*", "sales.*", Table("t", **OPTIONS)]
+    rig = make_rig(sinks=[], tables=tables, exclude_tables=["p", "sales_2.*"], hash_conn_id="key")
+    assert not waiting(rig, f"""
+        CREATE TABLE t {COLUMNS}; CREATE TABLE p (id int PRIMARY KEY, pay text) PARTITION BY LIST (id);
+        CREATE SCHEMA sales; CREATE SCHEMA sales_2; CREATE TABLE sales.u (id int PRIMARY KEY);
+    """)  # fmt: skip
+    rotate = "INSERT INTO t VALUES (1); ALTER TABLE t RENAME TO {}; CREATE TABLE t " + COLUMNS + ";"
+    detach = "CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO p VALUES (1, 'SECRET'); ALTER TABLE p DETACH PARTITION p1"
+    assert waiting(rig, rotate.format("t1") + rotate.format("t2") + detach).keys() == {
+        "t1",
+        "t2",
+        "p1",
+    }
+
+
+def test_an_older_declaration_that_is_restored_after_renames_gives_nothing_up(make_rig):
+    def declare(table, column, excluded):
+        entries = [Table(table, **OPTIONS), Table("public.*", exclude_columns=column)]
+        rig.configure(tables=entries, exclude_tables=[excluded])
+
+    rig = make_rig(sinks=[], hash_conn_id="key")
+    declare("a", ["pin"], "c")
+    waiting(rig, f"""
+        CREATE TABLE a {COLUMNS}; CREATE TABLE b (id int PRIMARY KEY, pin text DEFAULT 'SECRET'); CREATE TABLE c {COLUMNS};
+        INSERT INTO a VALUES (1); INSERT INTO b VALUES (1); INSERT INTO c VALUES (1);
+    """)  # fmt: skip
+    declare("x", ["pin", "code"], "z")
+    assert not waiting(
+        rig,
+        "ALTER TABLE a RENAME TO x; ALTER TABLE b RENAME pin TO code; ALTER TABLE c RENAME TO z",
+    )
+    declare("a", ["pin"], "c")
+    assert waiting(rig).keys() == {"x", "b", "z"}
+
+
+def test_under_pglogical_changes_go_by_their_table_and_not_its_name(make_rig):
+    rig = make_rig(sinks=[], plugin=PgLogical(), tables=[Table("a", **OPTIONS)], hash_conn_id="key")
+    waiting(rig, f"CREATE TABLE a {COLUMNS}")
+    rig.configure(tables=["a", Table("b", **OPTIONS)])
+    assert not waiting(
+        rig,
+        "INSERT INTO a VALUES (1); ALTER TABLE a RENAME TO b; CREATE TABLE a (id int PRIMARY KEY)",
+    )
+
+
 def test_a_name_that_only_the_stream_shows_protects_its_column(make_rig):
     rig = make_rig(sinks=[], tables=[Table("public.*", exclude_columns=["ssn"])])
     waiting(

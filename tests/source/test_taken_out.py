@@ -50,6 +50,8 @@ def test_its_captured_changes_are_applied_and_later_ones_wait_for_its_return(
     rig.sync(f"ALTER TABLE t ADD more int; {UPDATE}")
     assert (rig.launcher.jobs, rig.states().keys(), check(rig.runtime)) == (jobs, {"public.u"}, [])
 
+    rig.configure(tables=["public.*"])
+    assert "whose protected columns it would copy in clear" in check(rig.runtime)[0]
     rig.configure(tables=BOTH)
     rig.sync(UPDATE)
     assert stored(rig) == ([0, 1, 2, 3, 4], ["1", "2", "3", "4"])

@@ -8,6 +8,7 @@ counterpart in the log.
 from dataclasses import replace
 
 from airflow_provider_pglogical.log import layers
+from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.history import History, Span
 from airflow_provider_pglogical.planning.modes import reshaping
 from airflow_provider_pglogical.planning.plan import TABLE_VERSION, Plan, Standing
@@ -34,19 +35,37 @@ def keeping(load: Plan, standing: Standing) -> Plan:
     """The same load, but for the rows that the table is to keep."""
     if not (standing.watermark and keeps_rows(standing)):
         return load
-    return replace(
+    unapplied = _unapplied(standing, load.watermark.position)
+    kept = replace(
         load,
         pairing=pairing(standing),
         stored_layout=reshaping.renumbered(standing.watermark.layout, standing.layout),
-        unapplied=tuple(_unapplied(standing, load.watermark.position)),
+        unapplied=tuple(unapplied),
     )
+    return _without_truncated(kept, standing.of_this_log(standing.watermark))
+
+
+def _without_truncated(load: Plan, mark: Watermark | None) -> Plan:
+    """The rows of a partition that was truncated go, if the log still tells which they were."""
+    history, base = load.history, load.history.base
+    events = (event for span in load.unapplied for event in span.leaf_events)
+    truncated = {event.leaf for event in events if event.truncation}
+    if not (truncated and mark and base and base.position <= mark.position):
+        return load
+    unapplied = (
+        replace(span, chunks=tuple(e for e in span.chunks if e.chunk.leaf not in truncated))
+        for span in load.unapplied
+    )
+    leaving = layers.Leaves(history, mark.position).layers(truncated)
+    return replace(load, unapplied=tuple(unapplied), leaving=tuple(leaving))
 
 
 def pairing(standing: Standing) -> tuple[tuple[int, ...], ...]:
     """The sets of columns by which a stored row finds its counterpart, tried in turn.
 
-    All of them; then a key of the source, for a row that was updated; and then those that DDL has
-    left alone, for rows that it may have rewritten.
+    All of them; then a key of the source, for a row that was updated. Without a key, then those
+    that DDL has left alone, for rows that it may have rewritten. Other rows may be equal in those
+    too, so a key has the last word.
     """
     mark, layout, history = standing.watermark, standing.layout, standing.history
     assert mark
@@ -58,13 +77,15 @@ def pairing(standing: Standing) -> tuple[tuple[int, ...], ...]:
     same_table = then.get(TABLE_VERSION) in (None, now[TABLE_VERSION])
     key = history.definition.unique_columns
     usable = set(key) <= set(whole) and (same_table or history.entry.last_break.kind == "gap")
+    if key and usable:
+        return tuple(dict.fromkeys((whole, key)))
     if then and same_table:
         unaltered = tuple(n for n in whole if then.get(str(n)) == now[str(n)])
-    else:
-        before = {(field.name, field.type) for field in mark.layout.fields}
-        alike = {f.attnum for f in layout.fields if (f.name, f.type) in before}
+    else:  # no DDL has rewritten a table that is new, whatever its types
+        before = {(f.name, same_table and f.type) for f in mark.layout.fields}
+        alike = {f.attnum for f in layout.fields if (f.name, same_table and f.type) in before}
         unaltered = tuple(n for n in whole if n in alike)
-    return tuple(dict.fromkeys(filter(None, (whole, key if usable else (), unaltered))))
+    return tuple(dict.fromkeys(filter(None, (whole, unaltered))))
 
 
 def copied_rows(history: History, span: Span) -> str | None:

@@ -303,6 +303,10 @@ def _why_doubted(standing: Standing, mark: Watermark) -> str | None:
     # After a rollback, it goes on from its older watermark, and so misses nothing.
     if reason := why_not_continued(replace(standing, receipt=None), history.base):
         return reason
+    receipt = standing.of_this_log(standing.receipt)
+    undone = receipt and receipt.position > mark.position
+    if receipt and undone and not history.next_span(mark.position, receipt.position):
+        return "the sink was rolled back"  # past a commit that no change calls for, like a repair
     behind = history.span(mark.position, history.base.position)
     if behind and history.span(mark.position, history.head.end).leaf_events:
         return "the log no longer has the rows that its partitions had"

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.log.protections import (
 )
 from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection
-from airflow_provider_pglogical.source.protection import former_partitions
+from airflow_provider_pglogical.source.protection import former_partitions, memory
 from airflow_provider_pglogical.source.protection.near_misses import (
     Doubt,
     NearMisses,
@@ -65,7 +65,9 @@ def judge(
         for table, doubt in near_misses.of(entry, matching[entry.name]):
             doubts[table.oid].append(doubt)
     members = {str(oid) for table in tables for oid in table.members}
-    relations = {oid: e if oid in members else _away(e) for oid, e in record.relations.items()}
+    relations = {
+        oid: e if oid in members else memory.away(e) for oid, e in record.relations.items()
+    }
     verdicts = {}
 
     def settle(table: Selected) -> None:
@@ -75,19 +77,18 @@ def judge(
             relations.pop(str(oid), None)
         relations.update(judged.relations())
 
-    for table in (each for each in tables if each.is_partitioned):
+    for table in (each for each in tables if each.sheds_tables):
         settle(table)
     roots = former_partitions.roots(tables, relations)
-    for table in (each for each in tables if not each.is_partitioned):
+    for table in (each for each in tables if not each.sheds_tables):
         if inherited := former_partitions.inherited(table, roots):
             relations.setdefault(str(table.oid), inherited)
         settle(table)
     return verdicts, Protected(relations, tuple(sorted(near_misses.matched)))
 
 
-def _away(relation: ProtectedRelation) -> ProtectedRelation:
-    """An entry that goes while its table is away has been tidied up, and not given up."""
-    return replace(relation, columns=tuple(replace(c, was_away=True) for c in relation.columns))
+def _names(column: ProtectedColumn) -> set[str]:
+    return {column.name, *column.former_names}
 
 
 class _Table:
@@ -104,7 +105,8 @@ class _Table:
         self._table, self._selection, self._title = table, selection, title
         self._declared = selection.protections(table.name, table.ancestors)
         self._members = [known[str(oid)] for oid in table.members if str(oid) in known]
-        self._known = {column.name for each in self._members for column in each.columns}
+        self._before = {c.present_name: c for each in self._members for c in each.columns}
+        self._known = {name for e in self._members for c in e.columns for name in _names(c)}
         root = known.get(str(table.oid))
         columns = root.columns if root else ()
         self._dropped = [c for c in columns if not c.present_name and c.name in self._declared]
@@ -119,7 +121,7 @@ class _Table:
         lineage = set(map(str, table.lineage))
         self._moved = [c for c in undeclared if c.was_away or c.table not in lineage]
         stayed = [column for column in undeclared if column not in self._moved]
-        self._renamed = [c for c in stayed if c.present_name != c.name and c.name in self._declared]
+        self._renamed = [c for c in stayed if self._declared.keys() & _names(c) - {c.present_name}]
         given_up = [column for column in stayed if column not in self._renamed]
         self._doubts = [
             *self._misspelt(),
@@ -156,7 +158,7 @@ class _Table:
             own = [replace(c, attnum=table.columns[oid][c.present_name]) for c in columns]
             if oid != table.oid:
                 return ProtectedRelation(str(table.members[oid]), tuple(own), waits_as=waiting)
-            names = tuple(table.attnums) if table.is_partitioned else ()
+            names = tuple(table.attnums) if table.sheds_tables else ()
             return ProtectedRelation(str(table.name), (*self._dropped, *own), None, waiting, names)
 
         return {str(oid): each for oid in table.members if (each := relation(oid)).columns}
@@ -164,12 +166,15 @@ class _Table:
     def _columns(self) -> list[ProtectedColumn]:
         attnums = self._table.attnums
         columns = {
-            name: ProtectedColumn(option, name, table, attnums[name], name)
+            name: ProtectedColumn(option, name, table, attnums[name], name, self._formerly(name))
             for name, (option, table) in self._declared.items()
             if name in attnums
         }
         columns |= {c.present_name: replace(c, attnum=attnums[c.present_name]) for c in self._kept}
         return list(columns.values())
+
+    def _formerly(self, name: str) -> tuple[str, ...]:
+        return tuple(sorted(_names(self._before[name]) - {name})) if name in self._before else ()
 
     def _covers(self, name: str, option: str) -> bool:
         return name in self._declared and self._declared[name][0] in (option, EXCLUDE)
@@ -196,8 +201,9 @@ class _Table:
         if self._moved:
             yield self._lacks_entry()
         for column in self._renamed:
+            name = min(self._declared.keys() & _names(column) - {column.present_name})
             yield (
-                f"The {_ADJECTIVES[column.option]} column {column.name!r} is now called "
+                f"The {_ADJECTIVES[column.option]} column {name!r} is now called "
                 f"{column.present_name!r}. Put that name in its {column.option}."
             )
         yield from (doubt.message for doubt in self._doubts)
@@ -221,6 +227,6 @@ class _Table:
     def _warnings(self) -> Iterator[str]:
         own = self._own()
         for name, option in own.items():
-            renamed = any(column.name == name for column in self._renamed)
+            renamed = any(name in _names(column) for column in self._renamed)
             if name in self._known and name not in self._table.attnums and not renamed:
                 yield f"The {_ADJECTIVES[option]} column {name!r} is gone. Take it out of {option}."

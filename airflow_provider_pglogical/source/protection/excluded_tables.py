@@ -9,7 +9,7 @@ from airflow_provider_pglogical.names import TableName, TablePattern
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.selection import Selection
 from airflow_provider_pglogical.source.catalog import all_schemas, find_relations
-from airflow_provider_pglogical.source.protection import columns, near_misses
+from airflow_provider_pglogical.source.protection import columns, former_partitions, near_misses
 from airflow_provider_pglogical.source.protection.near_misses import Selected
 
 _MEMBERS = """
@@ -17,7 +17,10 @@ _MEMBERS = """
         SELECT oid, oid FROM unnest(%s::oid[]) oid
         UNION SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
     )
-    SELECT root, oid::text, nspname, relname
+    SELECT root, oid::text, nspname, relname,
+           ARRAY(SELECT attname::text FROM pg_attribute
+                 WHERE relkind = 'p' AND attrelid = oid AND attnum > 0 AND NOT attisdropped
+                 ORDER BY attnum) AS columns
     FROM tree JOIN pg_class USING (oid)
     JOIN LATERAL (SELECT nspname FROM pg_namespace n WHERE n.oid = relnamespace) n ON true
 """
@@ -47,6 +50,7 @@ class ExcludedTables:
         self._matched, self._relations = set(record.matched), dict(record.relations)
         self.names: list[TableName] = []
         self.obstacles: dict[int, Obstacle] = {}
+        self._idle: list[str] = []
         lasting: dict[int, TableName] = {}
         for text, pattern in patterns.items():
             own = {n: row for n, row in found.items() if pattern.matches(n)}
@@ -56,16 +60,33 @@ class ExcludedTables:
                 self._matched.add(text)
             if not awaits_tables(pattern, self._schemas):
                 lasting |= whole
+                self._idle += [] if own else [text]
             self.obstacles |= self._near_misses(text, pattern, own)
-        self.obstacles |= self._moved()
+        selected = {str(table.oid) for table in tables}
         for row in connection.execute(_MEMBERS, [list(lasting)]) if lasting else ():
-            if not any(int(row.oid) == table.oid for table in tables):
-                name, root = TableName(row.nspname, row.relname), lasting[row.root]
-                self._relations[row.oid] = ProtectedRelation(str(name), excluded_as=str(root))
+            if row.oid not in selected:
+                name, root = str(TableName(row.nspname, row.relname)), str(lasting[row.root])
+                self._relations[row.oid] = ProtectedRelation(
+                    name, excluded_as=root, all_columns=tuple(row.columns)
+                )
+        self._note_former_partitions()
+        self.obstacles |= self._moved()
 
     @property
     def record(self) -> Protected:
         return Protected(self._relations, tuple(sorted(self._matched)))
+
+    def _note_former_partitions(self) -> None:
+        roots = former_partitions.roots(self._tables, self._relations)
+        for table in (each for each in self._tables if not each.sheds_tables):
+            root = former_partitions.likely_root(table, roots)
+            if (
+                root
+                and root.excluded_as
+                and (table.is_recent or {*root.all_columns} == {*table.attnums})
+            ):
+                relation = ProtectedRelation(str(table.name), excluded_as=root.excluded_as)
+                self._relations.setdefault(str(table.oid), relation)
 
     def _moved(self) -> Iterator[tuple[int, Obstacle]]:
         for table in self._tables:
@@ -73,8 +94,10 @@ class ExcludedTables:
                 continue
             doubt, named = self.obstacles.get(table.oid), table.name in self._selection.named
             if known.excluded_as in set(map(str, table.lineage)):  # its entry has been taken out
-                if doubt:
+                if doubt or self._idle:
                     self._relations[str(table.oid)] = known
+                if self._idle and not (doubt or named):
+                    yield table.oid, Obstacle(_may_mean(self._idle[0], table), certain=True)
             elif not columns.is_released(known, table.name, self._selection):
                 waiting = columns.waits_as(table.name, self._selection)
                 self._relations[str(table.oid)] = replace(known, waits_as=waiting)
@@ -101,23 +124,27 @@ class ExcludedTables:
                 yield table.oid, Obstacle(message, certain=False)
             return
         roots = [table._replace(members={table.oid: table.name}) for table in tables]
-        alike = [table for table in roots if near_misses.matches_but_for_case(pattern, table)]
+        alike = [
+            table for table in roots if near_misses.matches_but_for_case(pattern, [table.name])
+        ]
+        empty_schema = pattern.whole_schemas and any(map(pattern.matches_schema, self._schemas))
+        is_right = matching or text in self._matched or empty_schema
         meant = alike
-        if not (
-            alike or matching or text in self._matched or awaits_tables(pattern, self._schemas)
-        ):
+        if not (alike or is_right or awaits_tables(pattern, self._schemas)):
             meant = near_misses.resembling(pattern, roots) or self._new(pattern, roots)
-        for table in meant:
-            message = (
-                f"exclude_tables has {text}, which does not match it, but may mean it. Correct or "
-                f"remove that entry. If the table is to be copied, list {table.name} in tables."
-            )
-            yield table.oid, Obstacle(message, certain=bool(alike))
+        yield from ((e.oid, Obstacle(_may_mean(text, e), certain=bool(alike))) for e in meant)
 
     def _new(self, pattern: TablePattern, tables: Sequence[Selected]) -> list[Selected]:
         """A bare word may be meant as a schema, and a schema that is missing may be any."""
         schemas = {e for e in self._schemas if pattern.matches_schema(e) or e == pattern.table}
         return [e for e in tables if e.is_new and (e.name.schema in schemas or not schemas)]
+
+
+def _may_mean(entry: str, table: Selected) -> str:
+    return (
+        f"exclude_tables has {entry}, which does not match it, but may mean it. Correct or remove "
+        f"that entry. If the table is to be copied, list {table.name} in tables."
+    )
 
 
 def awaits_tables(pattern: TablePattern, schemas: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Recognise a new table that was a partition of a protected one, though no capture saw that."""
+"""Recognise a new table that was a protected one's partition, or had its name, between captures."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -24,31 +24,36 @@ def detached(connection: Connection, oids: Collection[int]) -> set[int]:
 def roots(
     tables: Iterable[Selected], relations: Mapping[str, ProtectedRelation]
 ) -> list[ProtectedRelation]:
-    """The partitioned tables that are protected or selected. The protected ones come first."""
-    others = (table for table in tables if table.is_partitioned and str(table.oid) not in relations)
+    """The tables that a new one may come from. The protected ones come first."""
+    others = (table for table in tables if table.sheds_tables and str(table.oid) not in relations)
     return [
-        *(relation for relation in relations.values() if relation.partitioned),
-        *(ProtectedRelation(str(each.name), partitioned=tuple(each.attnums)) for each in others),
+        *(relation for relation in relations.values() if relation.all_columns),
+        *(ProtectedRelation(str(each.name), all_columns=tuple(each.attnums)) for each in others),
     ]
 
 
-def inherited(table: Selected, roots: Iterable[ProtectedRelation]) -> ProtectedRelation | None:
-    """The protections of the partitioned table that it most likely comes from, if there is one."""
+def likely_root(table: Selected, roots: Iterable[ProtectedRelation]) -> ProtectedRelation | None:
+    """The table that it most likely comes from, if there is any sign of one."""
 
     def likeness(root: ProtectedRelation) -> tuple[int, bool]:
         same_schema = TableName.parse(root.name).schema == table.name.schema
-        return -len(table.attnums.keys() ^ root.partitioned), same_schema
+        return -len(table.attnums.keys() ^ root.all_columns), same_schema
 
     suspected = table.is_recent or table.was_partition
     if not (suspected and (root := max(roots, key=likeness, default=None))):
         return None
+    return root if table.was_partition or likeness(root) == (0, True) else None
+
+
+def inherited(table: Selected, roots: Iterable[ProtectedRelation]) -> ProtectedRelation | None:
+    """The protected columns of that table."""
+    if (root := likely_root(table, roots)) is None:
+        return None
     columns = [column for column in root.columns if column.present_name]
-    by_name = [column for column in columns if column.present_name in table.attnums]
-    alike = likeness(root) == (0, True)
-    if table.is_recent and table.was_partition:  # its columns may have been renamed since
+    if table.is_recent:  # its columns may have been renamed since
         found = [_in_its_place(column, root, table) for column in columns]
     else:
-        found = by_name if table.was_partition or (table.is_recent and alike) else []
+        found = [column for column in columns if column.present_name in table.attnums]
     return ProtectedRelation(str(table.name), tuple(found)) if found else None
 
 
@@ -57,5 +62,5 @@ def _in_its_place(
 ) -> ProtectedColumn:
     if column.present_name in table.attnums:
         return column
-    place = (*root.partitioned, column.present_name).index(column.present_name)
+    place = (*root.all_columns, column.present_name).index(column.present_name)
     return replace(column, present_name=[*table.attnums][: place + 1][-1])

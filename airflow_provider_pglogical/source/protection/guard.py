@@ -1,6 +1,6 @@
 """All that the pipeline's and the sinks' protections come to, for one reading of the catalog."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from airflow_provider_pglogical import serialization
@@ -35,6 +35,7 @@ def protect(
     earlier: Mapping[str, Definition],
     record: Protections,
     generation: int,
+    taken_out: Container[str],
 ) -> tuple[dict[int, Protection], Protections]:
     """Each of the catalog's tables' protection by its OID, and the record for capture to store."""
     tables = _selected(connection, catalog, earlier, generation)
@@ -86,7 +87,13 @@ def protect(
         )
 
     by_sink = {name: each for name, each in by_sink.items() if each != Protected()}
-    protected = {str(oid): each.options for oid, each in verdicts.items() if each.options}
+    away = {str(oid) for table in tables if str(table.name) in taken_out for oid in table.members}
+    shared.relations.update({n: memory.away(e) for n, e in shared.relations.items() if n in away})
+    protected = [
+        (table.oid, table.attnums[name], option)
+        for table in tables
+        for name, option in verdicts[table.oid].options.items()
+    ]
     waiting = [oid for oid, each in verdicts.items() if each.obstacles]
     declared = {entry.name: entry.protections for entry in selection.tables if entry.protections}
     digest = serialization.digest([protected, waiting, declared]) if protected or declared else ""

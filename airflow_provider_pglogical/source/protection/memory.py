@@ -65,6 +65,11 @@ def with_column(record: Protected, table: Definition, column: ProtectedColumn) -
     return replace(record, relations=record.relations | {str(table.oid): relation})
 
 
+def away(relation: ProtectedRelation) -> ProtectedRelation:
+    """An entry that goes while its table is away has been tidied up, and not given up."""
+    return replace(relation, columns=tuple(replace(c, was_away=True) for c in relation.columns))
+
+
 def located(connection: Connection, record: Protected, *, same_oids: bool) -> Protected:
     """With today's names and numbers. Where an OID is gone or means nothing, the name counts."""
     if not record.relations:

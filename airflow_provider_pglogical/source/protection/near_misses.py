@@ -1,6 +1,7 @@
 """Find the tables and columns that a misspelt protection may have meant."""
 
 import difflib
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ class Selected(NamedTuple):
         return self.columns[self.oid]
 
     @property
+    def sheds_tables(self) -> bool:
+        """Whether tables that no capture saw may have been its partitions, or have had its name."""
+        return self.is_partitioned or (self.is_recent and not self.is_new)
+
+    @property
     def lineage(self) -> list[TableName]:
         return [self.name, *map(TableName.parse, self.ancestors)]
 
@@ -50,17 +56,18 @@ class Doubt:
 def resembling(pattern: TablePattern, tables: Iterable[Selected]) -> list[Selected]:
     """The tables that a pattern matches but for case, or else those with the nearest name."""
     tables = list(tables)
-    if alike := [table for table in tables if matches_but_for_case(pattern, table)]:
+    if alike := [
+        table for table in tables if matches_but_for_case(pattern, table.members.values())
+    ]:
         return alike
     scores = [max(_score(pattern, name) for name in table.members.values()) for table in tables]
     best = max([_SIMILAR, *scores])
     return [table for table, score in zip(tables, scores, strict=True) if score == best]
 
 
-def matches_but_for_case(pattern: TablePattern, table: Selected) -> bool:
-    folded = TablePattern(*(part.casefold() for part in pattern))
-    names = (TableName(*(part.casefold() for part in name)) for name in table.members.values())
-    return any(map(folded.matches, names))
+def matches_but_for_case(pattern: TablePattern, names: Iterable[TableName]) -> bool:
+    folded = TablePattern(pattern.schema.casefold(), pattern.table.casefold())
+    return any(folded.matches(TableName(e.schema.casefold(), e.table.casefold())) for e in names)
 
 
 def _score(pattern: TablePattern, name: TableName) -> float:
@@ -75,6 +82,7 @@ def _ratio(one: str, other: str) -> float:
     return difflib.SequenceMatcher(None, _letters(one), _letters(other)).ratio()
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name
 
@@ -105,32 +113,31 @@ class NearMisses:
             yield from self._of_column(entry, option, column, matching)
 
     def _of_name(self, entry: Table, matching: set[int]) -> Iterator[tuple[Selected, Doubt]]:
-        idle = entry.name not in self.matched
-        if not (idle or entry.is_pattern):
+        """An entry that has matched before is not misspelt, but may be a table's older name."""
+        if matching and not entry.is_pattern:
             return
+        others = [table for table in self._tables if table.oid not in matching]
+        if matching:  # a pattern may well match a partition, and not its table
+            others = [e for e in others if matches_but_for_case(entry.pattern, [e.name])]
         guesses = {
             table.oid: {
                 column: option
                 for name, option in entry.protections.items()
                 for column in nearest_columns(name, table.attnums, alike_only=True)
             }
-            for table in self._tables
-            if table.oid not in matching
+            for table in others
         }
-        others = [table for table in self._tables if guesses.get(table.oid)]
-        if idle:
-            near = {table.oid for table in resembling(entry.pattern, others)}
-        else:  # a pattern may well match a partition, and not its table
-            roots = (table._replace(members={table.oid: table.name}) for table in others)
-            near = {table.oid for table in roots if matches_but_for_case(entry.pattern, table)}
-        for table in (each for each in others if idle or each.oid in near):
+        others, idle = [e for e in others if guesses[e.oid]], entry.name not in self.matched
+        alike = others if matching else []
+        near = {table.oid for table in (resembling(entry.pattern, others) if idle else alike)}
+        for table in others:
             message = (
                 f"{self._title} has {entry.name}, which protects columns of "
-                f"{'no table' if idle else 'other tables'}, and may mean this one. Correct that "
-                f"entry{' or remove it' if idle else ''}, or add one for this table with its "
-                "hash_columns and exclude_columns."
+                f"{'other tables' if matching else 'no table'}, and may mean this one. Correct "
+                f"that entry{'' if matching else ' or remove it'}, or add one for this table "
+                "with its hash_columns and exclude_columns."
             )
-            yield table, Doubt(message, guesses[table.oid], table.oid in near, not near)
+            yield table, Doubt(message, guesses[table.oid], table.oid in near, idle and not near)
 
     def _of_column(
         self, entry: Table, option: str, name: str, matching: Sequence[Selected]

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.decoding import hashing, masks
 from airflow_provider_pglogical.decoding.masks import Mask
-from airflow_provider_pglogical.log import bases, data_files, protections
+from airflow_provider_pglogical.log import bases, data_files, protections, retention
 from airflow_provider_pglogical.log.formats import Base, BasePart, Chunk, Extent, StoredManifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import described
@@ -48,6 +48,7 @@ class Rewriting:
         if protections.masked_at(self._log) < changed_at:
             for number in range(self._log.floor(), self._head.number + 1):
                 self._segment(self._log.stored(number))
+            retention.sweep(self._log)  # of bases that a newer one has replaced
             self._log.rewrite_definitions(self._definition)
             protections.record_masked(self._log, changed_at)
         if self._files:

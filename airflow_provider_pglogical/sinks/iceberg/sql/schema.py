@@ -45,8 +45,9 @@ def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
             raise PglogicalError(
                 f"Column {name!r} of {table.target} must change from {actual[name]} to {kind}. The "
                 "SQL writer could only do that by replacing the table, which in this catalog may "
-                "undo another job's commit. Use the Arrow writer for one run, or drop or rename "
-                "the table to have it loaded again."
+                "undo another job's commit. Use the Arrow writer for one run, or drop the table to "
+                "have it loaded again. That loses any past versions and deleted or archived rows, "
+                "so copy those first."
             )
     before = {field.attnum: field.name for field in old.fields} if old else {}
     for field in layout.fields:
