@@ -5,9 +5,11 @@ from dataclasses import replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.decoding.lake_types import arrow_type
+from airflow_provider_pglogical.decoding.nearest import limits
 from airflow_provider_pglogical.planning.job_specs import Comparison, Keys
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.schema.layout import RESCUED, Field, Layout
 from airflow_provider_pglogical.sinks import lake
 from airflow_provider_pglogical.spark.shuffle_fold import exact_json
 from airflow_provider_pglogical.spark.sql import quoted
@@ -25,6 +27,7 @@ def compare(source: DataFrame, sink: DataFrame, layout: Layout, position: Positi
         F.count("*").alias("keys"),
         F.sum("source_rows").alias("rows"),
         F.sum("sink_rows").alias("sink_rows"),
+        F.sum("sink_rescued").alias("rescued"),
     )
     counts = {row.kind: row for row in totals.collect()}
 
@@ -39,6 +42,8 @@ def compare(source: DataFrame, sink: DataFrame, layout: Layout, position: Positi
 
     total = sum(row.rows for row in counts.values())
     found = Comparison(position, total, keys("missing"), keys("extra"), keys("differing"))
+    if any(row.rescued for row in counts.values()):
+        found = _with_inexact_values(found, sink, layout)
     if found.differing.count:
         source, sink = (
             rows.withColumn(_KEY, _key(layout)).join(of_kind("differing"), _KEY, "left_semi")
@@ -49,6 +54,29 @@ def compare(source: DataFrame, sink: DataFrame, layout: Layout, position: Positi
     if not (layout.key or found.equal) and total == sum(row.sink_rows for row in counts.values()):
         return replace(found, columns=_differing_columns(source, sink, layout, F.lit(0)))
     return found
+
+
+def _with_inexact_values(found: Comparison, rows: DataFrame, layout: Layout) -> Comparison:
+    """Rows are equal by their rescued texts, but a query sees the values that stand for those."""
+
+    def counts(field: Field) -> Column:
+        value = F.col(quoted(field.name))
+        rescued = F.try_element_at(RESCUED, F.lit(field.name)).isNotNull()
+        beyond = F.lit(False)
+        if field.type.startswith(("decimal", "int", "bigint")):
+            least, greatest = (
+                F.lit(f"{n:f}").cast(field.type) for n in limits(arrow_type(field.type))
+            )
+            beyond = value.isNull() | value.isin(least, greatest)
+        return F.array(F.count_if(rescued), F.count_if(rescued & beyond))
+
+    (totals,) = rows.where(F.col(RESCUED).isNotNull()).agg(*map(counts, layout.fields)).collect()
+    named = dict(zip((field.name for field in layout.fields), totals, strict=True))
+    return replace(
+        found,
+        rescued={name: count for name, (count, _) in named.items() if count},
+        out_of_range={name: count for name, (_, count) in named.items() if count},
+    )
 
 
 def are_equal(source: DataFrame, other: DataFrame, layout: Layout) -> bool:
@@ -64,7 +92,9 @@ def _kinds(source: DataFrame, sink: DataFrame, layout: Layout) -> DataFrame:
 def _digests(rows: DataFrame, layout: Layout, side: str) -> DataFrame:
     """Per key, how many rows have it and what they hold."""
     digest = F.max(F.expr(lake.whole_row(layout))).alias(f"{side}_digest")
-    return rows.groupBy(_key(layout).alias(_KEY)).agg(F.count("*").alias(f"{side}_rows"), digest)
+    rescued = (F.count(RESCUED) if layout.typed else F.lit(0)).alias(f"{side}_rescued")
+    by_key = rows.groupBy(_key(layout).alias(_KEY))
+    return by_key.agg(F.count("*").alias(f"{side}_rows"), digest, rescued)
 
 
 def _key(layout: Layout) -> Column:

@@ -189,6 +189,10 @@ class Comparison:
     differing: Keys
     columns: tuple[str, ...] = ()  # in which rows differ
     log_differs: bool | None = None  # from the source too; None if that was not looked at
+    # By column: the values that only their rescued text has exactly, and of those, the numbers
+    # that are not merely rounded, but too large for the column, or NaN.
+    rescued: dict[str, int] = field(default_factory=dict)
+    out_of_range: dict[str, int] = field(default_factory=dict)
 
     @property
     def kinds(self) -> dict[str, Keys]:

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from airflow_provider_pglogical.errors import ConfigurationError
@@ -14,6 +14,7 @@ from airflow_provider_pglogical.planning.job_specs import (
     VerifyReport,
 )
 from airflow_provider_pglogical.planning.modes import mode_of
+from airflow_provider_pglogical.schema.layout import RESCUED
 from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.capture import capture
@@ -68,6 +69,8 @@ def verify(
             if each.equal:
                 rows = counted(each.rows, "row")
                 logger.info("%s in %s: %s, equal at %s", name, sink_name, rows, each.position.lsn)
+            for inexact in _inexact(each):
+                logger.warning("%s in %s: %s", name, sink_name, inexact)
     for sink in sinks:
         unread = {name: failure for name, failure in failures.items() if name in takes[sink.name]}
         report = reports[sink.name]
@@ -85,6 +88,17 @@ def findings(reports: dict[str, VerifyReport]) -> dict[str, Failure]:
                 advice = _advice(each, name, sink)
                 failures[f"{name} in {sink}"] = Failure(f"{_difference(each)} {advice}")
     return failures
+
+
+def _inexact(comparison: Comparison) -> Iterator[str]:
+    for column, count in comparison.rescued.items():
+        text = f"Column {column!r} is inexact in {counted(count, 'row')}: see {RESCUED}."
+        if beyond := comparison.out_of_range.get(column):
+            text += (
+                f" In {beyond:,} of them the value is too large or no number, so sums are wrong. "
+                "Table(column_types=...) chooses another type, such as double or string."
+            )
+        yield text
 
 
 def _difference(comparison: Comparison) -> str:

@@ -87,6 +87,11 @@ def test_a_numeric_without_a_precision_is_a_number_except_in_a_key(rig, caplog):
     assert amounts == [GREATEST.copy_negate(), Decimal("0." + "3" * 18), 9.5, 10.25]
     assert "public.t: 2 values of column 'n' do not fit its type" in caplog.text
 
+    found = verify.verify(rig.runtime)["iceberg"].tables["public.t"]
+    assert (found.equal, found.rescued) == (True, {"n": 4, "a": 4, "list": 4})
+    assert found.out_of_range == {"n": 2, "a": 2}
+    assert "'n' is inexact in 4 rows: see _cdc_rescued. In 2 of them" in caplog.text
+
     assert not check.check(rig.runtime)
     assert "Its columns wide are numbers that a lake has as strings" in caplog.text
     assert "Table('public.t', column_types={'wide': 'decimal(38,2)'})" in caplog.text
