@@ -97,7 +97,7 @@ class ManifestBuilder:
         self._tables = {
             name: self._continue(previous, definition) for name, definition in definitions.items()
         }
-        self._departed = {name: self._depart(previous, name) for name in departed}
+        self._departed = {name: self._depart(previous, name, name in ignored) for name in departed}
         # A renamed table's or a detached leaf's OID belongs to its new name, if that is followed.
         self._places: dict[int | str, tuple[_Table, int]] = {
             place: (table, event.leaf)
@@ -115,7 +115,7 @@ class ManifestBuilder:
         if previous.agreement and previous.agreement.dialect.local_only and not dialect.local_only:
             self.break_all("changes that have an origin were left out", self._start.lsn - 1)
 
-    def _depart(self, previous: Manifest, name: str) -> _Table:
+    def _depart(self, previous: Manifest, name: str, taken_out: bool) -> _Table:
         """A table that is gone, under its last definition, by which its last changes are read."""
         old = previous.entry(name)
         assert old
@@ -123,7 +123,7 @@ class ManifestBuilder:
         table.last_break, table.earlier = old.last_break, previous.link(name)
         table.former = [each for each in old.former if each.until > self._start.lsn]
         if previous.follows(name):
-            reason = "it was dropped, renamed or taken out"
+            reason = "it was taken out" if taken_out else "it was dropped or renamed"
             self._doubt(table, reason, before=self._read_at, kind="departure")
         assert table.last_break
         table.departed_at = table.last_break.before.lsn

@@ -302,7 +302,9 @@ def test_a_task_that_will_be_tried_again_is_retrying(site):
     with site.tab("busy_cdc") as page:
         told = ["The cluster has no room", "Airflow will try again", "Log of busy.apply_iceberg"]
         frame = site.see(page, "retrying", "Retrying", *told)
-        expect(frame.locator(".problem")).to_have_count(1)
+        # This DAG spells the warehouse otherwise, so no receipt speaks for its tables.
+        expect(frame.locator(".problem")).to_contain_text(["has no room", "yet to be loaded"])
+        expect(frame.locator(".problem")).to_have_count(2)
 
 
 def test_a_table_without_a_key_stops_alone(site):

@@ -99,7 +99,8 @@ def test_an_older_declaration_obeys_the_newer_until_it_is_declared_again(make_ri
 
     # Not even a declaration that a fast clock dated holds up a deliberate return.
     tomorrow = datetime.now(UTC) + timedelta(days=1)
-    sync.sync(replace(rig.runtime, pipeline=replace(old, tables=["u"]), declared_at=tomorrow))
+    alone = replace(old, tables=[Table("t", exclude_columns=["ssn"])])
+    sync.sync(replace(rig.runtime, pipeline=alone, declared_at=tomorrow))
     rig.pipeline = old
     rig.sync()
     assert rig.query(published) == [("t", "{id,ssn}")]

@@ -218,10 +218,12 @@ class _Table:
             if self._table.name in self._selection.named
             else "add it without those options"
         )
+        was = self._moved[0].table
+        cause = f"It may hold the rows of {was}" if was != name else "It is back without its entry"
         return (
-            f"It may hold the rows of {self._moved[0].table}, whose protected columns it would "
-            f"copy in clear. Put Table({name!r}, {options}) in {self._title}, or leave it out with "
-            f"exclude_tables. To have them in clear, {in_clear}."
+            f"{cause}, whose protected columns it would copy in clear. Put Table({name!r}, "
+            f"{options}) in {self._title}, or leave it out with exclude_tables. To have them in "
+            f"clear, {in_clear}."
         )
 
     def _warnings(self) -> Iterator[str]:
