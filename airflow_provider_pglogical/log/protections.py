@@ -4,7 +4,7 @@ A declaration names tables and columns, and DDL can change those names. This rec
 an exclusion follow its column, also while the table is not selected.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from airflow_provider_pglogical.log.log import Log
 
@@ -68,9 +68,11 @@ def read(log: Log) -> Protections:
     return log.read(Protections, _PATH) or Protections()
 
 
-def write(log: Log, protections: Protections) -> None:
-    """Only while the slot is held, and before the manifest that goes by it."""
-    log.put(_PATH, protections)
+def record(log: Log, new: Protections, segment: int) -> None:
+    """Call this while the slot is held, before the first segment that goes by `new` is written."""
+    if new != (old := read(log)):
+        changed_at = old.changed_at if new.digest == old.digest else segment
+        log.put(_PATH, replace(new, changed_at=changed_at))
 
 
 def masked_at(log: Log) -> int:

@@ -13,7 +13,6 @@ from airflow_provider_pglogical.log import bases, cuts, data_files, protections
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
 from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import DamagedError, Log
-from airflow_provider_pglogical.log.protections import Protections
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.names import TableName
@@ -219,15 +218,10 @@ class Capture:
             if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
                 break
             seen = partitions
-        self._record(self._tables.protections)
+        protections.record(self._log, self._tables.protections, self._head.number + 1)
         read_at = slot.inserted_lsn(connection)
         removed_by = self.now if passed else read_at
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
-
-    def _record(self, new: Protections) -> None:
-        if new != (old := protections.read(self._log)):
-            changed_at = old.changed_at if new.digest == old.digest else self._head.number + 1
-            protections.write(self._log, replace(new, changed_at=changed_at))
 
     @cached_property
     def _histories(self) -> dict[str, History]:
@@ -343,7 +337,7 @@ class Capture:
         for table, column in masking.unseen:
             record = replace(record, pipeline=memory.with_column(record.pipeline, table, column))
         if masking.unseen:
-            self._record(record)
+            protections.record(self._log, record, self._head.number + 1)
             raise _Unprotected
 
     def _note_strangers(self, reader: WindowReader, builder: ManifestBuilder) -> None:

@@ -168,16 +168,23 @@ def test_another_key_or_an_end_to_hashing_takes_a_new_base(make_rig, caplog):
     rig.assert_equal()
 
 
-def test_a_large_table_whose_key_is_hashed(make_rig, monkeypatch):
-    monkeypatch.setattr(copy, "RANGE_BYTES", 16 << 10)
+@pytest.mark.parametrize("on_executors", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_large_tables_with_a_hashed_key_or_another_hashed_column(
+    make_rig, monkeypatch, on_executors
+):
+    monkeypatch.setattr(copy, "RANGE_BYTES", 32 << 10)
     rig = make_rig(sinks=["postgres"], hash_conn_id="key")
-    rig.configure(tables=[Table("t", hash_columns=["id"])])
-    rig.sync(
-        "CREATE TABLE t (id bigint PRIMARY KEY); INSERT INTO t SELECT generate_series(7007007000, 7007009000)"
+    rig.configure(
+        tables=[Table("public.*", hash_columns=["pin"])], log_uri=f"file://{rig.folder}/log"
     )
-    rig.sync("DELETE FROM t WHERE id % 2 = 0")
+    rig.launcher.remote = on_executors
+    rig.start("""
+        CREATE TABLE t (pin bigint PRIMARY KEY); INSERT INTO t SELECT generate_series(7007007000, 7007009000);
+        CREATE TABLE u (id serial PRIMARY KEY, pin bigint); INSERT INTO u (pin) TABLE t;
+    """)
+    assert bool(rig.launcher.jobs) == on_executors
+    rig.sync("DELETE FROM t WHERE pin % 2 = 0")
     assert files_with(rig.folder, "700700") == []
-    assert {n for (n,) in rig.target("TABLE t")} == {
-        digest(str(n)) for (n,) in rig.query("TABLE t")
-    }
+    for query in ("SELECT pin::text FROM t", "SELECT pin::text FROM u"):
+        assert {pin for (pin,) in rig.target(query)} == {digest(pin) for (pin,) in rig.query(query)}
     assert not verify.findings(verify.verify(rig.runtime))
