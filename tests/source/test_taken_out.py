@@ -20,7 +20,8 @@ UPDATE = "UPDATE t SET n = n + 1"
 def started(make_rig, **options):
     sinks = Stamped(make_rig, "postgres", tables=BOTH, **options)
     sinks.rig.configure(sinks=[sinks.sink("history"), sinks.sink("changes", mode="changelog")])
-    sinks.rig.sync(TABLES)
+    is_pglogical = isinstance(options.get("plugin"), PgLogical)
+    sinks.rig.sync(TABLES.replace("FULL", "DEFAULT") if is_pglogical else TABLES)
     sinks.rig.capture(UPDATE)
     return sinks.rig
 

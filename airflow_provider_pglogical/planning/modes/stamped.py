@@ -191,14 +191,18 @@ class Stamped(Mirror):
             return replace(plan, endings=tuple(endings.within(history, span)), doubtful=True)
         span = replace(span, end=position)
         missing = Ending("missing", position.lsn - 1, time_at(history, position))
+        ended, pairing = endings.within(history, span), append_only.pairing(standing)
+        # A truncated partition's rows are missing from the log's too, and would count as archived.
+        if pairing and any(each.leaves for each in ended) and base.position <= start:
+            ended = list(endings.with_members(ended, history, span))
         return replace(
             self._plan(Action.TRACK, standing, span, base.snapshot_position),
             reason=reason,
-            endings=(*endings.within(history, span), missing),
+            endings=(*ended, missing),
             arriving=tuple(layers.whole_table(history, position)),
             doubtful=True,
             stored_layout=mark.layout if goal.reload else None,
-            pairing=append_only.pairing(standing),
+            pairing=pairing,
         )
 
     def _follow(self, standing: Standing, mark: Watermark, goal: Goal) -> Plan | None:
