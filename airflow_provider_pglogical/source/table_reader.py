@@ -49,7 +49,11 @@ class Tables(NamedTuple):
     selection: Selection  # the pipeline's, with the tables that are `still_followed`
     protections: Protections  # for capture to record
     taken_out: dict[str, TakenOut]
-    still_followed: dict[str, Definition]  # of those
+    still_wanted: list[Wanted]  # of those
+
+    @property
+    def still_followed(self) -> dict[str, Definition]:
+        return {each.definition.name: each.definition for each in self.still_wanted}
 
     @property
     def definitions(self) -> dict[str, Definition]:
@@ -132,8 +136,8 @@ def read(
         if name not in out:
             wanted.append(table.wanted())
             warnings += [f"{name}: {e}" for e in (*protected[oid].warnings, *table.warnings())]
-        elif not (definition := table.wanted().definition).problem:
-            followed[name] = definition
+        elif not (still_wanted := table.wanted()).definition.problem:
+            followed[name] = still_wanted
     return Tables(
         wanted,
         {name: why for name, why in refused.items() if name not in out},
@@ -142,7 +146,7 @@ def read(
         selection,
         record,
         {name: replace(each, followed=name in followed) for name, each in out.items()},
-        followed,
+        list(followed.values()),
     )
 
 

@@ -197,7 +197,11 @@ def _publish(inspection: _Inspection, *, running: bool) -> bool:
         return False
     healthy = [each for each in selected if each.definition.name not in troubled]
     left = [each.definition for each in selected if each.definition.name in troubled]
-    left += inspection.tables.still_followed.values()
+    for each in inspection.tables.still_wanted:
+        if each.definition.filtered:  # by a `where` that has gone with its entry
+            left.append(each.definition)
+        else:
+            healthy.append(each)
     commands, changed = publisher.commands(healthy, left), False
     if not (running or publisher.blocks_writers):
         commands = [Command.joined(commands)] if commands else []

@@ -48,7 +48,8 @@ def test_its_captured_changes_are_applied_and_later_ones_wait_for_its_return(
     assert "public.t has been taken out of the pipeline" in caplog.text
     assert stored(rig) == ([0, 1], ["1"])
     jobs = rig.launcher.jobs
-    rig.sync(f"ALTER TABLE t ADD more int; {UPDATE}")
+    rig.sync("ALTER TABLE t ADD more int")
+    rig.sync(f"{UPDATE}, more = 7")
     assert (rig.launcher.jobs, rig.states().keys(), check(rig.runtime)) == (jobs, {"public.u"}, [])
 
     rig.configure(tables=["public.*"])
@@ -56,6 +57,7 @@ def test_its_captured_changes_are_applied_and_later_ones_wait_for_its_return(
     rig.configure(tables=BOTH)
     rig.sync(UPDATE)
     assert stored(rig) == ([0, 1, 2, 3, 4], ["1", "2", "3", "4"])
+    assert rig.target("SELECT more FROM named_history WHERE n = 3") == [(7,)]
     assert files_with(rig.folder, "SECRET") == []
 
 
