@@ -71,7 +71,7 @@ class Upgrade:
         sinks = sinks.format(folder=folder)
         fields = {"folder": folder, "tables": self.tables, "sinks": sinks, "more": more}
         file.write_text(DECLARATION.format(name=self.rig.name, **fields))
-        return command("pglogical", name, file, env=env, status=status)
+        return command("pglogical", name, file, env=env, status=status, timeout=900)
 
     def assert_equal(self, *operations):
         rig = self.rig

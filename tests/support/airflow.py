@@ -27,9 +27,9 @@ def environment(rig):
     return os.environ | {f"AIRFLOW_CONN_{name.upper()}": uri for name, uri in rig.uris.items()}
 
 
-def command(*arguments, env, status=0):
+def command(*arguments, env, status=0, timeout=400):
     done = subprocess.run(
-        ["airflow", *map(str, arguments)], env=env, capture_output=True, text=True, timeout=400
+        ["airflow", *map(str, arguments)], env=env, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done
