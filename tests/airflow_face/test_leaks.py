@@ -138,12 +138,13 @@ def every_mode(rig):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "plugin", "sinks", "rounds"),
     [
         (1, PgOutput(), lake_and_database, 2),
-        pytest.param(2, PgOutput(binary=True), every_mode, 4, marks=pytest.mark.slow),
-        pytest.param(3, PgLogical(), every_mode, 4, marks=pytest.mark.slow),
+        (2, PgOutput(binary=True), every_mode, 4),
+        (3, PgLogical(), every_mode, 4),
     ],
     ids=["quick", "pgoutput", "pglogical"],
 )

@@ -85,6 +85,7 @@ def test_the_trigger_form_repairs_a_span_and_takes_new_bases(rig, dags):
     rig.assert_equal()
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_form_fails_the_first_task_and_names_its_field(rig, dags):
     rig.sql(TABLES)
     dags.define()
@@ -245,6 +246,7 @@ def test_another_launcher_can_be_handed_the_job(rig, dags):
     rig.assert_equal()
 
 
+@pytest.mark.slow
 def test_each_change_is_announced_whatever_else_fails(rig, dags):
     seen = []
 

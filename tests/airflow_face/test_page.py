@@ -104,6 +104,7 @@ def unpause(dags, dag_id=None):
         session.get(DagModel, dag_id or dags.dag.dag_id).is_paused = False
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_gap_its_way_out_and_a_dead_source(rig, dags, monkeypatch):
     rig.sync(TABLE)
     rig.capture("INSERT INTO t SELECT generate_series(1, 1234)")  # by no task

@@ -27,14 +27,15 @@ def findings(rig):
     return verify.findings(verify.verify(rig.runtime))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "variant"),
     [
         ("postgres", "mirror"),
-        *(pytest.param(k, "mirror", marks=slow) for k in ("iceberg", "iceberg-sql", "delta")),
-        pytest.param("postgres", "soft", marks=slow),
-        pytest.param("iceberg", "metadata", marks=slow),
-        pytest.param("iceberg", "history", marks=slow),
+        *((k, "mirror") for k in ("iceberg", "iceberg-sql", "delta")),
+        ("postgres", "soft"),
+        ("iceberg", "metadata"),
+        ("iceberg", "history"),
     ],
 )
 def test_a_new_base_neither_drops_nor_doubles_rows(make_rig, kind, variant):

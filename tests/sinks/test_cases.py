@@ -97,9 +97,10 @@ def test_other_plugins_and_transports(make_rig, plugin, transport):
     assert rig.log.head().agreement.binary == plugin.binary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugin",
-    [PgLogical(), pytest.param(EVERYTHING, marks=pytest.mark.slow)],
+    [PgLogical(), EVERYTHING],
     ids=["pglogical", "pgoutput"],
 )
 def test_other_plugins_into_both_lakes(make_rig, plugin):

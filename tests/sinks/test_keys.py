@@ -21,6 +21,7 @@ def each_table(template):
     )
 
 
+@pytest.mark.slow
 def test_a_key_that_changes_only_its_spelling(both):
     both.configure(tables=["public.*", Table("narrowed", column_types={"k": "decimal(9,2)"})])
     both.target("CREATE EXTENSION citext")

@@ -63,6 +63,7 @@ def test_partitioning_properties_and_routine_compaction(make_rig, sink):
     assert not rig.check("DELETE FROM t WHERE id = 2")["public.t"].loaded
 
 
+@pytest.mark.slow
 def test_the_watermark_outlives_other_peoples_compaction_and_expiry(rig):
     rig.sync(TOASTED)
     rig.sync(SWAP)

@@ -190,9 +190,8 @@ class Churn:
                 self.run(statement)
 
 
-@pytest.mark.parametrize(
-    ("seed", "steps"), [(1, 3), *(pytest.param(n, 8, marks=pytest.mark.slow) for n in range(2, 10))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "steps"), [(1, 3), *((n, 8) for n in range(2, 10))])
 def test_random_churn_between_ranges_and_runs(make_rig, monkeypatch, seed, steps):
     sinks = ["postgres", "iceberg"] if seed % 2 else ["postgres"]
     rig = make_rig(sinks=sinks, tables=list(Churn.TABLES), snapshot_connections=1)

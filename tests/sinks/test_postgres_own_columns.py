@@ -100,7 +100,8 @@ def wide(name, columns, key):
     """
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("large", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["small", "large"])
 def test_a_table_of_1600_columns(make_rig, request, size):
     if size == "large":
         request.getfixturevalue("as_if_large")

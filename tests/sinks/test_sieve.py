@@ -39,6 +39,7 @@ def changes(chance):
             )
 
 
+@pytest.mark.slow
 def test_in_one_task_in_many_and_by_the_shuffle(both, as_if_large):
     chance = random.Random(1)
     both.start(TABLES + "".join(changes(chance)))

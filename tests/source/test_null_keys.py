@@ -28,6 +28,7 @@ def test_only_a_null_that_was_written_costs_a_base(rig):
     }
 
 
+@pytest.mark.slow
 def test_every_mode_goes_on(make_rig):
     sinks = Stamped(make_rig, "postgres", "history", "soft", "metadata")
     rig = sinks.rig

@@ -40,6 +40,7 @@ def before_second_range(monkeypatch):
     return arrange
 
 
+@pytest.mark.slow
 def test_pgbench_during_the_snapshot_and_several_windows(both, monkeypatch):
     monkeypatch.setattr(copy, "RANGE_BYTES", 1 << 20)
     rig = both

@@ -61,6 +61,7 @@ def test_its_captured_changes_are_applied_and_later_ones_wait_for_its_return(
     assert files_with(rig.folder, "SECRET") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"exclude_tables": ["t"]}, {"retention": timedelta(microseconds=1)}], ids=str
 )
