@@ -145,6 +145,16 @@ def test_an_older_declaration_that_is_restored_after_renames_gives_nothing_up(ma
     assert waiting(rig).keys() == {"x", "b", "z"}
 
 
+def test_two_protected_columns_swap_their_names(make_rig):
+    rig = make_rig(sinks=[], tables=[Table("t", **OPTIONS)], hash_conn_id="key")
+    waiting(rig, f"CREATE TABLE t {COLUMNS}; INSERT INTO t VALUES (1)")
+    swap = "ALTER TABLE t RENAME ssn TO x; ALTER TABLE t RENAME mail TO ssn; ALTER TABLE t RENAME x TO mail"
+    assert "'ssn' is now called 'mail'" in waiting(rig, swap)["t"]
+    rig.configure(tables=[Table("t", hash_columns=["ssn"], exclude_columns=["mail"])])
+    assert not waiting(rig)
+    assert columns(rig, "t") == ["id", "ssn#"]
+
+
 def test_under_pglogical_changes_go_by_their_table_and_not_its_name(make_rig):
     rig = make_rig(sinks=[], plugin=PgLogical(), tables=[Table("a", **OPTIONS)], hash_conn_id="key")
     waiting(rig, f"CREATE TABLE a {COLUMNS}")

@@ -121,7 +121,7 @@ class _Table:
         lineage = set(map(str, table.lineage))
         self._moved = [c for c in undeclared if c.was_away or c.table not in lineage]
         stayed = [column for column in undeclared if column not in self._moved]
-        self._renamed = [c for c in stayed if self._declared.keys() & _names(c) - {c.present_name}]
+        self._renamed = [column for column in stayed if self._outdated_names(column)]
         given_up = [column for column in stayed if column not in self._renamed]
         self._doubts = [
             *self._misspelt(),
@@ -173,6 +173,11 @@ class _Table:
         columns |= {c.present_name: replace(c, attnum=attnums[c.present_name]) for c in self._kept}
         return list(columns.values())
 
+    def _outdated_names(self, column: ProtectedColumn) -> set[str]:
+        """Declared names that it had. One from long ago may be another column's by now."""
+        earlier = {column.name, *(set(column.former_names) - self._table.attnums.keys())}
+        return self._declared.keys() & earlier - {column.present_name}
+
     def _formerly(self, name: str) -> tuple[str, ...]:
         return tuple(sorted(_names(self._before[name]) - {name})) if name in self._before else ()
 
@@ -201,7 +206,7 @@ class _Table:
         if self._moved:
             yield self._lacks_entry()
         for column in self._renamed:
-            name = min(self._declared.keys() & _names(column) - {column.present_name})
+            name = min(self._outdated_names(column))
             yield (
                 f"The {_ADJECTIVES[column.option]} column {name!r} is now called "
                 f"{column.present_name!r}. Put that name in its {column.option}."
