@@ -34,6 +34,7 @@ def committed(rig, script):
     return before, now()
 
 
+@pytest.mark.slow
 def test_a_table_is_as_old_as_the_first_change_that_it_lacks(rig):
     changelog = IcebergSink(warehouse=str(rig.folder / "lake"), name="changes", mode="changelog")
     rig.configure(sinks=[*rig.pipeline.sinks, changelog])

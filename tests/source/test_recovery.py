@@ -286,6 +286,7 @@ def test_reading_from_a_standby(make_rig):
         assert rig.query("SELECT FROM pg_replication_slots WHERE slot_type = 'logical'") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "version", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (13, 18))]
 )
