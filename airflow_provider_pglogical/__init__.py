@@ -7,12 +7,12 @@ configured, and Spark's nodes have no Airflow at all.
 import importlib
 from typing import TYPE_CHECKING
 
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput, Pipeline, SparkOptions
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.config.sinks.delta import DeltaSink
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
+from airflow_provider_pglogical.config.sinks.postgres import PostgresSink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.pipeline import PgLogical, PgOutput, Pipeline, SparkOptions
-from airflow_provider_pglogical.selection import Table
-from airflow_provider_pglogical.sinks.delta.declaration import DeltaSink
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
-from airflow_provider_pglogical.sinks.postgres.declaration import PostgresSink
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.operators.assets import table_asset

@@ -8,7 +8,7 @@ from statistics import mean
 
 from airflow_provider_pglogical import Pipeline
 from airflow_provider_pglogical.steps import apply, capture, maintain, ranges
-from airflow_provider_pglogical.steps.runtime import raise_failures
+from airflow_provider_pglogical.steps.bound_pipeline import raise_failures
 from benchmarks import report, workloads
 from benchmarks.checks import check
 from benchmarks.report import Figure, row
@@ -50,10 +50,10 @@ def run(bench: Bench) -> None:
 
 
 def _window(rig: Rig, pipeline: Pipeline) -> None:
-    runtime = rig.runtime(pipeline)
-    capture.capture(runtime)
-    raise_failures(apply.apply(runtime, pipeline.sink("iceberg"), ranges.Request()).failures)
-    raise_failures(maintain.maintain(runtime).failures)
+    bound = rig.bound(pipeline)
+    capture.capture(bound)
+    raise_failures(apply.apply(bound, pipeline.sink("iceberg"), ranges.Request()).failures)
+    raise_failures(maintain.maintain(bound).failures)
 
 
 def _read(rig: Rig, pipeline: Pipeline) -> Figure:

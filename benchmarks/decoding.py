@@ -1,9 +1,9 @@
 """The decoder on one core, on some of the orders' log. Both sides read and decompress it."""
 
 from airflow_provider_pglogical import Pipeline, Table
-from airflow_provider_pglogical.decoding.decoder import ChunkSlice, Decoder
+from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
 from airflow_provider_pglogical.log import data_files
-from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.log.table_log import table_logs
 from benchmarks.report import row
 from benchmarks.rig import Rig
 from benchmarks.timing import stopwatch
@@ -12,12 +12,12 @@ _EVERY = 20  # chunks
 
 
 def run(rig: Rig, pipeline: Pipeline) -> None:
-    log = rig.runtime(pipeline).log
-    history = histories(log)["public.orders"]
-    assert history.base
-    span = history.span(history.base.position, history.head.end)
-    layout = pipeline.sinks[0].layout("orders", history.definition, Table("orders"))
-    decoder, counts = Decoder(log.store, history.definition, layout), [0, 0]
+    log = rig.bound(pipeline).log
+    table_log = table_logs(log)["public.orders"]
+    assert table_log.base
+    span = table_log.span(table_log.base.position, table_log.head.end)
+    layout = pipeline.sinks[0].layout("orders", table_log.definition, Table("orders"))
+    decoder, counts = Decoder(log.store, table_log.definition, layout), [0, 0]
 
     def by_column() -> None:
         for chunk, dialect, _ in span.chunks[::_EVERY]:

@@ -18,7 +18,7 @@ def run(bench: Bench) -> None:
         lake = rig.prepared("lake", "iceberg")
         rig.env["JAVA_HOME"] = str(rig.folder)  # so a run that wants a JVM fails
         for segments in (FEW, many):
-            log = rig.runtime(lake).log
+            log = rig.bound(lake).log
             head = log.head()
             assert not head.changes
             for number in range(head.number + 1, segments):

@@ -37,7 +37,7 @@ def _costs(bench: Bench, count: int) -> dict[str, Figure]:
         with _counting() as used:
             for _ in range(WINDOWS):
                 rig.source.query(workloads.touch([0]))
-                sync.sync(rig.runtime(pipeline))
+                sync.sync(rig.bound(pipeline))
         check(rig, pipeline)
         return {
             "Bytes that the log grows by": report.size((bytes_in(folder) - before) / WINDOWS),

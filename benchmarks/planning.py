@@ -7,10 +7,10 @@ from pathlib import Path
 from unittest import mock
 
 from airflow_provider_pglogical.cli.loading import load_pipeline
-from airflow_provider_pglogical.launch.launcher import runtime_for
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.planning.plan import Standing
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.plan import TableState
+from airflow_provider_pglogical.spark.launchers.launcher import bind
 from airflow_provider_pglogical.steps import apply, ranges
 
 
@@ -25,20 +25,20 @@ def _print_peak() -> None:
 
 
 def main(file: str) -> None:
-    runtime = runtime_for(load_pipeline(file))
-    (sink,) = runtime.pipeline.sinks
-    stopped = mock.patch.object(runtime.launcher, "launch", side_effect=_SparkWouldStartError)
+    bound = bind(load_pipeline(file))
+    (sink,) = bound.pipeline.sinks
+    stopped = mock.patch.object(bound.launcher, "launch", side_effect=_SparkWouldStartError)
     with stopped as launch, contextlib.suppress(_SparkWouldStartError):
-        apply.apply(runtime, sink, ranges.Request())
+        apply.apply(bound, sink, ranges.Request())
     launch.assert_called_once()
     _print_peak()
 
     job, tables = (
-        apply.describe(runtime, sink, ranges.Request()),
-        planner.tables_of(runtime.log, sink),
+        apply.describe(bound, sink, ranges.Request()),
+        planner.tables_of(bound.log, sink),
     )
     plans = [
-        mode_of(sink).next_step(Standing(tables[name], layout, None), planner.goal_of(job))
+        mode_of(sink).next_step(TableState(tables[name], layout, None), planner.goal_of(job))
         for name, layout in planner.ready(job, tables).usable.items()
     ]
     _print_peak()

@@ -14,9 +14,9 @@ from psycopg.conninfo import conninfo_to_dict
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, Pipeline, PostgresSink
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.steps import sync
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from benchmarks import report, timing
 from benchmarks.report import Figure
 from benchmarks.sizes import Sizes
@@ -115,14 +115,14 @@ class Rig:
         """The folder that holds a lake's tables."""
         return self.folder / pipeline.name / sink / "public"
 
-    def runtime(self, pipeline: Pipeline) -> Runtime:
+    def bound(self, pipeline: Pipeline) -> BoundPipeline:
         """For steps in this process, whose jobs go to the standing session."""
-        return Runtime(pipeline, self._connections, self._launcher)
+        return BoundPipeline(pipeline, self._connections, self._launcher)
 
     def prepared(self, name: str, *sinks: str) -> Pipeline:
         """A pipeline that has had its first sync."""
         pipeline = self.pipeline(name, *sinks)
-        sync.sync(self.runtime(pipeline))
+        sync.sync(self.bound(pipeline))
         return pipeline
 
     def sync(self, pipeline: Pipeline) -> Figure:

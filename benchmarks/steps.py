@@ -7,18 +7,18 @@ import time
 import psycopg
 
 from airflow_provider_pglogical.cli.loading import load_pipeline
-from airflow_provider_pglogical.launch.launcher import runtime_for
+from airflow_provider_pglogical.spark.launchers.launcher import bind
 from airflow_provider_pglogical.steps import apply, capture, ranges, sync
-from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, raise_failures
 
 
-def run(runtime: Runtime, step: str) -> None:
+def run(bound: BoundPipeline, step: str) -> None:
     if step == "sync":
-        sync.sync(runtime)
+        sync.sync(bound)
     elif step == "capture":
-        capture.capture(runtime)
+        capture.capture(bound)
     else:
-        raise_failures(apply.apply(runtime, runtime.pipeline.sink(step), ranges.Request()).failures)
+        raise_failures(apply.apply(bound, bound.pipeline.sink(step), ranges.Request()).failures)
 
 
 def main() -> None:
@@ -33,9 +33,9 @@ def main() -> None:
         if args.change:
             with psycopg.connect(os.environ["AIRFLOW_CONN_SOURCE"]) as source:
                 source.execute(args.change)
-        runtime, began = runtime_for(pipeline), time.monotonic()
+        bound, began = bind(pipeline), time.monotonic()
         for step in args.steps:
-            run(runtime, step)
+            run(bound, step)
         print(f"\nseconds {time.monotonic() - began}", flush=True)
 
 

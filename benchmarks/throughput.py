@@ -26,7 +26,7 @@ class _Contest:
 
     def capture(self) -> Figure:
         took = self.rig.steps(self.log, "capture")
-        log = self.rig.runtime(self.log).log
+        log = self.rig.bound(self.log).log
         numbers = range(log.head().number + 1)
         assert sum(log.segment(number).changes for number in numbers) == self.changes
         return took

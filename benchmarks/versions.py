@@ -27,7 +27,7 @@ def run(bench: Bench) -> None:
         for name, (options, _, _) in _VARIANTS.items():
             plain = rig.pipeline(name, "iceberg")
             pipelines[name] = replace(plain, sinks=[replace(plain.sinks[0], **options)])  # type: ignore[arg-type]
-            sync.sync(rig.runtime(pipelines[name]))
+            sync.sync(rig.bound(pipelines[name]))
         rig.source.script(f"CALL load_orders({changes})")
         rig.settle()
         baseline = rig.sync(mirror)

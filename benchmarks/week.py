@@ -29,13 +29,13 @@ def run(bench: Bench) -> None:
     with bench.rig() as rig:
         rig.source.script(workloads.small_tables(count, ROWS))
         captures = rig.prepared("week")
-        log, real = rig.runtime(captures).log, []
+        log, real = rig.bound(captures).log, []
         for first in range(0, count, changed):
             rig.source.script(workloads.touch(range(first, first + changed)))
-            capture.capture(rig.runtime(captures))
+            capture.capture(rig.bound(captures))
             real.append(log.head())
         assert all(each.changes == changed * ROWS for each in real)
-        sync.sync(rig.runtime(copy := rig.pipeline("week", "postgres")))
+        sync.sync(rig.bound(copy := rig.pipeline("week", "postgres")))
         check(rig, copy)
 
         new_sink = rig.pipeline("week", "iceberg")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from dev import tools
 
 ROOT = Path(__file__).parents[1]

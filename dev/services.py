@@ -14,9 +14,9 @@ import httpx
 import pyspark
 from pyarrow.fs import S3FileSystem
 
-from airflow_provider_pglogical.launch import dependencies, settings
-from airflow_provider_pglogical.launch.installation import Installation
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.spark.launchers import dependencies, settings
+from airflow_provider_pglogical.spark.launchers.installation import Installation
 from dev import environments, tools
 from dev.process import Guarded, free_port, listening
 

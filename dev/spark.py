@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pyspark.sql import SparkSession
 
-from airflow_provider_pglogical.jobs import main
-from airflow_provider_pglogical.planning.job_specs import Secrets
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.spark import job
 
 
 def local_session(folder: Path, conf: Mapping[str, str]) -> SparkSession:
@@ -38,4 +38,4 @@ class InProcess:
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
         self.jobs += 1
-        main.run(self._spark().newSession(), job_uri, secrets)
+        job.run(self._spark().newSession(), job_uri, secrets)

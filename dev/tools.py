@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from airflow_provider_pglogical.config.sinks.delta import DeltaSink
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.launch import dependencies
-from airflow_provider_pglogical.launch.installation import Installation
-from airflow_provider_pglogical.sink import Sink
-from airflow_provider_pglogical.sinks.delta.declaration import DeltaSink
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
+from airflow_provider_pglogical.spark.launchers import dependencies
+from airflow_provider_pglogical.spark.launchers.installation import Installation
 
 ROOT = os.geteuid() == 0
 # PostgreSQL does not run as root, so root's tools must lie where another user can read them.

@@ -74,7 +74,7 @@ def rig(make_rig):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """No edit counts as small, so each is spread over Spark's tasks."""
-    monkeypatch.setattr("airflow_provider_pglogical.decoding.memory_fold.MAX_BYTES", -1)
+    monkeypatch.setattr("airflow_provider_pglogical.kernel.memory_fold.MAX_BYTES", -1)
 
 
 _SLOW_SINKS = ["iceberg-large", "iceberg-sql", "postgres-large", "delta"]

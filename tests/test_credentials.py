@@ -21,11 +21,11 @@ from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log import store as stores
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.planning.job_specs import Secrets
+from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
-from airflow_provider_pglogical.source.snapshot import Copying
+from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps import check, drop, setup
-from airflow_provider_pglogical.steps.runtime import open_log
+from airflow_provider_pglogical.steps.bound_pipeline import open_log
 from dev import catalogs, environments, services, tools
 from dev.postgres import Server
 from tests.sinks.test_contract import SWAP, TOASTED
@@ -314,7 +314,7 @@ def test_the_log_on_azurite(both):
         rig.check(TOASTED)
         rig.check(SWAP + "UPDATE t SET n = 1")
         assert not rig.log.store.create("log.json", b"{}")
-        drop.drop(rig.runtime)
+        drop.drop(rig.bound)
         assert not rig.files()
 
 
@@ -366,7 +366,7 @@ def test_a_snapshot_outlives_the_password_that_it_began_with(make_rig, with_pass
     rotate(rig, "source")
     monkeypatch.setattr(Copying, "copy", rotating)
     rig.sql(TOASTED)
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     assert rig.snapshot().rows == {"public.t": rig.value("SELECT count(*) FROM t")}
 
 
@@ -379,6 +379,6 @@ def test_check_wants_feedback_from_a_standby(make_rig):
         (standby.data / "standby.signal").touch()
         with standby:
             rig.uris["source"] = standby.uri(rig.name)
-            (problem,) = check.check(rig.runtime)
+            (problem,) = check.check(rig.bound)
             standby.script(problem.partition("standby: ")[2])
-            assert check.check(rig.runtime) == []
+            assert check.check(rig.bound) == []

@@ -12,9 +12,9 @@ from pyiceberg.table import StaticTable
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError, SparkOptions
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.launch.launcher import runtime_for
 from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.spark.launchers.launcher import bind
 from airflow_provider_pglogical.steps import setup
 from dev import environments, services, yarn
 from dev.process import free_port, wait_for
@@ -160,7 +160,7 @@ def test_a_local_log_with_a_remote_master_is_caught_before_anything_exists(rig, 
     rig.configure(spark_conn_id="cluster")
     rig.sql(TOASTED)
     with pytest.raises(PglogicalError, match="is on this machine, but Spark"):
-        setup.create(runtime_for(rig.pipeline))
+        setup.create(bind(rig.pipeline))
     assert not rig.files()
 
 

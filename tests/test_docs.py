@@ -10,9 +10,9 @@ import pytest
 
 import airflow_provider_pglogical as public
 from airflow_provider_pglogical.cli.definition import commands
-from airflow_provider_pglogical.launch.dependencies import write_code
 from airflow_provider_pglogical.operators.operator_launcher import OperatorLauncher, UsersLauncher
-from airflow_provider_pglogical.planning.job_specs import Secrets
+from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.spark.launchers.dependencies import write_code
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

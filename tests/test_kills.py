@@ -57,7 +57,7 @@ def test_kills_while_a_pipeline_is_being_made(make_rig):
         rig.sync()
         assert bases.newest(rig.log)["public.t"].rows == 9
         assert_nothing_left(rig)
-        drop.drop(rig.runtime)
+        drop.drop(rig.bound)
         if not killed:
             break
     assert point > 25

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from airflow_provider_pglogical import SparkOptions
-from airflow_provider_pglogical.launch import dependencies
+from airflow_provider_pglogical.spark.launchers import dependencies
 from dev import environments
 from dev.process import Guarded
 from dev.services import SPARK_HOME

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_pglogical import SparkOptions
-from airflow_provider_pglogical.launch.launcher import runtime_for
+from airflow_provider_pglogical.spark.launchers.launcher import bind
 from dev.process import Guarded
 from dev.services import SPARK_HOME
 from tests.support.airflow import environment, write_file
@@ -36,7 +36,7 @@ def test_the_next_run_removes_the_logins_of_a_killed_task_only(make_rig, monkeyp
     task = Guarded(sync, rig.folder / "task.log", env=env)
     try:
         task.wait_for(Path(f"{submit}.ran").exists, "spark-submit", 200)
-        runtime_for(rig.pipeline)
+        bind(rig.pipeline)
         (file,) = temporary.glob("*/spark.properties")
         assert "pa55word" in file.read_text()
         assert "spark.yarn.submit.waitAppCompletion=true\n" in file.read_text()
@@ -44,5 +44,5 @@ def test_the_next_run_removes_the_logins_of_a_killed_task_only(make_rig, monkeyp
     finally:
         task.kill()
     assert file.exists()
-    runtime_for(rig.pipeline)
+    bind(rig.pipeline)
     assert list(temporary.glob("pglogical-*")) == [foreign]

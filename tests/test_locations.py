@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Pipeline
 from airflow_provider_pglogical.cli.loading import load_pipeline
-from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.log import envelope
 
 PIPELINE = Pipeline(name="shop", conn_id="db", tables=["orders"], log_uri="/log")

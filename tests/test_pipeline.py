@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Pipeline, Table
-from airflow_provider_pglogical.jobs.local import without_archives
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.spark.local import without_archives
 from airflow_provider_pglogical.steps.ranges import parse_edge
 from dev.standalone import DAGS
 

@@ -45,16 +45,16 @@ def test_a_source_in_transaction_mode_is_refused_before_anything_is_set(
         rig.uris["source"] = uri = pool + rig.name
         monkeypatch.setenv("AIRFLOW_CONN_SOURCE", uri)
         assert left_behind(uri) == []  # and the pool now has several backends
-        (problem,) = check.check(rig.runtime)
+        (problem,) = check.check(rig.bound)
         assert f"Connection 'source' {POOLED}, in transaction" in problem
         sensor = {"task_id": "s", "pipeline": rig.pipeline}
         for step in (
-            lambda: setup.create(rig.runtime),
+            lambda: setup.create(rig.bound),
             rig.capture,
             lambda: rig.snapshot("t"),
-            lambda: verify.verify(rig.runtime),
-            lambda: list(inspect.in_slot(rig.runtime)),
-            lambda: drop.drop(rig.runtime),
+            lambda: verify.verify(rig.bound),
+            lambda: list(inspect.in_slot(rig.bound)),
+            lambda: drop.drop(rig.bound),
         ):
             with pytest.raises(PglogicalError, match=POOLED):
                 step()
@@ -77,7 +77,7 @@ def test_check_refuses_a_pool_of_one_backend(make_rig, mode):
     rig.sql(TABLE)
     with pgbouncer(rig.server, pool_mode=mode, default_pool_size=1) as pool:
         rig.uris["target"] = uri = f"{pool}{rig.name}_target"
-        assert sum(f"'target' {POOLED}" in each for each in check.check(rig.runtime)) == 1
+        assert sum(f"'target' {POOLED}" in each for each in check.check(rig.bound)) == 1
         with psycopg.connect(uri, autocommit=True) as client:
             assert client.execute(LEFT_BEHIND).fetchall() == []
 
@@ -101,7 +101,7 @@ def test_session_mode_keeps_no_temporary_slot(make_rig):
     rig.start(TABLE)
     with pgbouncer(rig.server, pool_mode="session") as pool:
         rig.uris["source"] = uri = pool + rig.name
-        with rig.runtime.source.connect() as connection:
+        with rig.bound.source.connect() as connection:
             slot.copy_slot(connection, rig.pipeline.slot)
         assert left_behind(uri) == []
 

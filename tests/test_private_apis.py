@@ -14,9 +14,9 @@ from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pyspark.sql.connect.client import SparkConnectClient
 
-from airflow_provider_pglogical.launch.connect_sessions import limit_retries
-from airflow_provider_pglogical.launch.spark_submit import SubmitHook
 from airflow_provider_pglogical.operators.dates import pinned_at, previous_tick
+from airflow_provider_pglogical.spark.launchers.connect_sessions import limit_retries
+from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitHook
 from tests.support.airflow import dag_run
 
 TICK = pendulum.datetime(2030, 1, 1, 12)

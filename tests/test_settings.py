@@ -2,8 +2,9 @@
 
 import pytest
 
-from airflow_provider_pglogical import IcebergSink, PglogicalError, serialization
-from airflow_provider_pglogical.launch.settings import names_a_collector
+from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.spark.launchers.settings import names_a_collector
 from airflow_provider_pglogical.steps import apply
 from airflow_provider_pglogical.steps.ranges import Request
 
@@ -54,7 +55,7 @@ def test_other_secrets_reach_the_job_but_not_the_log(make_rig, key):
     rig.start("CREATE TABLE t (id int PRIMARY KEY)")
     rig.launcher.launch = launch
     with pytest.raises(PglogicalError, match="without a result"):
-        apply.apply(rig.runtime, sink, Request())
+        apply.apply(rig.bound, sink, Request())
     assert seen == [{key: "pl4nted"}]
 
 

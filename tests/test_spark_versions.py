@@ -15,10 +15,10 @@ from airflow_provider_pglogical import (
     SparkOptions,
     Table,
 )
-from airflow_provider_pglogical.launch import installation, settings
-from airflow_provider_pglogical.launch.spark_connect import ConnectLauncher
-from airflow_provider_pglogical.launch.spark_submit import SubmitLauncher
 from airflow_provider_pglogical.spark import jars
+from airflow_provider_pglogical.spark.launchers import installation, settings
+from airflow_provider_pglogical.spark.launchers.spark_connect import ConnectLauncher
+from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 from dev import environments
 from tests.sinks.test_contract import SWAP, TOASTED
 

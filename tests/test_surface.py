@@ -7,9 +7,9 @@ from airflow.sdk import DAG, BaseOperator
 
 import airflow_provider_pglogical as public
 from airflow_provider_pglogical.cli.definition import commands
-from airflow_provider_pglogical.jobs import main
 from airflow_provider_pglogical.operators import trigger_form
 from airflow_provider_pglogical.provider_info import get_provider_info
+from airflow_provider_pglogical.spark import job
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
 
 
@@ -65,7 +65,7 @@ def stored_by_airflow(pipeline):
     yield from (
         f"provider {path}" for key in ("cli", "extra-links") for path in get_provider_info()[key]
     )
-    yield from signature("script jobs/main.py", main.main)
+    yield from signature("script jobs/main.py", job.main)
 
 
 def test_the_public_surface_is_as_pinned():

@@ -184,11 +184,11 @@ def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(mak
             server.start()
             upgrade.run(upgrade.old, sinks="")
         rig.sync()
-        (finding,) = verify.findings(verify.verify(rig.runtime))
+        (finding,) = verify.findings(verify.verify(rig.bound))
         assert "public.p" in finding
         rig.apply(repair=True)
         assert rig.target("TABLE p") == []  # the log lacks the row too
-        sync.resnapshot(rig.runtime, ["public.p"])
+        sync.resnapshot(rig.bound, ["public.p"])
         assert rig.target("TABLE p") == [(1,)]
 
 

@@ -5,12 +5,13 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from airflow_provider_pglogical import serialization
 from airflow_provider_pglogical.cli import durations, text
 from airflow_provider_pglogical.cli.terminal import command, working
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.validation import require_trimmed
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
-from airflow_provider_pglogical.launch import dependencies
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.spark.launchers import dependencies
 from airflow_provider_pglogical.steps import check as checking
 from airflow_provider_pglogical.steps import drop as dropping
 from airflow_provider_pglogical.steps import inspect as inspecting
@@ -18,55 +19,54 @@ from airflow_provider_pglogical.steps import problems
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, raise_failures
 from airflow_provider_pglogical.steps.ranges import parse_edge
-from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
 from airflow_provider_pglogical.steps.wording import counted, duration, some, with_file
-from airflow_provider_pglogical.validation import require_trimmed
 
 
 @command
-def sync(runtime: Runtime, args: Namespace) -> None:
-    with working(f"Syncing {runtime.pipeline.name}"):
-        syncing.sync(runtime)
+def sync(bound: BoundPipeline, args: Namespace) -> None:
+    with working(f"Syncing {bound.pipeline.name}"):
+        syncing.sync(bound)
 
 
 @command
-def resnapshot(runtime: Runtime, args: Namespace) -> None:
-    with working(f"Taking new bases for {runtime.pipeline.name}"):
-        syncing.resnapshot(runtime, args.table or ())
+def resnapshot(bound: BoundPipeline, args: Namespace) -> None:
+    with working(f"Taking new bases for {bound.pipeline.name}"):
+        syncing.resnapshot(bound, args.table or ())
 
 
 @command
-def verify(runtime: Runtime, args: Namespace) -> None:
-    with working(f"Verifying {runtime.pipeline.name}"):
-        reports = verifying.verify(runtime, args.sink, args.table or ())
+def verify(bound: BoundPipeline, args: Namespace) -> None:
+    with working(f"Verifying {bound.pipeline.name}"):
+        reports = verifying.verify(bound, args.sink, args.table or ())
     for line in text.differing_keys(reports):
         print(line)
     raise_failures(verifying.findings(reports))
 
 
 @command
-def repair(runtime: Runtime, args: Namespace) -> None:
-    with working(f"Repairing {runtime.pipeline.name}"):
-        syncing.repair(runtime, args.sink, args.table or (), parse_edge(args.start, "--start"))
+def repair(bound: BoundPipeline, args: Namespace) -> None:
+    with working(f"Repairing {bound.pipeline.name}"):
+        syncing.repair(bound, args.sink, args.table or (), parse_edge(args.start, "--start"))
 
 
 @command
-def check(runtime: Runtime, args: Namespace) -> None:
-    found = checking.check(runtime)
+def check(bound: BoundPipeline, args: Namespace) -> None:
+    found = checking.check(bound)
     for problem in found:
         print(f"- {with_file(problem, args.file)}")
     if found:
         raise PglogicalError(
-            f"Pipeline {runtime.pipeline.name} has {counted(len(found), 'problem')}, listed above."
+            f"Pipeline {bound.pipeline.name} has {counted(len(found), 'problem')}, listed above."
         )
-    print(f"Pipeline {runtime.pipeline.name} is ready.")
+    print(f"Pipeline {bound.pipeline.name} is ready.")
 
 
 @command
-def status(runtime: Runtime, args: Namespace) -> None:
+def status(bound: BoundPipeline, args: Namespace) -> None:
     limit = None if args.max_age is None else durations.parse(args.max_age, "--max-age")
-    report, max_age = statuses.status(runtime), runtime.pipeline.max_age if limit is None else limit
+    report, max_age = statuses.status(bound), bound.pipeline.max_age if limit is None else limit
     due = None if max_age is None else report.at - max_age
     found = problems.of(report, due)
     if args.json:
@@ -79,20 +79,20 @@ def status(runtime: Runtime, args: Namespace) -> None:
 
 
 @command
-def inspect(runtime: Runtime, args: Namespace) -> None:
+def inspect(bound: BoundPipeline, args: Namespace) -> None:
     if (args.slot or args.plugin_json) and (args.start or args.end):
         raise ConfigurationError(
             "--start and --end choose from the log. Leave them out for the slot."
         )
     if args.plugin_json:
-        changes = inspecting.in_plugin_json(runtime)
+        changes = inspecting.in_plugin_json(bound)
     elif args.slot:
-        changes = inspecting.in_slot(runtime)
+        changes = inspecting.in_slot(bound)
     else:
         changes = inspecting.in_log(
-            runtime, parse_edge(args.start, "--start"), parse_edge(args.end, "--end")
+            bound, parse_edge(args.start, "--start"), parse_edge(args.end, "--end")
         )
-    tables = set(runtime.followed(args.table or ()))
+    tables = set(bound.followed(args.table or ()))
     for change in changes:
         table = str(TableName(*change["relation"])) if "relation" in change else change.get("table")
         if not tables or table in tables:
@@ -101,12 +101,12 @@ def inspect(runtime: Runtime, args: Namespace) -> None:
 
 
 @command
-def drop(runtime: Runtime, args: Namespace) -> None:
-    creations = dropping.droppable(runtime)
+def drop(bound: BoundPipeline, args: Namespace) -> None:
+    creations = dropping.droppable(bound)
     if not creations:
-        print(f"Pipeline {runtime.pipeline.name} has created nothing.")
+        print(f"Pipeline {bound.pipeline.name} has created nothing.")
     elif args.yes:
-        dropping.drop(runtime)
+        dropping.drop(bound)
     else:
         print("This would delete:", *(f"- {creation}" for creation in creations), sep="\n")
         raise PglogicalError("Nothing was deleted. Run it again with --yes. Sink tables stay.")

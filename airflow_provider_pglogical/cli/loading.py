@@ -11,10 +11,10 @@ from airflow.models.connection import Connection
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.validation import require_trimmed
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
-from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.validation import require_trimmed
 
 
 class CommandConnections(AirflowConnections):

@@ -15,9 +15,9 @@ from rich.table import Column
 
 from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipeline
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.launch.launcher import runtime_for
-from airflow_provider_pglogical.log import under_way
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.log import snapshot_progress
+from airflow_provider_pglogical.spark.launchers.launcher import bind
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import with_file
 
 _console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
@@ -35,7 +35,7 @@ class _Lines(logging.Handler):
 _lines = _Lines()
 
 
-def command(run: Callable[[Runtime, Namespace], None]) -> Callable[[Namespace], None]:
+def command(run: Callable[[BoundPipeline, Namespace], None]) -> Callable[[Namespace], None]:
     @functools.wraps(run)
     def framed(args: Namespace) -> None:
         ours = logging.getLogger("airflow_provider_pglogical")
@@ -45,7 +45,7 @@ def command(run: Callable[[Runtime, Namespace], None]) -> Callable[[Namespace], 
             logging.getLogger("airflow").setLevel(logging.ERROR)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            run(runtime_for(load_pipeline(args.file), CommandConnections()), args)
+            run(bind(load_pipeline(args.file), CommandConnections()), args)
         except PglogicalError as error:
             if args.verbose:
                 raise
@@ -75,7 +75,9 @@ def working(title: str) -> Iterator[None]:
         def show(record: logging.LogRecord) -> bool:
             """Progress goes to the bar. Any other line is printed, and ends a bar that is full."""
             nonlocal task
-            if isinstance(progress := getattr(record, "progress", None), under_way.Progress):
+            if isinstance(
+                progress := getattr(record, "progress", None), snapshot_progress.Progress
+            ):
                 display.update(task, completed=progress.bytes, total=progress.total_bytes)
                 display.update(task, description=progress.table, detail=progress, refresh=True)
             elif display.finished:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from airflow_provider_pglogical.names import spell
-from airflow_provider_pglogical.planning.job_specs import VerifyReport
+from airflow_provider_pglogical.config.names import spell
+from airflow_provider_pglogical.plan.job_specs import VerifyReport
 from airflow_provider_pglogical.steps.inspect import UNCHANGED, Change
 from airflow_provider_pglogical.steps.problems import Problem
 from airflow_provider_pglogical.steps.status import Status, TableStatus

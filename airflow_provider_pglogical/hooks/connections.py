@@ -7,9 +7,9 @@ from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
+from airflow_provider_pglogical.config.secret_keys import is_secret
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.hooks import clouds
-from airflow_provider_pglogical.secret_keys import is_secret
 
 _AWS_FIELDS = re.compile(r"verify|[a-z]+(_[a-z]+)+")  # Iceberg's names have no underscores
 

@@ -1,1 +1,1 @@
-"""What runs in a Spark driver."""
+"""The script that a launcher gives Spark."""

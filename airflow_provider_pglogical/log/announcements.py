@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Announced, Announcement
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sink import Sink
 
 
 class News(NamedTuple):

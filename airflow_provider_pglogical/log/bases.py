@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Base, BaseCopy, BaseIndex, BasePart
 from airflow_provider_pglogical.log.log import BASE_INDEX, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.threads import side_by_side
 
 KEY_IDS = b"hashed"  # in a part's metadata: the id of the key of each hashed column, by attnum

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from obstore.exceptions import UnknownConfigurationKeyError
 from obstore.store import from_url
 
+from airflow_provider_pglogical.config.secret_keys import is_secret
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.secret_keys import is_secret
 
 # A store that is throttling or restarting gets about half a minute, in pauses with jitter.
 RETRIES: Any = {

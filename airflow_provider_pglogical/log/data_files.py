@@ -11,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_pglogical.config.serialization import stored_as
 from airflow_provider_pglogical.log.formats import Extent
 from airflow_provider_pglogical.log.log import DamagedError, Log, damaged
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.serialization import stored_as
 
 FILE_BYTES = 16 << 20  # uncompressed
 Change = Callable[[pa.RecordBatch], pa.RecordBatch]  # returns its argument to leave it as it is

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from airflow_provider_pglogical import clock, serialization
+from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.formats import Declaration
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.pipeline import Pipeline
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import json
 import zlib
 from typing import Any, NamedTuple
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log.formats import FORMAT, Watermark
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
-from airflow_provider_pglogical.pipeline import PgLogical, PgOutput
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.config.serialization import stored_as
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.startup import Agreement
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.selection import Selection
-from airflow_provider_pglogical.serialization import stored_as
-from airflow_provider_pglogical.sink import Sink
 
 FORMAT = 3
 UNKNOWN = Position(0, LSN(0))  # for `Watermark.unbroken_since`; epochs count from 1
@@ -80,17 +80,17 @@ class Truncation:
 
 @dataclass(frozen=True)
 class LeafEvent:
-    """Something that happened to one partition as a whole, between `after` and `before`.
+    """Something that happened to one partition as a whole, between `earliest` and `latest`.
 
     Only a truncation is sent, and so has an exact place. After an arrival or an alteration, the
-    leaf needs a copy that is no older than `before`.
+    leaf needs a copy that is no older than `latest`.
     """
 
     kind: LeafEventKind
     leaf: int
     name: str
-    after: Position
-    before: Position
+    earliest: Position = field(metadata=stored_as("after"))
+    latest: Position = field(metadata=stored_as("before"))
     time: datetime  # of a truncation's commit; or else of the capture that noticed it
     reason: str  # only for people
     truncation: Truncation | None = None
@@ -112,13 +112,13 @@ class Former:
 class Break:
     """The last thing that the stream could not be followed across.
 
-    It happened between `after` and `before`. A base taken in between is only known to be later
+    It happened between `earliest` and `latest`. A base taken in between is only known to be later
     if it has the very definition that was seen afterwards.
     """
 
     reason: str
-    after: Position
-    before: Position
+    earliest: Position = field(metadata=stored_as("after"))
+    latest: Position = field(metadata=stored_as("before"))
     definition_digest: str | None = None
     kind: BreakKind = "alteration"
 
@@ -160,7 +160,7 @@ class TableEntry:
     def last_gap(self) -> Break:
         """The last thing that a changelog lacks."""
         loss = self.last_loss
-        return loss if loss and loss.after > self.last_break.after else self.last_break
+        return loss if loss and loss.earliest > self.last_break.earliest else self.last_break
 
     @property
     def changes(self) -> int:
@@ -170,7 +170,7 @@ class TableEntry:
     @property
     def last_lsn(self) -> LSN | None:
         lsns = [c.last_lsn for c in self.chunks] + [t.commit_lsn for t in self.truncations]
-        return max(lsns + [event.after.lsn for event in self.leaf_events], default=None)
+        return max(lsns + [event.earliest.lsn for event in self.leaf_events], default=None)
 
 
 @dataclass(frozen=True)
@@ -312,7 +312,7 @@ class StoredFormer:
 
 
 @dataclass(frozen=True)
-class TableState:
+class IndexEntry:
     """The part of a table's entry that changes to its rows leave alone."""
 
     definition: str  # its digest
@@ -328,7 +328,7 @@ class TableState:
 class Index:
     """Each table's state and last changes. As amendments, those that differ from an index."""
 
-    states: dict[str, TableState | None] = field(default_factory=dict)  # None if it has left
+    states: dict[str, IndexEntry | None] = field(default_factory=dict)  # None if it has left
     links: dict[str, Link | None] = field(default_factory=dict)
 
 

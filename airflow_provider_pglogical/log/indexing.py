@@ -9,20 +9,20 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import (
     Changes,
     Definitions,
     Former,
     Index,
+    IndexEntry,
     Manifest,
     Segment,
     StoredFormer,
     StoredManifest,
     TableEntry,
-    TableState,
 )
-from airflow_provider_pglogical.schema.definition import Definition
 
 FOLDERS = ("indexes", "definitions")
 SHARED_NAME = r"\d{12}-[0-9a-f]{20}\.json"
@@ -39,7 +39,7 @@ class Resolved(NamedTuple):
     files: dict[str, dict[str, Definition]]  # oldest first
 
     @property
-    def states(self) -> dict[str, TableState]:
+    def states(self) -> dict[str, IndexEntry]:
         states = self.indexed.states | self.stored.amendments.states
         return {name: state for name in sorted(states) if (state := states[name])}
 
@@ -142,7 +142,7 @@ def _changes(manifest: Manifest, digests: Mapping[str, str]) -> dict[str, Change
 
 def _states(
     manifest: Manifest, previous: Resolved
-) -> tuple[dict[str, TableState], dict[str, Definition]]:
+) -> tuple[dict[str, IndexEntry], dict[str, Definition]]:
     """Each table's state, and the definitions that these name."""
     before, stored, used = previous.states, previous.definitions, {}
 
@@ -154,7 +154,7 @@ def _states(
         return digest
 
     states = {
-        name: TableState(
+        name: IndexEntry(
             digest_of(entry.definition),
             entry.last_break,
             tuple(StoredFormer(digest_of(each.definition), each.until) for each in entry.former),

@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from airflow_provider_pglogical import clock, serialization
+from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.log import Log
 

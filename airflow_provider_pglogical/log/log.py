@@ -8,9 +8,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import envelope, indexing
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import (
     Definitions,
     Identity,
@@ -20,7 +21,6 @@ from airflow_provider_pglogical.log.formats import (
     StoredManifest,
 )
 from airflow_provider_pglogical.log.store import SCRATCH, Store
-from airflow_provider_pglogical.schema.definition import Definition
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

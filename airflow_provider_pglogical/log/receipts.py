@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from airflow_provider_pglogical import clock, serialization
+from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.formats import Compaction, Receipt, Watermark
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.sink import Sink
 
 WHOLE_SINK = "*"  # in a receipt's errors, beside the names of tables
 
@@ -39,11 +40,11 @@ def record(
         for name, mark in watermarks.items()
         if name not in old.watermarks or old.watermarks[name].position <= mark.position
     }
-    standing = {name: error for name, error in old.errors.items() if name not in watermarks}
+    state = {name: error for name, error in old.errors.items() if name not in watermarks}
     new = replace(
         old,
         watermarks=old.watermarks | newer,
-        errors={**standing, **errors},
+        errors={**state, **errors},
         compacted={**old.compacted, **compacted},
         checked_at=checked_at or old.checked_at,
         went_back=tuple(name for name in old.went_back if name not in newer),

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from airflow_provider_pglogical import clock, serialization
-from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.protocol.lsn import Position
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def unfinished(log: Log, tables: set[str]) -> Iterator[set[str]]:
     path = f"runs/{serialization.digest(['resnapshot', sorted(tables)])}.json"
     request = log.read_replaceable(Resnapshot, path)
     if request is None or not clock.within_a_day(request.tried_at):
-        bases = (each.newest_base for name, each in histories(log).items() if name in tables)
+        bases = (each.newest_base for name, each in table_logs(log).items() if name in tables)
         replaced = {base.definition.name: base.snapshot_position for base in bases if base}
         request = Resnapshot(datetime.now(UTC), replaced)
     if finished := tables & _copied(log, request):
@@ -53,8 +54,8 @@ def unfinished(log: Log, tables: set[str]) -> Iterator[set[str]]:
 def _copied(log: Log, request: Resnapshot) -> set[str]:
     return {
         name
-        for name, history in histories(log).items()
-        if (base := history.newest_base)
-        and not history.needs_snapshot
+        for name, table_log in table_logs(log).items()
+        if (base := table_log.newest_base)
+        and not table_log.needs_snapshot
         and base.snapshot_position != request.replaced.get(name)
     }

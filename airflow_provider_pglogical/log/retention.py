@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
-from airflow_provider_pglogical.log import bases, data_files, indexing, under_way
+from airflow_provider_pglogical.log import bases, data_files, indexing, snapshot_progress
 from airflow_provider_pglogical.log.formats import Base, Manifest, Segment
-from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log, segment_path
 from airflow_provider_pglogical.log.store import SCRATCH
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.protocol.lsn import Position
 
 _ABANDONED = timedelta(days=3)
@@ -69,12 +69,14 @@ def sweep(log: Log) -> None:
     """Delete the files of dead attempts, and the bases that nothing can use any more."""
     long_ago = datetime.now(UTC) - _ABANDONED
     attempts, stored = data_files.attempts(log), sorted(log.list("bases"))
-    tables = histories(log)
+    tables = table_logs(log)
     for attempt, began in attempts.items():
         idle = began < long_ago and not _written_since(log, attempt, long_ago)
         _resolve(log, attempt, tables.get(attempt.table or ""), abandoned=idle)
-    under_way.sweep(log)
-    live = {bases.path_of(base): base for history in tables.values() for base in _in_use(history)}
+    snapshot_progress.sweep(log)
+    live = {
+        bases.path_of(base): base for table_log in tables.values() for base in _in_use(table_log)
+    }
     if dead := [path for path in stored if path not in live]:
         shared = {file for base in live.values() for file in base.files}
         for path in dead:
@@ -91,12 +93,12 @@ def sweep(log: Log) -> None:
     _expire(log, SCRATCH, datetime.now(UTC) - timedelta(hours=1))
 
 
-def _in_use(history: History) -> Iterator[Base]:
+def _in_use(table_log: TableLog) -> Iterator[Base]:
     """A partial base lasts until a newer whole one, or until a rebase has passed it."""
-    if whole := history.newest_base:
+    if whole := table_log.newest_base:
         yield whole
-        held = [each.base for each in history.held_leaves(history.head.end).values()]
-        for base in history.partial_bases:
+        held = [each.base for each in table_log.held_leaves(table_log.head.end).values()]
+        for base in table_log.partial_bases:
             if base.position > whole.position or any(base is each for each in held):
                 yield base
 
@@ -106,7 +108,7 @@ def _written_since(log: Log, attempt: data_files.Attempt, time: datetime) -> boo
 
 
 def _resolve(
-    log: Log, attempt: data_files.Attempt, history: History | None, *, abandoned: bool
+    log: Log, attempt: data_files.Attempt, table_log: TableLog | None, *, abandoned: bool
 ) -> None:
     """An attempt is over once another has produced what it was meant to."""
     if attempt.segment is not None:
@@ -117,12 +119,12 @@ def _resolve(
         elif overtaken:
             attempt.discard(log)
         return
-    stored = [*filter(None, [history.newest_base]), *history.partial_bases] if history else []
+    stored = [*filter(None, [table_log.newest_base]), *table_log.partial_bases] if table_log else []
     own = f"{data_files.folder(attempt.id)}/"
     files = {file for base in stored for file in base.files if file.startswith(own)}
     if files or any(base.attempt == attempt.id for base in stored):
         attempt.keep(log, only=files)
-    elif abandoned or (attempt.table and not history) or _is_overtaken(attempt, stored):
+    elif abandoned or (attempt.table and not table_log) or _is_overtaken(attempt, stored):
         attempt.discard(log)
 
 

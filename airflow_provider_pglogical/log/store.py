@@ -15,8 +15,8 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore
 
+from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log import clients, disk
 
 SCRATCH = "tmp"

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.formats import Changes, Manifest, TableEntry
-from airflow_provider_pglogical.log.history import History
 from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.table_log import TableLog
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import to_datetime
 
@@ -29,22 +29,22 @@ def time_of(
     time = log.stored(segment.number - 1).reached
     entry = head.entry(table) if table else None
     # After a break, the table may have changed without a message.
-    if table and entry and entry.last_gap.before <= position and (own := segment.entry(table)):
+    if table and entry and entry.last_gap.latest <= position and (own := segment.entry(table)):
         with contextlib.suppress(DamagedError):  # which the apply step reports
             time = _next_commit(log, own, position.lsn) or time
     return min(time, segment.reached, head.reached)
 
 
-def time_at(history: History, position: Position) -> datetime:
+def time_at(table_log: TableLog, position: Position) -> datetime:
     """When a table was as it is at this position: as early as is known, and before it changed."""
-    log, head, floor = history.log, history.head, history.floor
-    bases = (history.newest_base, *history.partial_bases)
+    log, head, floor = table_log.log, table_log.head, table_log.floor
+    bases = (table_log.newest_base, *table_log.partial_bases)
     taken = [base.time for base in bases if base and base.time and base.position == position]
     time = max(taken) if taken else _captured(log, head, floor, position)
-    for segment in reversed(list(history.segments(position, head.end))):
+    for segment in reversed(list(table_log.segments(position, head.end))):
         with contextlib.suppress(DamagedError):  # which the job that needs it reports
             same_epoch = segment.end.epoch == position.epoch
-            changes = segment.changes[history.name]
+            changes = segment.changes[table_log.name]
             if same_epoch and (following := _next_commit(log, changes, position.lsn)):
                 return min(time, following - timedelta(microseconds=1))
     return time

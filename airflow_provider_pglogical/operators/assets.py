@@ -6,10 +6,10 @@ from urllib.parse import quote
 
 from airflow.sdk import Asset, AssetAlias, BaseOperator, Context
 
-from airflow_provider_pglogical import serialization
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.sinks.sink import Sink
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.log.log import Log
@@ -43,7 +43,7 @@ def announce(
 ) -> None:
     """Add an event for each table of a sink that has changed since its last one."""
     from airflow_provider_pglogical.log import announcements
-    from airflow_provider_pglogical.planning.job_specs import TableReport
+    from airflow_provider_pglogical.plan.job_specs import TableReport
 
     if not (pending := announcements.pending(log, sink)):
         return

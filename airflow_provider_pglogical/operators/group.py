@@ -5,6 +5,7 @@ from typing import Any
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import BaseOperator, TaskGroup, TriggerRule
 
+from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.operators.sink import ApplyOperator, MaintainOperator
 from airflow_provider_pglogical.operators.source import (
     CaptureOperator,
@@ -13,7 +14,6 @@ from airflow_provider_pglogical.operators.source import (
     SnapshotOperator,
 )
 from airflow_provider_pglogical.operators.spark_job import JobLauncher
-from airflow_provider_pglogical.pipeline import Pipeline
 
 
 class ReplicationTaskGroup(TaskGroup):

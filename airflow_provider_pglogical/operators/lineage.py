@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_provider_pglogical.locations import local_path
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.schema.layout import RESCUED, Layout
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.layout import RESCUED, Layout
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.runtime import Runtime
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
@@ -40,15 +40,15 @@ class Flow:
     rows: int = 0
 
 
-def gather(runtime: "Runtime", step: str, sink_name: str | None, report: Any) -> list[Flow]:
+def gather(bound: "BoundPipeline", step: str, sink_name: str | None, report: Any) -> list[Flow]:
     """The flows of a step's report. Lineage never fails a task."""
     if importlib.util.find_spec("airflow.providers.openlineage") is None:
         return []
     try:
         if step == "apply":
-            return _into_sink(runtime, runtime.pipeline.sink(sink_name), report.tables)
+            return _into_sink(bound, bound.pipeline.sink(sink_name), report.tables)
         if step in ("capture", "snapshot"):
-            return _into_log(runtime, report.changes if step == "capture" else report.rows)
+            return _into_log(bound, report.changes if step == "capture" else report.rows)
     except Exception as error:
         logger.warning("This task reports no lineage: %s", error)
     return []
@@ -79,9 +79,9 @@ def facets(flows: Sequence[Flow]) -> Any:
     return OperatorLineage(inputs=inputs, outputs=list(outputs.values()))
 
 
-def _into_log(runtime: "Runtime", rows: dict[str, int]) -> list[Flow]:
-    source, tables = runtime.source.parameters(), runtime.log.head().tables
-    log = _of_folder(runtime.pipeline.log_uri)
+def _into_log(bound: "BoundPipeline", rows: dict[str, int]) -> list[Flow]:
+    source, tables = bound.source.parameters(), bound.log.head().tables
+    log = _of_folder(bound.pipeline.log_uri)
     return [
         Flow(_of_postgres(source, name), tables[name].definition, log, rows=count)
         for name, count in rows.items()
@@ -89,12 +89,12 @@ def _into_log(runtime: "Runtime", rows: dict[str, int]) -> list[Flow]:
     ]
 
 
-def _into_sink(runtime: "Runtime", sink: Sink, reports: dict[str, Any]) -> list[Flow]:
+def _into_sink(bound: "BoundPipeline", sink: Sink, reports: dict[str, Any]) -> list[Flow]:
     from airflow_provider_pglogical.log import receipts
 
-    source, tables = runtime.source.parameters(), runtime.log.head().tables
-    marks, flows = receipts.read(runtime.log, sink).watermarks, []
-    databases = [runtime.connections.postgres(each) for each in sink.database_conn_ids]
+    source, tables = bound.source.parameters(), bound.log.head().tables
+    marks, flows = receipts.read(bound.log, sink).watermarks, []
+    databases = [bound.connections.postgres(each) for each in sink.database_conn_ids]
     for name in (name for name in reports if name in tables and name in marks):
         layout, report = marks[name].layout, reports[name]
         target = TableName.parse(layout.target)
@@ -139,7 +139,7 @@ def _schema(columns: dict[str, str]) -> Any:
 def _table_facets(flow: Flow, layout: Layout) -> dict[str, Any]:
     from openlineage.client.facet_v2 import column_lineage_dataset as lineage
 
-    from airflow_provider_pglogical.planning.modes import mode_of
+    from airflow_provider_pglogical.plan.modes import mode_of
 
     columns = {field.name: field.type for field in layout.fields}
     if not mode_of(layout).has_source_columns:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from airflow.sdk.observability.stats import Stats
 
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.steps.status import Status

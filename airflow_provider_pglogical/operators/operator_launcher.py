@@ -7,14 +7,14 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.launch import settings
 from airflow_provider_pglogical.operators.spark_job import JobLauncher, SparkJob
-from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.planning.job_specs import Secrets
-from airflow_provider_pglogical.sink import Sink
-from airflow_provider_pglogical.steps.runtime import Launcher
+from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.spark.launchers import settings
+from airflow_provider_pglogical.steps.bound_pipeline import Launcher
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.operators.step_operator import JobOperator

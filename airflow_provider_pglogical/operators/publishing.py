@@ -12,13 +12,13 @@ from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 from airflow.sdk.log import redact  # type: ignore[attr-defined]
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.ui.link import FAILURE_KEY, STATUS_KEY, WINDOWS_KEY
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.runtime import Runtime
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +28,22 @@ _CAUSE_LENGTH = 4000
 _SECONDS_BETWEEN_UPDATES = 30.0
 
 
-def status(context: Context, runtime: "Runtime") -> None:
+def status(context: Context, bound: "BoundPipeline") -> None:
     from airflow_provider_pglogical.steps import status as statuses
 
     with _harmless():
-        present = statuses.status(runtime)
-        metrics.gauge_status(runtime.pipeline, present)
+        present = statuses.status(bound)
+        metrics.gauge_status(bound.pipeline, present)
         _push(context, STATUS_KEY, present)
 
 
-def windows(context: Context, runtime: "Runtime") -> None:
+def windows(context: Context, bound: "BoundPipeline") -> None:
     """These come from the log, so they outlive the XCom of a task that is cleared."""
     from airflow_provider_pglogical.steps import status as statuses
 
     with _harmless():
-        if recent := statuses.windows(runtime.log, _WINDOWS):
-            name, at = runtime.pipeline.name, recent[-1].captured_at
+        if recent := statuses.windows(bound.log, _WINDOWS):
+            name, at = bound.pipeline.name, recent[-1].captured_at
             _push(context, WINDOWS_KEY, {"pipeline": name, "at": at, "windows": recent})
 
 
@@ -59,13 +59,13 @@ def failure(context: Context, error: BaseException) -> None:
 
 
 @contextlib.contextmanager
-def status_meanwhile(context: Context, runtime: "Runtime") -> Iterator[None]:
+def status_meanwhile(context: Context, bound: "BoundPipeline") -> Iterator[None]:
     """Keep the status up to date during long work, in which no other task may run."""
     done = threading.Event()
 
     def update() -> None:
         while not done.wait(_SECONDS_BETWEEN_UPDATES):
-            status(context, replace(runtime))  # with a log of its own
+            status(context, replace(bound))  # with a log of its own
 
     thread = threading.Thread(target=update, daemon=True)
     thread.start()

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.step_operator import JobOperator
 
 if TYPE_CHECKING:
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
     from airflow_provider_pglogical.steps.ranges import Request
-    from airflow_provider_pglogical.steps.runtime import Runtime
 
 
 class ApplyOperator(JobOperator):
@@ -56,17 +56,17 @@ class ApplyOperator(JobOperator):
         assets.prepare_announcing(self, self.pipeline, [self.sink])
         trigger_form.offer(self, "range_start", "range_end", "tables", "repair")
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
-        from airflow_provider_pglogical.planning.job_specs import COUNTS
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
+        from airflow_provider_pglogical.plan.job_specs import COUNTS
         from airflow_provider_pglogical.steps.apply import apply
 
-        report = apply(runtime, self.pipeline.sink(self.sink), self._request(context))
+        report = apply(bound, self.pipeline.sink(self.sink), self._request(context))
         for count in COUNTS:
             total = sum(table.counts[count] for table in report.tables.values())
             metrics.count(self.pipeline, f"apply.{self.sink}.{count}", total)
         self.fail_for_tables(context, report)
         span = {"start": str(report.start), "end": str(report.end)}
-        assets.announce(context, runtime.log, self.pipeline, runtime.pipeline.sink(self.sink), span)
+        assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(self.sink), span)
         return report
 
     def _request(self, context: Context) -> "Request":
@@ -114,10 +114,10 @@ class MaintainOperator(JobOperator):
     step = "maintain"
     announces = True
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.steps.maintain import maintain
 
-        report = maintain(runtime)
+        report = maintain(bound)
         self.fail_for_tables(context, report)
         return report
 
@@ -146,11 +146,11 @@ class VerifyOperator(JobOperator):
         super().__init__(**kwargs)
         self.sink, self.tables = sink and self.pipeline.sink(sink).name, tables
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
-        from airflow_provider_pglogical.steps.runtime import raise_failures
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
+        from airflow_provider_pglogical.steps.bound_pipeline import raise_failures
         from airflow_provider_pglogical.steps.verify import findings, verify
 
-        reports = verify(runtime, self.sink, trigger_form.names(self.tables))
+        reports = verify(bound, self.sink, trigger_form.names(self.tables))
         reports = {name: report.without_values() for name, report in reports.items()}
         if failures := findings(reports):
             context["ti"].xcom_push("return_value", serialization.plain(reports))

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
+from airflow_provider_pglogical.config.validation import require_count
 from airflow_provider_pglogical.operators import metrics, publishing, trigger_form
 from airflow_provider_pglogical.operators.step_operator import JobOperator, PipelineOperator
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.validation import require_count
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.runtime import Runtime
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 
 class CreateSlotOperator(PipelineOperator):
@@ -26,12 +26,12 @@ class CreateSlotOperator(PipelineOperator):
     step = "slot"
     prepares = True
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.steps import setup, snapshot
 
         if snapshot.ALL in trigger_form.names(trigger_form.given(context, "resnapshot")):
-            setup.recover(runtime)
-        return {"slot": self.pipeline.slot, "head": setup.create(runtime).end}
+            setup.recover(bound)
+        return {"slot": self.pipeline.slot, "head": setup.create(bound).end}
 
 
 class NegotiateOperator(PipelineOperator):
@@ -46,10 +46,10 @@ class NegotiateOperator(PipelineOperator):
     step = "negotiate"
     prepares = True
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.steps.negotiate import negotiate
 
-        return negotiate(runtime)
+        return negotiate(bound)
 
 
 class CaptureOperator(PipelineOperator):
@@ -83,12 +83,12 @@ class CaptureOperator(PipelineOperator):
         require_count("max_bytes", max_bytes)
         self.end_lsn, self.max_changes, self.max_bytes = end_lsn, max_changes, max_bytes
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.source.capture import Bounds
         from airflow_provider_pglogical.steps.capture import capture
 
         end_lsn = LSN.parse(self.end_lsn) if self.end_lsn else None
-        report = capture(runtime, Bounds(end_lsn, self.max_changes, self.max_bytes))
+        report = capture(bound, Bounds(end_lsn, self.max_changes, self.max_bytes))
         metrics.gauge(self.pipeline, "slot.lag_bytes", report.lag_bytes)
         metrics.count(self.pipeline, "capture.changes", sum(report.changes.values()))
         return report
@@ -115,12 +115,12 @@ class SnapshotOperator(JobOperator):
         self.resnapshot = resnapshot
         trigger_form.offer(self, "resnapshot")
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.steps.snapshot import take_missing
 
         again = trigger_form.names(self.resnapshot or trigger_form.given(context, "resnapshot"))
-        with publishing.status_meanwhile(context, runtime):
-            report = take_missing(runtime, again)
+        with publishing.status_meanwhile(context, bound):
+            report = take_missing(bound, again)
         metrics.count(self.pipeline, "snapshot.rows", sum(report.rows.values()))
         self.fail_for_tables(context, report)
         return report
@@ -136,7 +136,7 @@ class DropSlotOperator(PipelineOperator):
 
     step = "drop"
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.steps.drop import drop
 
-        return drop(runtime)
+        return drop(bound)

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator, Context
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.hooks.failing import failing_for_good
 from airflow_provider_pglogical.operators import assets, lineage, metrics, publishing, trigger_form
 from airflow_provider_pglogical.operators.dates import pinned_at
 from airflow_provider_pglogical.operators.spark_job import JobLauncher
-from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.ui.link import StatusLink, Use
-from airflow_provider_pglogical.validation import require
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.operators.operator_launcher import OperatorLauncher
-    from airflow_provider_pglogical.steps.runtime import Runtime
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 
 class PipelineOperator(BaseOperator):
@@ -41,49 +41,49 @@ class PipelineOperator(BaseOperator):
         if self.announces:
             assets.prepare_announcing(self, pipeline, [sink.name for sink in pipeline.sinks])
 
-    def run_step(self, runtime: "Runtime", context: Context) -> object:
+    def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         """Run the step, and return its report for XCom."""
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
-        runtime = self._runtime(context)
+        bound = self._bound(context)
         try:
             with failing_for_good(), metrics.timed(self.pipeline, self.step):
-                report = self._work(runtime, context)
+                report = self._work(bound, context)
         except publishing.ERRORS as error:
             publishing.failure(context, error)
-            self._publish(runtime, context)
+            self._publish(bound, context)
             raise
         if not self.prepares:
-            self._publish(runtime, context)
+            self._publish(bound, context)
         return serialization.plain(report)
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         """What the task has moved. Airflow's OpenLineage provider calls this, if installed."""
         return lineage.facets(self._flows)
 
-    def _work(self, runtime: "Runtime", context: Context) -> object:
-        runtime.declared_at = min(runtime.declared_at, pinned_at(context) or runtime.declared_at)
-        trigger_form.check(context, runtime)
-        report = self.run_step(runtime, context)
-        self._flows = lineage.gather(runtime, self.step, getattr(self, "sink", None), report)
+    def _work(self, bound: "BoundPipeline", context: Context) -> object:
+        bound.declared_at = min(bound.declared_at, pinned_at(context) or bound.declared_at)
+        trigger_form.check(context, bound)
+        report = self.run_step(bound, context)
+        self._flows = lineage.gather(bound, self.step, getattr(self, "sink", None), report)
         for sink in self.pipeline.sinks if self.announces else ():
-            assets.announce(context, runtime.log, self.pipeline, runtime.pipeline.sink(sink.name))
+            assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(sink.name))
         return report
 
-    def _publish(self, runtime: "Runtime", context: Context) -> None:
-        publishing.status(context, runtime)
+    def _publish(self, bound: "BoundPipeline", context: Context) -> None:
+        publishing.status(context, bound)
         if self.captures:
-            publishing.windows(context, runtime)
+            publishing.windows(context, bound)
 
-    def _runtime(self, context: Context) -> "Runtime":
-        from airflow_provider_pglogical.launch.launcher import runtime_for
+    def _bound(self, context: Context) -> "BoundPipeline":
+        from airflow_provider_pglogical.spark.launchers.launcher import bind
 
-        return runtime_for(self.pipeline)
+        return bind(self.pipeline)
 
     def fail_for_tables(self, context: Context, report: Any) -> None:
         """Fail if any table did, and keep the report of the others in XCom."""
-        from airflow_provider_pglogical.steps.runtime import raise_failures
+        from airflow_provider_pglogical.steps.bound_pipeline import raise_failures
 
         if failures := report.failures:
             context["ti"].xcom_push("return_value", serialization.plain(report))
@@ -123,14 +123,14 @@ class JobOperator(PipelineOperator):
         if self._launcher:
             self._launcher.kill()
 
-    def _runtime(self, context: Context) -> "Runtime":
+    def _bound(self, context: Context) -> "BoundPipeline":
         from airflow_provider_pglogical.operators.operator_launcher import (
             OperatorLauncher,
             UsersLauncher,
         )
 
-        runtime = super()._runtime(context)
+        bound = super()._bound(context)
         if self.launcher:
-            runtime.launcher = UsersLauncher(self.launcher, self.pipeline, context)
-        runtime.launcher = self._launcher = OperatorLauncher(self, context, runtime.launcher)
-        return runtime
+            bound.launcher = UsersLauncher(self.launcher, self.pipeline, context)
+        bound.launcher = self._launcher = OperatorLauncher(self, context, bound.launcher)
+        return bound

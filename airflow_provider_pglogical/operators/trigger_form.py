@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, Context, Param
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.steps.wording import some
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.runtime import Runtime
+    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 _SECTION = "Replication"
 _TEXT, _LIST = ["null", "string"], ["null", "array"]
@@ -76,7 +76,7 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(filter(None, texts))
 
 
-def check(context: Context, runtime: "Runtime") -> None:
+def check(context: Context, bound: "BoundPipeline") -> None:
     """Raise for a mistake in any field. Every task does this, so that a run's first one fails."""
     from airflow_provider_pglogical.steps import ranges, snapshot
 
@@ -84,16 +84,16 @@ def check(context: Context, runtime: "Runtime") -> None:
     start, end = (ranges.parse_edge(form.get(name), name) for name in ("range_start", "range_end"))
     if form.get("repair") or context["dag_run"].run_type == "backfill":
         ranges.require_repairable(start, end, context["dag_run"].start_date)
-    _check_tables(runtime, "tables", names(form.get("tables")))
+    _check_tables(bound, "tables", names(form.get("tables")))
     if snapshot.ALL not in (again := names(form.get("resnapshot"))):
-        _check_tables(runtime, "resnapshot", again)
+        _check_tables(bound, "resnapshot", again)
 
 
 def _is_ours(params: Any, name: str) -> bool:
     return name in params and params.get_param(name).schema.get("section") == _SECTION
 
 
-def _check_tables(runtime: "Runtime", field: str, texts: tuple[str, ...]) -> None:
+def _check_tables(bound: "BoundPipeline", field: str, texts: tuple[str, ...]) -> None:
     form = 'Write one table on each line, as in SQL: orders, public.orders or billing."Line Items".'
     try:
         wanted = {str(TableName.parse(text)) for text in texts}
@@ -101,25 +101,25 @@ def _check_tables(runtime: "Runtime", field: str, texts: tuple[str, ...]) -> Non
         raise ConfigurationError(
             f"{field} is {list(texts)}, which are not all tables. {form}"
         ) from None
-    known = _known_tables(runtime, wanted) if wanted else set()
+    known = _known_tables(bound, wanted) if wanted else set()
     if unknown := sorted(wanted - known):
         alike = difflib.get_close_matches(unknown[0], known, n=3, cutoff=0)
         raise ConfigurationError(
-            f"{field} names {some(unknown)}, which pipeline {runtime.pipeline.name} does not have. "
+            f"{field} names {some(unknown)}, which pipeline {bound.pipeline.name} does not have. "
             f"The closest that it has: {', '.join(alike) or 'none'}. {form}"
         )
 
 
-def _known_tables(runtime: "Runtime", wanted: Collection[str]) -> set[str]:
+def _known_tables(bound: "BoundPipeline", wanted: Collection[str]) -> set[str]:
     """The log's tables, and if those lack any that are wanted, the source's newer ones too."""
     from airflow_provider_pglogical.source.catalog import find_tables
 
-    head = runtime.log.find_head()
+    head = bound.log.find_head()
     known = set(head.tables if head else ())
     if not known.issuperset(wanted):
         try:
-            with runtime.source.connect() as connection:
-                known |= find_tables(connection, runtime.pipeline.selection)[0].keys()
+            with bound.source.connect() as connection:
+                known |= find_tables(connection, bound.pipeline.selection)[0].keys()
         except PglogicalError:  # a worker that only applies may have no way to the source
             if head is None:
                 raise

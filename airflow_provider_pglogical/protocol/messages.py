@@ -6,7 +6,7 @@ Times are microseconds since 2000-01-01 UTC, as on the wire.
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.config.names import TableName
 
 NULL, UNCHANGED, TEXT, BINARY = b"nutb"
 HASHED, WITHHELD = b"hx"  # no plugin sends these: the log has them in place of protected values

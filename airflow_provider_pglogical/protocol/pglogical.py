@@ -4,8 +4,8 @@ import json
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import ProtocolError
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.reader import Reader

@@ -8,16 +8,16 @@ from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferralError
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.validation import require_count, require_type
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError, TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.triggers import conditions
 from airflow_provider_pglogical.triggers.conditions import Condition, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
 from airflow_provider_pglogical.ui.link import StatusLink, Use
-from airflow_provider_pglogical.validation import require_count, require_type
 
 
 class _Sensor(BaseSensorOperator):

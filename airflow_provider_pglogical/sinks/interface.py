@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical.decoding.memory_fold import MemoryEdit
+from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.kernel.memory_fold import MemoryEdit
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.spark.edit import Edit
 
 _TINY_BYTES = 512 << 10  # a driver holds one such edit for each table of a batch

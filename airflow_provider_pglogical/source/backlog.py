@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.pipeline import PgLogical, PgOutput
 from airflow_provider_pglogical.postgres.connection import Database
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.messages import to_datetime

@@ -8,20 +8,20 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import GapError, TransientError
 from airflow_provider_pglogical.log import bases, cuts, data_files, protections
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
-from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import DamagedError, Log
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.postgres.connection import Connection, Database, scalar
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source import (
     advancing,
     checks,
@@ -224,12 +224,12 @@ class Capture:
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
 
     @cached_property
-    def _histories(self) -> dict[str, History]:
-        return histories(self._log)
+    def _histories(self) -> dict[str, TableLog]:
+        return table_logs(self._log)
 
     def _knows_leaves(self, name: str) -> bool:
-        history = self._histories.get(name)
-        base = None if history is None or history.needs_snapshot else history.newest_base
+        table_log = self._histories.get(name)
+        base = None if table_log is None or table_log.needs_snapshot else table_log.newest_base
         return base is None or base.leaves is not None
 
     def _catch_up_slot(self) -> None:
@@ -412,7 +412,7 @@ class Capture:
         head, dropped = self._head, self._dropped(self._tables.definitions)
         pruned_to = self._log.segment(self._log.floor()).end if head.departed else head.end
         kept = (
-            name for name, entry in head.departed.items() if entry.last_break.before > pruned_to
+            name for name, entry in head.departed.items() if entry.last_break.latest > pruned_to
         )
         return sorted({*head.tables, *head.taken_out, *kept}.intersection(dropped))
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from psycopg.rows import args_row, tuple_row
 
-from airflow_provider_pglogical.names import TableName, TablePattern
+from airflow_provider_pglogical.config.names import TableName, TablePattern
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.log.currency import SAMPLE, Currency
 from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.protocol import oids
-from airflow_provider_pglogical.schema.currency import SAMPLE, Currency
-from airflow_provider_pglogical.selection import Selection
 
 
 class Class(NamedTuple):

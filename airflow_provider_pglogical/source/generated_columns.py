@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.postgres.connection import Connection, major
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Selection
 from airflow_provider_pglogical.source.advice import FEW
 
 SINCE = 18

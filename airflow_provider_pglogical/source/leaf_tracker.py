@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import LeafEvent, LeafEventKind, Truncation
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import to_datetime
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.schema.evolution import LeafChange
+from airflow_provider_pglogical.source.evolution import LeafChange
 
 
 class CatalogReading(NamedTuple):
@@ -38,7 +38,7 @@ class LeafTracker:
         if before is None:
             before = self.reading.removed_by if kind == "removal" else self.reading.read_at
         if last := self.last.get(leaf.oid):
-            before = max(before, last.before.lsn)
+            before = max(before, last.latest.lsn)
         if first := self._noticed.get(leaf.oid):
             kind, reason = first.kind, first.reason
         bound = self.start.at(max(before, self.start.lsn + 1))
@@ -56,21 +56,24 @@ class LeafTracker:
     def in_doubt(self, oid: int) -> LeafEvent | None:
         """The event, if any, by which this window's changes to a leaf may be of no use."""
         last = self.last.get(oid)
-        return last if last and last.before > self.start else None
+        return last if last and last.latest > self.start else None
 
     @property
     def leaving(self) -> list[LeafEvent]:
         """The leaves that are gone from the catalog, and may still have changes in this window."""
-        return [e for e in self.last.values() if e.kind == "removal" and e.before > self.start]
+        return [e for e in self.last.values() if e.kind == "removal" and e.latest > self.start]
 
     @property
     def events(self) -> tuple[LeafEvent, ...]:
-        return (*self._noticed.values(), *sorted(self._truncations, key=lambda event: event.after))
+        return (
+            *self._noticed.values(),
+            *sorted(self._truncations, key=lambda event: event.earliest),
+        )
 
     def breaks(self, definition: Definition) -> tuple[LeafEvent, ...]:
         """For `TableEntry.leaf_breaks`."""
         last, present = self.last, {leaf.oid for leaf in definition.leaves}
         removals = (event for event in last.values() if event.kind == "removal")
-        latest = max(removals, key=lambda event: event.before, default=None)
+        latest = max(removals, key=lambda event: event.latest, default=None)
         kept = [latest, *self.leaving]
         return tuple(event for event in last.values() if event.leaf in present or event in kept)

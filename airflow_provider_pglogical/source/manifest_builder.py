@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import (
     Break,
     BreakKind,
@@ -20,17 +22,14 @@ from airflow_provider_pglogical.log.formats import (
     TableEntry,
     Truncation,
 )
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.protocol import arrays, pglogical
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Framer, Piece
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.pglogical import PgLogicalDialect
-from airflow_provider_pglogical.schema import evolution
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.schema.evolution import LeafChange
-from airflow_provider_pglogical.source import value_checks
+from airflow_provider_pglogical.source import evolution, value_checks
+from airflow_provider_pglogical.source.evolution import LeafChange
 from airflow_provider_pglogical.source.leaf_tracker import CatalogReading, LeafTracker
 
 _OTHER_IDENTITY = "its replica identity changed for a time"
@@ -126,7 +125,7 @@ class ManifestBuilder:
             reason = "it was taken out" if taken_out else "it was dropped or renamed"
             self._doubt(table, reason, before=self._read_at, kind="departure")
         assert table.last_break
-        table.departed_at = table.last_break.before.lsn
+        table.departed_at = table.last_break.latest.lsn
         return table
 
     def _continue(self, previous: Manifest, definition: Definition) -> _Table:
@@ -247,7 +246,7 @@ class ManifestBuilder:
         for column in (each for each in table.definition.mirrored if each.attnum not in attnums):
             reason = f"rows changed before its new column {column.name!r} was published"
             at = self._start.at(chunk.last_lsn + 1)
-            if not table.last_omission or table.last_omission.after < at:
+            if not table.last_omission or table.last_omission.earliest < at:
                 table.last_omission = Break(reason, at, at)
             self.note_loss(table.definition.name, reason, chunk.last_lsn)
 
@@ -289,7 +288,7 @@ class ManifestBuilder:
     def note_loss(self, name: str, reason: str, commit_lsn: int) -> None:
         """Changes of a table are not in the log, but a mirror needs no new base for that."""
         table, after = self._tables.get(name), self._start.at(commit_lsn + 1)
-        if table and not (table.last_loss and table.last_loss.after > after):
+        if table and not (table.last_loss and table.last_loss.earliest > after):
             table.last_loss = Break(reason, after, after, kind="loss")
 
     def possible_partitions(self) -> set[int]:
@@ -329,7 +328,7 @@ class ManifestBuilder:
             ):
                 self._doubt_leaf(table, change)
         for event in table.leaves.events:  # a changelog has no row for what they add or remove
-            self.note_loss(table.definition.name, event.reason, event.after.lsn)
+            self.note_loss(table.definition.name, event.reason, event.earliest.lsn)
         assert table.last_break
         return TableEntry(
             table.definition,
@@ -398,10 +397,10 @@ class ManifestBuilder:
 
     def _note(self, table: _Table, new: Break) -> None:
         old = table.last_break
-        if old and old.before > self._start:  # a base must be later than both
-            after, before = max(old.after, new.after), max(old.before, new.before)
+        if old and old.latest > self._start:  # a base must be later than both
+            after, before = max(old.earliest, new.earliest), max(old.latest, new.latest)
             digest = new.definition_digest or old.definition_digest
-            new = replace(new, after=after, before=before, definition_digest=digest)
+            new = replace(new, earliest=after, latest=before, definition_digest=digest)
         table.last_break = new
 
     def _truncations(self, piece: Piece) -> Iterator[tuple[int | str, Truncation]]:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import psycopg
 
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Negotiation
 from airflow_provider_pglogical.log.log import AGREEMENT, Log
-from airflow_provider_pglogical.pipeline import PgLogical, PgOutput
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     Database,
@@ -20,7 +21,6 @@ from airflow_provider_pglogical.protocol import startup
 from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.messages import Startup
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL, PGOUTPUT, Agreement
-from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source import standbys
 from airflow_provider_pglogical.source.publishing import publication, replication_set
 from airflow_provider_pglogical.source.slot import Slot, flushed_lsn

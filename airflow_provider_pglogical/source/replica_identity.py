@@ -7,7 +7,7 @@ no advice to publish may come before these: the application's writes to the othe
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.source.advice import Problem, Statement, script, some
 from airflow_provider_pglogical.source.catalog import CatalogColumn, Class
 from airflow_provider_pglogical.source.publishing.publisher import Coverage

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import psycopg
 
 from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config.names import quote
+from airflow_provider_pglogical.config.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.names import quote
-from airflow_provider_pglogical.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     Database,

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from airflow_provider_pglogical.decoding import hashing
-from airflow_provider_pglogical.log import protections
+from airflow_provider_pglogical.config.pipeline import PgOutput, Pipeline
+from airflow_provider_pglogical.config.selection import EXCLUDE, HASH, Selection, Table
+from airflow_provider_pglogical.log import hashing, protections
+from airflow_provider_pglogical.log.definition import Column, Definition, Leaf
 from airflow_provider_pglogical.log.formats import TakenOut
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.protections import Protections
-from airflow_provider_pglogical.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection, major, one_snapshot, scalar
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.window import Visibility
-from airflow_provider_pglogical.schema.definition import Column, Definition, Leaf
-from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection, Table
 from airflow_provider_pglogical.source import generated_columns, replica_identity, taken_out
 from airflow_provider_pglogical.source.advice import Problem, joined
 from airflow_provider_pglogical.source.catalog import (

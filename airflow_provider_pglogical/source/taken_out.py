@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.selection import Selection, Table
 from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Manifest, TakenOut
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Selection, Table
 
 
 def find(pipeline: Pipeline, log: Log, head: Manifest) -> dict[str, TakenOut]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg.errors import Diagnostic
 
+from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.names import quote
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, literal
 from airflow_provider_pglogical.protocol import arrays

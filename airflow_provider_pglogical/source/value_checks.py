@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.protocol import columnar
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.messages import INSERT, NULL, UNCHANGED, Relation
-from airflow_provider_pglogical.schema import evolution
-from airflow_provider_pglogical.schema.definition import Definition
+from airflow_provider_pglogical.source import evolution
 
 
 def fault(
@@ -19,9 +19,9 @@ def fault(
     dialect: Dialect,
 ) -> str | None:
     """Why these rows cannot be trusted, if they cannot."""
-    doubtful = evolution.doubtful_types(versions) if len(versions) > 1 else []
+    incomplete = evolution.doubtful_types(versions) if len(versions) > 1 else []
     keys = evolution.doubtful_keys(versions)
-    if not (doubtful or keys or versions[-1].filtered):
+    if not (incomplete or keys or versions[-1].filtered):
         return None
     width, lsns = len(relation.attributes), changes["commit_lsn"].to_numpy()
     rows = columnar.decode(changes["message"], width, dialect, lsns)
@@ -33,7 +33,7 @@ def fault(
     for column in (column for column in keys if column.attnum in cells):
         if any((each[column.attnum].kinds == NULL).any() for each in (cells, old)):
             return f"its key column {column.name!r} held NULL for a time"
-    for column in (column for column in doubtful if column.attnum in cells):
+    for column in (column for column in incomplete if column.attnum in cells):
         sent = set(rows.values(cells[column.attnum]).drop_null().unique().to_pylist())
         known = {
             label.encode(codec) for label in column.labels for codec in ("utf-8", dialect.encoding)

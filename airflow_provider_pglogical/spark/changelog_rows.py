@@ -9,22 +9,22 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import hashing, lake_types, masks, money, nested, records
-from airflow_provider_pglogical.decoding.records import RecordSchema
-from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
-from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.kernel import lake_types, money, nested, records
+from airflow_provider_pglogical.kernel.records import RecordSchema
+from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
+from airflow_provider_pglogical.log import data_files, hashing, masks
+from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.formats import Break
-from airflow_provider_pglogical.log.history import History, LoggedChunk, Span
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.log import DamagedError
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.table_log import LoggedChunk, Span, TableLog
 from airflow_provider_pglogical.protocol import arrays, columnar, oids
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.spark import executors
 from airflow_provider_pglogical.spark.edit import Edit
 
@@ -37,7 +37,7 @@ _SCHEMA = """operation string, commit_lsn bigint, position bigint, commit_time b
 
 def edit(
     spark: SparkSession,
-    history: History,
+    table_log: TableLog,
     span: Span,
     layout: Layout,
     options: Table,
@@ -45,13 +45,13 @@ def edit(
     hash_key: str | None,
 ) -> Edit:
     """`gap` is something that changed the table without a message."""
-    store, latest = history.log.store, history.definition
+    store, latest = table_log.log.store, table_log.definition
     reader = _Reader(store, span.start.lsn, span.end.lsn, options, latest, hash_key)
     counts, readable, gaps = np.zeros(3, np.int64), [], [gap] if gap else []
     outcomes = executors.each(spark, span.chunks, reader.count, tasks=8)
     for logged, outcome in zip(span.chunks, outcomes, strict=True):
         if isinstance(outcome, str):
-            gaps.append(_passed_over(history, span, logged, outcome))
+            gaps.append(_passed_over(table_log, span, logged, outcome))
         else:
             counts += outcome
             readable.append(logged)
@@ -72,7 +72,7 @@ def edit(
         for t in span.truncations
     ]
     for each in gaps:
-        epoch, lsn = each.after
+        epoch, lsn = each.earliest
         marks.append(
             (epoch, "gap", int(lsn), -1, None, None, None, None, {"reason": each.reason}, None)
         )
@@ -87,13 +87,13 @@ def edit(
     )
 
 
-def _passed_over(history: History, span: Span, logged: LoggedChunk, damage: str) -> Break:
+def _passed_over(table_log: TableLog, span: Span, logged: LoggedChunk, damage: str) -> Break:
     """A damaged chunk holds a changelog up until someone has gone on from a newer base."""
-    base, chunk = history.newest_base, logged.chunk
-    if not (history.departed or (base and base.snapshot_position > span.end.at(chunk.last_lsn))):
+    base, chunk = table_log.newest_base, logged.chunk
+    if not (table_log.departed or (base and base.snapshot_position > span.end.at(chunk.last_lsn))):
         raise DamagedError(damage)
     reason = f"its changes from {chunk.first_lsn} to {chunk.last_lsn} were in a damaged file"
-    logger.warning("%s gets a gap row: %s", history.name, reason)
+    logger.warning("%s gets a gap row: %s", table_log.name, reason)
     at = max(span.start, span.end.at(chunk.first_lsn))
     return Break(reason, at, at)
 

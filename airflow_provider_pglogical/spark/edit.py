@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical.decoding.memory_fold import MemoryEdit
-from airflow_provider_pglogical.decoding.records import COPIES, RecordSchema, start_key, value
-from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
+from airflow_provider_pglogical.kernel.memory_fold import MemoryEdit
+from airflow_provider_pglogical.kernel.records import COPIES, RecordSchema, start_key, value
+from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
 from airflow_provider_pglogical.spark import executors
 
 

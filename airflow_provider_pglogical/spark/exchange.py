@@ -7,25 +7,25 @@ from functools import reduce
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import records, statistics
-from airflow_provider_pglogical.decoding.records import TOMBSTONE, RecordSchema
-from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
-from airflow_provider_pglogical.log.layers import Layer
+from airflow_provider_pglogical.kernel import records, statistics
+from airflow_provider_pglogical.kernel.records import TOMBSTONE, RecordSchema
+from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
+from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.spark import shuffle_fold
 from airflow_provider_pglogical.spark.edit import Edit
-from airflow_provider_pglogical.spark.replay import BROADCAST_KEYS, Replay
+from airflow_provider_pglogical.spark.replay import BROADCAST_KEYS, SparkReplay
 
 
 def with_layers(
-    replay: Replay, edit: Edit, leaving: Sequence[Layer], arriving: Sequence[Layer]
+    replay: SparkReplay, edit: Edit, leaving: Sequence[Replay], arriving: Sequence[Replay]
 ) -> Edit:
     """`edit` is that of the table's other partitions."""
     if not (leaving or arriving):
         return edit
     layout = edit.record_schema.layout
-    by_key = Replay(replay.spark, replace(replay.decoder, layout=layout.identifying))
-    gone = [by_key.table(*layer) for layer in leaving]
-    come = [replay.table(*layer) for layer in arriving]
+    by_key = SparkReplay(replay.spark, replace(replay.decoder, layout=layout.identifying))
+    gone = [by_key.table(*replay_) for replay_ in leaving]
+    come = [replay.table(*replay_) for replay_ in arriving]
     counted = statistics.total([edit.statistics, *map(_as_deletes, gone), *map(_as_inserts, come)])
     rescued = {n for each in (edit, *gone, *come) for n in each.record_schema.rescued}
     schema = replace(edit.record_schema, rescued=tuple(sorted(rescued)))

@@ -8,10 +8,10 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import records
-from airflow_provider_pglogical.decoding.decoder import ChunkSlice, Decoder
-from airflow_provider_pglogical.decoding.lake_types import arrow_type
-from airflow_provider_pglogical.decoding.records import (
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
+from airflow_provider_pglogical.kernel.lake_types import arrow_type
+from airflow_provider_pglogical.kernel.records import (
     KEY_CHANGED,
     NEW_KEY,
     ORDINAL,
@@ -19,7 +19,7 @@ from airflow_provider_pglogical.decoding.records import (
     RecordSchema,
 )
 from airflow_provider_pglogical.spark import executors, shuffle_fold
-from airflow_provider_pglogical.spark.replay import Replay
+from airflow_provider_pglogical.spark.replay import SparkReplay
 
 _Key = tuple[Any, ...]
 
@@ -33,7 +33,7 @@ def moves(spark: SparkSession, decoder: Decoder, parts: Sequence[ChunkSlice]) ->
     schema = RecordSchema(decoder.layout)
     types = {records.start_key(f.attnum): schema.type(f) for f in decoder.layout.fields}
     types |= {name: schema.types[name] for name in (*schema.values, TOMBSTONE)}
-    changes = Replay(spark, decoder).readable(parts, schema)
+    changes = SparkReplay(spark, decoder).readable(parts, schema)
     changes = changes.withColumn("row", F.expr(shuffle_fold.fingerprint(schema.values)))
     if schema.keys:
         changes = changes.where(F.col(TOMBSTONE) | F.col(NEW_KEY))

@@ -9,13 +9,13 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import key_fold, statistics
-from airflow_provider_pglogical.decoding.decoder import Decoder, Input, slices
-from airflow_provider_pglogical.decoding.records import NEW_KEY, TOMBSTONE, RecordSchema
-from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.kernel import key_fold, statistics
+from airflow_provider_pglogical.kernel.decoder import Decoder, Input, slices
+from airflow_provider_pglogical.kernel.records import NEW_KEY, TOMBSTONE, RecordSchema
+from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
 from airflow_provider_pglogical.log.formats import Base, BasePart
-from airflow_provider_pglogical.log.history import Span
+from airflow_provider_pglogical.log.table_log import Span
 from airflow_provider_pglogical.spark import executors, shuffle_fold
 from airflow_provider_pglogical.spark.edit import Edit
 
@@ -24,7 +24,7 @@ _Part = TypeVar("_Part", bound=Input)
 
 
 @dataclass(frozen=True)
-class Replay:
+class SparkReplay:
     """Turns a table's part of the log into edits, of any size, in several Spark jobs."""
 
     spark: SparkSession
@@ -186,8 +186,10 @@ class Replay:
         schema = ", ".join(f"{name} {record_schema.types[name]}" for name in wanted)
         return executors.produce(self.spark, tasks_of(parts), batches, schema)
 
-    def _for_keys(self) -> "Replay":
-        return Replay(self.spark, replace(self.decoder, layout=self.decoder.layout.identifying))
+    def _for_keys(self) -> "SparkReplay":
+        return SparkReplay(
+            self.spark, replace(self.decoder, layout=self.decoder.layout.identifying)
+        )
 
     def _keys(self, parts: Sequence[Input], *flags: str) -> DataFrame:
         narrow = self._for_keys()

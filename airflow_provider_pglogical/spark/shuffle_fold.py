@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding.records import (
+from airflow_provider_pglogical.kernel.records import (
     COPIES,
     KEY_CHANGED,
     NEW_KEY,

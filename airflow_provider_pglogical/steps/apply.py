@@ -5,26 +5,26 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.planning import erasure, planner
-from airflow_provider_pglogical.planning.job_specs import (
+from airflow_provider_pglogical.plan import erasure, planner
+from airflow_provider_pglogical.plan.job_specs import (
     ApplyJob,
     ApplyReport,
     Failure,
     TableReport,
 )
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.planning.plan import Standing
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.schema.layout import RESCUED
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps import ranges, taken_out
 from airflow_provider_pglogical.steps.audit import audit
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import counted
-from airflow_provider_pglogical.validation import require
 
 logger = logging.getLogger(__name__)
 
@@ -40,34 +40,34 @@ class Applied:
     failures: dict[str, Failure]
 
 
-def describe(runtime: Runtime, sink: Sink, request: ranges.Request) -> ApplyJob:
+def describe(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> ApplyJob:
     """The job that meets a request, with its range resolved to positions."""
-    resolved = ranges.resolve(runtime.log, sink, request)
+    resolved = ranges.resolve(bound.log, sink, request)
     return ApplyJob(
         sink,
-        runtime.pipeline.selection,
+        bound.pipeline.selection,
         resolved.start,
         resolved.end,
-        tables=runtime.followed(request.tables) or None,
+        tables=bound.followed(request.tables) or None,
         repair=request.repair and request.start is not None,
         reload=request.repair and request.start is None,
     )
 
 
-def apply(runtime: Runtime, sink: Sink, request: ranges.Request) -> Applied:
-    runtime.obey_newest_declaration()
+def apply(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Applied:
+    bound.obey_newest_declaration()
     require(
-        any(each.name == sink.name for each in runtime.pipeline.sinks),
+        any(each.name == sink.name for each in bound.pipeline.sinks),
         f"Sink {sink.name} has been removed from the pipeline since this run was made. "
         "Start a new run.",
     )
-    sink = runtime.pipeline.sink(sink.name)
-    job = describe(runtime, sink, request)
-    logger.info("Sink %s: %s", sink.name, ranges.purpose(runtime.log, request, job.start, job.end))
-    with _noting_failure(runtime.log, sink):
-        audit(runtime, job)
-        earlier = [_run(runtime, each) for each in taken_out.last_jobs(runtime.log, job)]
-        applied = _run(runtime, job)
+    sink = bound.pipeline.sink(sink.name)
+    job = describe(bound, sink, request)
+    logger.info("Sink %s: %s", sink.name, ranges.purpose(bound.log, request, job.start, job.end))
+    with _noting_failure(bound.log, sink):
+        audit(bound, job)
+        earlier = [_run(bound, each) for each in taken_out.last_jobs(bound.log, job)]
+        applied = _run(bound, job)
     for each in earlier:
         applied.tables.update(each.tables)
         applied.failures.update(each.failures)
@@ -91,19 +91,19 @@ def _noting_failure(log: Log, sink: Sink) -> Iterator[None]:
     receipts.record_outcome(log, sink, None)
 
 
-def _run(runtime: Runtime, job: ApplyJob) -> Applied:
+def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     sink = job.sink
-    receipt, tables = receipts.read(runtime.log, sink), planner.tables_of(runtime.log, sink)
-    layouts, problems = planner.ready(job, tables, runtime.hash_key())
+    receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
+    layouts, problems = planner.ready(job, tables, bound.hash_key())
     mode, goal = mode_of(sink), planner.goal_of(job)
     if receipts.doubted(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
-        erasure.next_step(job, Standing(tables[name], layout, receipt.watermarks.get(name)), goal)
+        erasure.next_step(job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal)
         for name, layout in layouts.items()
     ):
-        report = runtime.run(job, ApplyReport, sink)
+        report = bound.run(job, ApplyReport, sink)
     else:
         logger.info("Sink %s has nothing to %s", sink.name, "repair" if job.repair else "apply")
-        receipts.record(runtime.log, sink, errors=problems)
+        receipts.record(bound.log, sink, errors=problems)
         report = ApplyReport(failures={name: Failure(text) for name, text in problems.items()})
     chosen = (name for name in job.tables or tables if name in tables)
     waiting = [name for name in chosen if not mode.is_ready(tables[name])]

@@ -5,23 +5,23 @@ import logging
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.planning.job_specs import ApplyJob
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.job_specs import ApplyJob
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import some
 
 logger = logging.getLogger(__name__)
 
 
-def audit(runtime: Runtime, job: ApplyJob) -> None:
+def audit(bound: BoundPipeline, job: ApplyJob) -> None:
     """Compare the sink's watermarks with its receipt, and note there what the job must look at.
 
     A table that went back stops counting as current at once. If any watermark cannot be read from
     here, the job opens every table.
     """
-    log, sink = runtime.log, job.sink
+    log, sink = bound.log, job.sink
     receipt = receipts.read(log, sink)  # first, since the sink is written before its receipt
-    layouts = planner.ready(job, planner.tables_of(log, sink), runtime.hash_key()).usable
+    layouts = planner.ready(job, planner.tables_of(log, sink), bound.hash_key()).usable
     expected = {
         mark.layout.target: (name, mark)
         for name, mark in receipt.watermarks.items()
@@ -29,7 +29,7 @@ def audit(runtime: Runtime, job: ApplyJob) -> None:
     }
     if not expected:
         return
-    secrets, found = runtime.secrets(job, sink), dict[str, Watermark | None]()
+    secrets, found = bound.secrets(job, sink), dict[str, Watermark | None]()
     try:
         found = sink.read_watermarks(expected.keys(), log.store.uri, secrets)
     except Exception as error:  # Spark may have a way to the sink that this machine lacks

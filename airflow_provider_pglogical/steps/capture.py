@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.capture import Bounds, Capture
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 DISCARDED = "Until then its changes are lost: a mirror needs a new base, a changelog gets a gap."
@@ -23,15 +23,13 @@ class Captured:
     changes: dict[str, int]
 
 
-def capture(runtime: Runtime, bounds: Bounds | None = None) -> Captured:
-    with runtime.holding_slot() as connection:
-        before = runtime.log.head()
+def capture(bound: BoundPipeline, bounds: Bounds | None = None) -> Captured:
+    with bound.holding_slot() as connection:
+        before = bound.log.head()
         start = before.end
-        capturer = Capture(
-            runtime.pipeline, runtime.source, connection, runtime.log, runtime.hash_key()
-        )
+        capturer = Capture(bound.pipeline, bound.source, connection, bound.log, bound.hash_key())
         segments = capturer.run(bounds or Bounds())
-    head, changes = runtime.log.head(), Counter[str]()
+    head, changes = bound.log.head(), Counter[str]()
     for segment in segments:
         changes.update({name: entry.changes for name, entry in segment.entries.items()})
     for name in head.dropped:
@@ -41,7 +39,7 @@ def capture(runtime: Runtime, bounds: Bounds | None = None) -> Captured:
             logger.warning(
                 "%s has been taken out of the pipeline. So that its sinks miss nothing if it is "
                 "put back, the log keeps its changes until %s. exclude_tables ends that at once.",
-                *(name, (each.time + runtime.pipeline.retention).isoformat(timespec="seconds")),
+                *(name, (each.time + bound.pipeline.retention).isoformat(timespec="seconds")),
             )
     for name in before.tables.keys() - {*head.tables, *head.dropped, *head.taken_out}:
         logger.warning("%s left the pipeline. Its sink tables stay as they are.", name)

@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.locations import local_path
-from airflow_provider_pglogical.planning.job_specs import Secrets
+from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.postgres.connection import scalar
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps import setup, type_checks
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
 
-def check(runtime: Runtime) -> list[str]:
-    pipeline, problems = runtime.pipeline, list[str]()
+def check(bound: BoundPipeline) -> list[str]:
+    pipeline, problems = bound.pipeline, list[str]()
     parts: list[Callable[[], Iterable[str] | None]] = [
-        partial(setup.source_problems, runtime),
-        partial(type_checks.problems, runtime),
-        partial(_hash_key_problems, runtime),
-        partial(_standby_problems, runtime),
-        partial(_warn_of_settings, runtime),
+        partial(setup.source_problems, bound),
+        partial(type_checks.problems, bound),
+        partial(_hash_key_problems, bound),
+        partial(_standby_problems, bound),
+        partial(_warn_of_settings, bound),
         partial(_folder_problems, "log_uri", pipeline.log_uri),
-        *(partial(_sink_problems, runtime, sink) for sink in pipeline.sinks),
-        runtime.check_spark,
+        *(partial(_sink_problems, bound, sink) for sink in pipeline.sinks),
+        bound.check_spark,
     ]
     for part in parts:
         try:
@@ -37,14 +37,14 @@ def check(runtime: Runtime) -> list[str]:
     return list(dict.fromkeys(problems))  # several parts may fail for one connection
 
 
-def _hash_key_problems(runtime: Runtime) -> None:
-    runtime.hash_key()
+def _hash_key_problems(bound: BoundPipeline) -> None:
+    bound.hash_key()
 
 
-def _standby_problems(runtime: Runtime) -> Iterator[str]:
+def _standby_problems(bound: BoundPipeline) -> Iterator[str]:
     """Runs go on without the setting, until the primary's vacuum costs them the slot."""
     query = "SELECT pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool"
-    with runtime.source.connect() as connection:
+    with bound.source.connect() as connection:
         if scalar(connection, query):
             yield (
                 "The source is a standby with hot_standby_feedback = off, so a vacuum on its "
@@ -53,11 +53,11 @@ def _standby_problems(runtime: Runtime) -> Iterator[str]:
             )
 
 
-def _warn_of_settings(runtime: Runtime) -> None:
+def _warn_of_settings(bound: BoundPipeline) -> None:
     setting = "SELECT current_setting(%s, true)"
-    with runtime.source.connect() as connection:
+    with bound.source.connect() as connection:
         if (
-            runtime.pipeline.failover
+            bound.pipeline.failover
             and scalar(connection, setting, "synchronized_standby_slots") == ""
         ):
             logger.warning(
@@ -74,15 +74,15 @@ def _warn_of_settings(runtime: Runtime) -> None:
             )
 
 
-def _sink_problems(runtime: Runtime, sink: Sink) -> Iterator[str]:
-    yield from sink.problems(runtime.database)
-    if sink.location and not runtime.launcher.remote:
+def _sink_problems(bound: BoundPipeline, sink: Sink) -> Iterator[str]:
+    yield from sink.problems(bound.database)
+    if sink.location and not bound.launcher.remote:
         yield from _folder_problems(f"The warehouse of sink {sink.name}", sink.location)
     secrets = Secrets(
-        storage=runtime.storage_options(),
-        catalog=sink.secret_properties(runtime.connections.properties),
+        storage=bound.storage_options(),
+        catalog=sink.secret_properties(bound.connections.properties),
     )
-    sink.check_catalog(runtime.pipeline.log_uri, secrets)
+    sink.check_catalog(bound.pipeline.log_uri, secrets)
 
 
 def _folder_problems(what: str, uri: str) -> Iterator[str]:

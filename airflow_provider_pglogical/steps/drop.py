@@ -13,24 +13,24 @@ from airflow_provider_pglogical.log.log import IDENTITY, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.source import continuity, slot, table_reader
-from airflow_provider_pglogical.steps.runtime import Runtime, open_log
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, open_log
 
 logger = logging.getLogger(__name__)
 
 _ASSUMED = "assumed"  # the id of an identity that is taken from the declaration
 
 
-def droppable(runtime: Runtime) -> list[str]:
+def droppable(bound: BoundPipeline) -> list[str]:
     """What `drop` would delete."""
-    with runtime.source.connect() as connection:
-        return [what for what, _ in _creations(runtime, connection)]
+    with bound.source.connect() as connection:
+        return [what for what, _ in _creations(bound, connection)]
 
 
-def drop(runtime: Runtime) -> list[str]:
+def drop(bound: BoundPipeline) -> list[str]:
     """Delete what the pipeline created. Sink tables stay."""
     dropped = []
-    with slot.exclusively(runtime.source, runtime.pipeline.slot) as connection:
-        for what, delete in _creations(runtime, connection):
+    with slot.exclusively(bound.source, bound.pipeline.slot) as connection:
+        for what, delete in _creations(bound, connection):
             delete()
             logger.info("Deleted %s", what)
             dropped.append(what)
@@ -38,17 +38,17 @@ def drop(runtime: Runtime) -> list[str]:
 
 
 def _creations(
-    runtime: Runtime, connection: Connection
+    bound: BoundPipeline, connection: Connection
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """What the pipeline made, and how to delete it. The log is last: it says what is ours."""
-    pipeline, log = runtime.pipeline, _open(runtime)
+    pipeline, log = bound.pipeline, _open(bound)
     if (identity := log.find_identity()) is None:
         return
     head = None
     with contextlib.suppress(DamagedError):
         head = log.find_head()
     if head:
-        source = continuity.identify(runtime.source, pipeline.slot)
+        source = continuity.identify(bound.source, pipeline.slot)
         if not source.same_database(head.source):
             raise PglogicalError(
                 f"Connection {pipeline.conn_id!r} leads to {source}, but the log was captured "
@@ -88,14 +88,14 @@ class _Salvaged(Log):
         return self._stand_in
 
 
-def _open(runtime: Runtime) -> Log:
+def _open(bound: BoundPipeline) -> Log:
     """The pipeline's log, even if its `log.json` is damaged."""
     with contextlib.suppress(DamagedError):
-        return runtime.log
-    pipeline = runtime.pipeline
-    log = open_log(pipeline.log_uri, pipeline.storage_conn_id, runtime.connections)
+        return bound.log
+    pipeline = bound.pipeline
+    log = open_log(pipeline.log_uri, pipeline.storage_conn_id, bound.connections)
     if copy := log.identity_copy():
-        return runtime.own(_Salvaged(log.store, copy))
+        return bound.own(_Salvaged(log.store, copy))
     if not log.list("segments"):
         raise PglogicalError(
             f"{log.store.uri}/{IDENTITY} cannot be read, and no log is beside it, so it may be "

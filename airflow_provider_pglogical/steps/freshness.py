@@ -3,14 +3,14 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.cuts import PrunedError, cut
-from airflow_provider_pglogical.log.history import histories
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.log.times import time_of
-from airflow_provider_pglogical.planning.modes import mode_of
+from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps.ranges import Edge, placed
 
 
@@ -28,9 +28,9 @@ def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
     mark = receipt.watermarks.get(table)
     if mark is None or target is None or table in receipt.went_back:
         return Freshness(False)
-    history, floor = histories(log).get(table), log.segment(log.floor())
-    head = history.head if history else log.head()
-    watermark = mode_of(sink).complete_until(history, mark) if history else mark.position
+    table_log, floor = table_logs(log).get(table), log.segment(log.floor())
+    head = table_log.head if table_log else log.head()
+    watermark = mode_of(sink).complete_until(table_log, mark) if table_log else mark.position
     try:
         needed = cut(log, target) if isinstance(target, datetime) else placed(target, head.end)
     except PrunedError:

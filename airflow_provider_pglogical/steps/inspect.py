@@ -5,21 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from airflow_provider_pglogical.decoding import hashing
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import PgLogical
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log import data_files, hashing
 from airflow_provider_pglogical.log.cuts import PrunedError
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import described
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import PgLogical
 from airflow_provider_pglogical.protocol import arrays, binary, oids, pglogical
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.schema.definition import Definition
 from airflow_provider_pglogical.source import backlog, slot, table_reader, transports
 from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
@@ -27,15 +26,15 @@ from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.masking import Masker
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.steps import ranges
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 Change = dict[str, Any]
 UNCHANGED = {"unchanged": True}
 _QUEUED = {"T": "truncate", "Q": "ddl", "S": "sequence"}
 
 
-def in_log(runtime: Runtime, start: ranges.Edge, end: ranges.Edge) -> Iterator[Change]:
-    log, head = runtime.log, runtime.log.head()
+def in_log(bound: BoundPipeline, start: ranges.Edge, end: ranges.Edge) -> Iterator[Change]:
+    log, head = bound.log, bound.log.head()
     floor = log.segment(log.floor())
     first, stop = ranges.position(log, start) if start else floor.end, ranges.position(log, end)
     if floor.number and first < floor.end:
@@ -52,29 +51,29 @@ def in_log(runtime: Runtime, start: ranges.Edge, end: ranges.Edge) -> Iterator[C
                     yield change
 
 
-def in_slot(runtime: Runtime) -> Iterator[Change]:
+def in_slot(bound: BoundPipeline) -> Iterator[Change]:
     """With protected columns as the log would store them."""
-    waiting, tables, head = _backlog(runtime), _published(runtime), runtime.log.head()
+    waiting, tables, head = _backlog(bound), _published(bound), bound.log.head()
     dialect, end = waiting.agreement.dialect, waiting.slot.wal_end
     followed = {name: replace(table, problem=None) for name, table in tables.definitions.items()}
     reading = CatalogReading(end, end, head.captured_at, lambda _: False)
     gone = head.tables.keys() - followed.keys()
     builder = ManifestBuilder(head, followed | tables.still_followed, reading, dialect, gone)
-    masker = Masker(dialect, runtime.hash_key())
+    masker = Masker(dialect, bound.hash_key())
     masks = WindowMasking(builder, tables.selection, masker, replays=False)
     return _Reader(dialect, followed).changes(_whole_runs(map(masks.piece, waiting.pieces())))
 
 
-def _published(runtime: Runtime) -> table_reader.Tables:
-    with runtime.source.connect() as connection:
-        return table_reader.published(connection, runtime.pipeline, runtime.log)
+def _published(bound: BoundPipeline) -> table_reader.Tables:
+    with bound.source.connect() as connection:
+        return table_reader.published(connection, bound.pipeline, bound.log)
 
 
-def in_plugin_json(runtime: Runtime) -> Iterator[Change]:
+def in_plugin_json(bound: BoundPipeline) -> Iterator[Change]:
     """What waits in the slot, in pglogical's own JSON format, which loses information."""
-    if not isinstance(runtime.pipeline.plugin, PgLogical):
+    if not isinstance(bound.pipeline.plugin, PgLogical):
         raise ConfigurationError("Only pglogical has a JSON format of its own. Use --json instead.")
-    waiting, tables = _backlog(runtime), _published(runtime).definitions.values()
+    waiting, tables = _backlog(bound), _published(bound).definitions.values()
     clear = {
         place: {column.name for column in table.mirrored if not column.hashed}
         for table in tables
@@ -84,7 +83,7 @@ def in_plugin_json(runtime: Runtime) -> Iterator[Change]:
     asked = waiting.agreement.parameters | {"proto_format": "json"}
     del asked["expected_encoding"]
     agreement = replace(waiting.agreement, parameters=asked)
-    with runtime.source.connect() as connection:
+    with bound.source.connect() as connection:
         copy = slot.copy_slot(connection, waiting.slot.name)
         for batch in transports.peek(connection, copy, agreement, waiting.slot.wal_end, None):
             for data in batch.messages.to_pylist():
@@ -99,11 +98,9 @@ def _only_clear(message: Change, clear: Mapping[int | str, set[str]]) -> Change:
     return message | {k: {n: row[n] for n in row if n in (names or ())} for k, row in rows.items()}
 
 
-def _backlog(runtime: Runtime) -> backlog.Backlog:
-    pipeline = runtime.pipeline
-    return backlog.find(
-        runtime.source, pipeline.name, pipeline.slot, pipeline.plugin, messages=True
-    )
+def _backlog(bound: BoundPipeline) -> backlog.Backlog:
+    pipeline = bound.pipeline
+    return backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin, messages=True)
 
 
 def _pieces(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[Piece]]:

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from airflow_provider_pglogical import clock
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention
 from airflow_provider_pglogical.log.formats import Compaction, Manifest
-from airflow_provider_pglogical.log.history import histories
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.planning.failures import failure
-from airflow_provider_pglogical.planning.job_specs import CompactJob, Failure, RebaseJob
-from airflow_provider_pglogical.planning.pins import oldest_pin
-from airflow_provider_pglogical.sink import Sink
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.log.table_log import table_logs
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.failures import failure
+from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure, RebaseJob
+from airflow_provider_pglogical.plan.pins import oldest_pin
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -30,31 +30,31 @@ class Maintained:
     failures: dict[str, Failure] = field(default_factory=dict)
 
 
-def maintain(runtime: Runtime) -> Maintained:
+def maintain(bound: BoundPipeline) -> Maintained:
     report = Maintained()
-    runtime.obey_newest_declaration()
-    retention.sweep(runtime.log)
-    _prune(runtime, report)
-    for sink in runtime.pipeline.sinks:
+    bound.obey_newest_declaration()
+    retention.sweep(bound.log)
+    _prune(bound, report)
+    for sink in bound.pipeline.sinks:
         if not sink.needs_compaction:
             continue
-        marks = receipts.read(runtime.log, sink).watermarks
-        layouts = {name: marks[name].layout for name in _due(runtime, sink)}
-        definitions = runtime.log.head().definitions.values() if layouts else ()
-        shared = planner.shared_folders(runtime.pipeline, sink, layouts, definitions)
+        marks = receipts.read(bound.log, sink).watermarks
+        layouts = {name: marks[name].layout for name in _due(bound, sink)}
+        definitions = bound.log.head().definitions.values() if layouts else ()
+        shared = planner.shared_folders(bound.pipeline, sink, layouts, definitions)
         report.failures |= {f"{name} in {sink.name}": Failure(why) for name, why in shared.items()}
         if tables := tuple(name for name in layouts if name not in shared):
-            only_mends = runtime.pipeline.compact_every is None
-            _compact(runtime, CompactJob(sink, tables, only_mends), report)
+            only_mends = bound.pipeline.compact_every is None
+            _compact(bound, CompactJob(sink, tables, only_mends), report)
     return report
 
 
-def _due(runtime: Runtime, sink: Sink) -> tuple[str, ...]:
+def _due(bound: BoundPipeline, sink: Sink) -> tuple[str, ...]:
     """The tables to compact: by `compact_every`, and daily, since snapshots expire by age.
 
     One that has files of an earlier release is due at once, to have them mended.
     """
-    every, log = runtime.pipeline.compact_every, runtime.log
+    every, log = bound.pipeline.compact_every, bound.log
     receipt, never = receipts.read(log, sink), Compaction(0, log.identity.created_at)
 
     def due(name: str) -> bool:
@@ -70,26 +70,26 @@ def _due(runtime: Runtime, sink: Sink) -> tuple[str, ...]:
     return tuple(sorted(filter(due, receipt.watermarks.keys() & taken - receipt.errors.keys())))
 
 
-def _compact(runtime: Runtime, job: CompactJob, report: Maintained) -> None:
+def _compact(bound: BoundPipeline, job: CompactJob, report: Maintained) -> None:
     logger.info("Compacting %s in sink %s", ", ".join(job.tables), job.sink.name)
     try:
-        failures = runtime.run(job, dict[str, Failure], job.sink)
+        failures = bound.run(job, dict[str, Failure], job.sink)
     except PglogicalError as error:
         failures = dict.fromkeys(job.tables, failure(error))
     report.compacted[job.sink.name] = [name for name in job.tables if name not in failures]
     report.failures |= {f"{name} in {job.sink.name}": each for name, each in failures.items()}
 
 
-def _prune(runtime: Runtime, report: Maintained) -> None:
+def _prune(bound: BoundPipeline, report: Maintained) -> None:
     """Another run that prunes meanwhile deletes what this one reads, so this one plans again."""
 
     def state() -> object:
-        return runtime.log.floor(), runtime.log.list("bases").keys()
+        return bound.log.floor(), bound.log.list("bases").keys()
 
     while True:
         planned_on, tried = state(), Maintained()
         try:
-            _try_to_prune(runtime, tried)
+            _try_to_prune(bound, tried)
         except PglogicalError:
             if state() == planned_on:
                 raise
@@ -101,10 +101,10 @@ def _prune(runtime: Runtime, report: Maintained) -> None:
     report.failures |= tried.failures
 
 
-def _try_to_prune(runtime: Runtime, report: Maintained) -> None:
-    pipeline, log = runtime.pipeline, runtime.log
+def _try_to_prune(bound: BoundPipeline, report: Maintained) -> None:
+    pipeline, log = bound.pipeline, bound.log
     floor, before = log.floor(), datetime.now(UTC) - pipeline.retention
-    pin = oldest_pin(log, histories(log), pipeline.sinks)
+    pin = oldest_pin(log, table_logs(log), pipeline.sinks)
     horizon = retention.horizon(log, log.head(), before, pin.position if pin else None)
     if tables := _needing(log, horizon):
         # Rebasing writes whole tables, so it waits until a seventh of the retention can go at once.
@@ -115,7 +115,7 @@ def _try_to_prune(runtime: Runtime, report: Maintained) -> None:
             horizon.end.lsn,
             tables,
         )
-        report.failures |= runtime.run(RebaseJob(tables, horizon.end), dict[str, Failure])
+        report.failures |= bound.run(RebaseJob(tables, horizon.end), dict[str, Failure])
         if _needing(log, horizon):
             return
         retention.sweep(log)
@@ -128,5 +128,5 @@ def _try_to_prune(runtime: Runtime, report: Maintained) -> None:
 
 def _needing(log: Log, horizon: Manifest) -> tuple[str, ...]:
     """The tables whose bases are older than some change up to the horizon."""
-    tables = histories(log).items()
+    tables = table_logs(log).items()
     return tuple(n for n, h in tables if h.base and h.span(h.base.position, horizon.end))

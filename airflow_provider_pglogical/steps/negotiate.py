@@ -6,15 +6,15 @@ from airflow_provider_pglogical.log.formats import Negotiation
 from airflow_provider_pglogical.log.log import AGREEMENT
 from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.source import continuity, negotiation, slot, table_reader
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
 
-def negotiate(runtime: Runtime) -> Agreement:
+def negotiate(bound: BoundPipeline) -> Agreement:
     """What capture will use. The plugin is asked again only if proposal or server has changed."""
-    with runtime.holding_slot() as connection:
-        pipeline, log = runtime.pipeline, runtime.log
+    with bound.holding_slot() as connection:
+        pipeline, log = bound.pipeline, bound.log
         definitions = table_reader.published(connection, pipeline, log).definitions
         proposal = negotiation.propose(
             connection, pipeline.name, pipeline.plugin, definitions.values()
@@ -23,7 +23,7 @@ def negotiate(runtime: Runtime) -> Agreement:
         if agreement is None:
             released = slot.released(connection, pipeline.slot)
             ours = continuity.require_slot(connection, pipeline.slot, released, log.head())
-            agreement = negotiation.confirm(runtime.source, ours, proposal)
+            agreement = negotiation.confirm(bound.source, ours, proposal)
             log.put(AGREEMENT, Negotiation(connection.info.server_version, proposal, agreement))
     logger.info("Parameters of %s: %s", agreement.plugin, agreement.parameters)
     if agreement.answer:

@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.cuts import PrunedError, cut
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.times import time_of
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps.wording import moment
 
 Edge = Position | LSN | datetime | None

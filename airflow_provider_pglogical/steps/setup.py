@@ -11,7 +11,7 @@ import psycopg
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError, raise_all
 from airflow_provider_pglogical.log.formats import Identity, Manifest
 from airflow_provider_pglogical.log.log import IDENTITY
-from airflow_provider_pglogical.planning import planner
+from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     one_snapshot,
@@ -32,8 +32,8 @@ from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.capture import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.checks import Findings
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import capture
-from airflow_provider_pglogical.steps.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ class _Inspection:
     slot: slot.Slot | None
 
 
-def _inspect(runtime: Runtime, connection: Connection, *, moved: bool = False) -> _Inspection:
-    pipeline, log = runtime.pipeline, runtime.log
+def _inspect(bound: BoundPipeline, connection: Connection, *, moved: bool = False) -> _Inspection:
+    pipeline, log = bound.pipeline, bound.log
     identity, head = log.find_identity(), log.find_head()
     existing_slot = slot.read(connection, pipeline.slot)
     with one_snapshot(connection):
@@ -83,81 +83,81 @@ def _inspect(runtime: Runtime, connection: Connection, *, moved: bool = False) -
     return _Inspection(findings, publisher, selected, existing_slot)
 
 
-def source_problems(runtime: Runtime) -> Iterator[str]:
+def source_problems(bound: BoundPipeline) -> Iterator[str]:
     """The source's problems, for `check`. A gap is raised, after the others have been yielded."""
-    with runtime.source.connect() as connection:
-        inspection = _inspect(runtime, connection)
+    with bound.source.connect() as connection:
+        inspection = _inspect(bound, connection)
         tables = list(inspection.tables.definitions.values())
-        left_out = generated_columns.left_out(connection, runtime.pipeline.selection, tables)
+        left_out = generated_columns.left_out(connection, bound.pipeline.selection, tables)
         for warning in (*inspection.findings.warnings, *left_out):
             logger.warning("%s", warning)
         yield from inspection.findings.all + inspection.findings.exclusions
-        yield from _foreign_files(runtime)
+        yield from _foreign_files(bound)
         if not inspection.findings.server:
-            head = runtime.log.find_head()
-            continuity.identify(runtime.source, runtime.pipeline.slot, head)
+            head = bound.log.find_head()
+            continuity.identify(bound.source, bound.pipeline.slot, head)
             if head:
-                continuity.require_slot(connection, runtime.pipeline.slot, inspection.slot, head)
-                _require_readable(runtime)
+                continuity.require_slot(connection, bound.pipeline.slot, inspection.slot, head)
+                _require_readable(bound)
 
 
-def _require_readable(runtime: Runtime) -> None:
+def _require_readable(bound: BoundPipeline) -> None:
     """Have the server decode as much as the next capture may take in its first window."""
-    pipeline, (_, window_bytes) = runtime.pipeline, DEFAULT_BOUNDS["stream"]
-    waiting = backlog.find(runtime.source, pipeline.name, pipeline.slot, pipeline.plugin)
-    for _ in waiting.pieces(window_bytes, runtime.log.head().agreement):
+    pipeline, (_, window_bytes) = bound.pipeline, DEFAULT_BOUNDS["stream"]
+    waiting = backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin)
+    for _ in waiting.pieces(window_bytes, bound.log.head().agreement):
         pass
 
 
-def _foreign_files(runtime: Runtime) -> Iterator[str]:
-    if not runtime.log.find_identity():
-        for path in runtime.log.foreign_files(sink.name for sink in runtime.pipeline.sinks):
+def _foreign_files(bound: BoundPipeline) -> Iterator[str]:
+    if not bound.log.find_identity():
+        for path in bound.log.foreign_files(sink.name for sink in bound.pipeline.sinks):
             yield (
-                f"{runtime.pipeline.log_uri}/{path} is someone else's file, and the log needs its "
+                f"{bound.pipeline.log_uri}/{path} is someone else's file, and the log needs its "
                 "name. Give the log a folder of its own."
             )
 
 
-def create(runtime: Runtime) -> Manifest:
+def create(bound: BoundPipeline) -> Manifest:
     """Create what is missing of the publication, the slot and the log, and return the log's head.
 
     A new pipeline starts only if it has no problem at all. A running one goes on with its healthy
     tables, since its slot must keep moving. The snapshot step fails for the others.
     """
-    with runtime.holding_slot() as connection:
-        pipeline, log = runtime.pipeline, runtime.log
-        inspection, head = _inspect(runtime, connection), log.find_head()
+    with bound.holding_slot() as connection:
+        pipeline, log = bound.pipeline, bound.log
+        inspection, head = _inspect(bound, connection), log.find_head()
         findings = inspection.findings
         raise_all(findings.server if head else findings.all)
         if not head:
-            runtime.check_placement()
-            raise_all(_foreign_files(runtime))
+            bound.check_placement()
+            raise_all(_foreign_files(bound))
         for problem in findings.all + findings.exclusions + findings.warnings:
             logger.warning("%s", problem)
         # Nothing may be published on a server that is not the log's.
-        source = continuity.identify(runtime.source, pipeline.slot, head)
+        source = continuity.identify(bound.source, pipeline.slot, head)
         if head:
             continuity.require_slot(connection, pipeline.slot, inspection.slot, head)
         elif not log.find_identity():
-            _claim(runtime, inspection)
+            _claim(bound, inspection)
         log.copy_identity()
         _publish(inspection, running=head is not None)
         if pipeline.failover and inspection.slot and not inspection.slot.failover:
-            _enable_failover(runtime, connection)
+            _enable_failover(bound, connection)
         if head:
             return head
         # A slot cannot decode changes that are older than its publication, so it comes second.
         own = inspection.slot
-        start = own.confirmed_lsn if own else _create_slot(runtime, inspection.publisher)
+        start = own.confirmed_lsn if own else _create_slot(bound, inspection.publisher)
         created = log.identity.created_at
         first = Manifest(0, Position(1, start), Position(1, start), created, created, source)
         log.append(first)
         return log.head()
 
 
-def _claim(runtime: Runtime, inspection: _Inspection) -> None:
-    pipeline, publisher = runtime.pipeline, inspection.publisher
-    runtime.log.store.require_create_if_absent()
+def _claim(bound: BoundPipeline, inspection: _Inspection) -> None:
+    pipeline, publisher = bound.pipeline, inspection.publisher
+    bound.log.store.require_create_if_absent()
     identity = Identity(
         uuid.uuid4().hex,
         pipeline.name,
@@ -168,25 +168,25 @@ def _claim(runtime: Runtime, inspection: _Inspection) -> None:
         owns_publication=publisher.owned,
         owns_node=publisher.owned and publisher.lacks_node(),
     )
-    if not runtime.log.create(IDENTITY, identity):
+    if not bound.log.create(IDENTITY, identity):
         raise PglogicalError(f"Another pipeline has just taken {pipeline.log_uri}. Choose another.")
 
 
-def _enable_failover(runtime: Runtime, connection: Connection) -> None:
-    name = runtime.pipeline.slot
+def _enable_failover(bound: BoundPipeline, connection: Connection) -> None:
+    name = bound.pipeline.slot
     slot.released(connection, name)
     try:
-        slot.enable_failover(runtime.source, name)
+        slot.enable_failover(bound.source, name)
     except PglogicalError as error:  # as on a standby; the slot must keep moving all the same
         logger.warning("Slot %s is not a failover slot, and could not be made one. %s", name, error)
     else:
         logger.info("Slot %s is now a failover slot", name)
 
 
-def publish(runtime: Runtime) -> bool:
+def publish(bound: BoundPipeline) -> bool:
     """Bring the pipeline's own publication up to date, and say whether it changed."""
-    with runtime.holding_slot() as connection:
-        return _publish(_inspect(runtime, connection), running=True)
+    with bound.holding_slot() as connection:
+        return _publish(_inspect(bound, connection), running=True)
 
 
 def _publish(inspection: _Inspection, *, running: bool) -> bool:
@@ -221,45 +221,45 @@ def _publish(inspection: _Inspection, *, running: bool) -> bool:
     return changed
 
 
-def wake(runtime: Runtime, outwait: Callable[[], None]) -> bool:
+def wake(bound: BoundPipeline, outwait: Callable[[], None]) -> bool:
     """Put a new publication for append-only tables to use, and say whether there was one.
 
     `outwait` must let the open transactions end, and capture past them.
     """
-    with runtime.source.connect() as connection:
-        if not table_reader.publisher(connection, runtime.pipeline, runtime.log).is_dormant():
+    with bound.source.connect() as connection:
+        if not table_reader.publisher(connection, bound.pipeline, bound.log).is_dormant():
             return False
     outwait()
-    with runtime.holding_slot() as connection:
-        table_reader.publisher(connection, runtime.pipeline, runtime.log).wake()
+    with bound.holding_slot() as connection:
+        table_reader.publisher(connection, bound.pipeline, bound.log).wake()
     return True
 
 
-def _create_slot(runtime: Runtime, publisher: Publisher) -> LSN:
+def _create_slot(bound: BoundPipeline, publisher: Publisher) -> LSN:
     publisher.wake()  # a new slot has nothing older to send
-    lsn = slot.create(publisher.connection, runtime.pipeline)
-    logger.info("Created slot %s at %s", runtime.pipeline.slot, lsn)
+    lsn = slot.create(publisher.connection, bound.pipeline)
+    logger.info("Created slot %s at %s", bound.pipeline.slot, lsn)
     return lsn
 
 
-def recover(runtime: Runtime) -> bool:
+def recover(bound: BoundPipeline) -> bool:
     """Like `create`, but go on in a new epoch after a gap. Every table then needs a new base."""
     try:
-        create(runtime)
-        capture(runtime)
+        create(bound)
+        capture(bound)
     except (GapError, ProtocolError) as gap:
         logger.warning("Starting a new epoch. %s", gap.problem)
-        _open_epoch(runtime)
+        _open_epoch(bound)
         return True
     return False
 
 
-def _open_epoch(runtime: Runtime) -> None:
-    with runtime.holding_slot() as connection:
-        pipeline, log = runtime.pipeline, runtime.log
-        head, source = log.head(), continuity.identify(runtime.source, pipeline.slot)
+def _open_epoch(bound: BoundPipeline) -> None:
+    with bound.holding_slot() as connection:
+        pipeline, log = bound.pipeline, bound.log
+        head, source = log.head(), continuity.identify(bound.source, pipeline.slot)
         moved = not source.same_database(head.source)
-        inspection = _inspect(runtime, connection, moved=moved)
+        inspection = _inspect(bound, connection, moved=moved)
         raise_all(inspection.findings.server)
         if moved:
             if inspection.slot and not pipeline.adopt_slot:
@@ -273,7 +273,7 @@ def _open_epoch(runtime: Runtime) -> None:
             )
         slot.drop(connection, pipeline.slot)
         _publish(inspection, running=True)
-        start = Position(head.end.epoch + 1, _create_slot(runtime, inspection.publisher))
+        start = Position(head.end.epoch + 1, _create_slot(bound, inspection.publisher))
         opening = Manifest(
             head.number + 1,
             start,

@@ -4,21 +4,28 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from airflow_provider_pglogical.log import bases, resnapshots, under_way
+from airflow_provider_pglogical.log import bases, resnapshots, snapshot_progress
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, SnapshotPlan
-from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.planning.job_specs import Failure
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
+from airflow_provider_pglogical.plan.job_specs import Failure
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, try_lock
-from airflow_provider_pglogical.source import checks, generated_columns, lookup, ranges
+from airflow_provider_pglogical.source import checks, generated_columns
 from airflow_provider_pglogical.source.catalog import find_tables
 from airflow_provider_pglogical.source.protection.rewriting import Rewriting
-from airflow_provider_pglogical.steps import at_once, in_ranges, last_pass, setup
+from airflow_provider_pglogical.source.snapshot import (
+    catch_up,
+    lookup,
+    ranges,
+    resumable,
+    single_transaction,
+)
+from airflow_provider_pglogical.source.snapshot.copier import Copier, Need
+from airflow_provider_pglogical.steps import setup
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import DISCARDED, capture
-from airflow_provider_pglogical.steps.copier import Copier, Need
-from airflow_provider_pglogical.steps.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 ALL = "*"
@@ -38,34 +45,34 @@ class SnapshotReport:
 class _Wanted:
     """A table of which something is to be read from the source."""
 
-    history: History
+    table_log: TableLog
     need: Need
     asked: bool  # by the user, in this run
     plan: SnapshotPlan | None  # of a snapshot that is under way, or was cut short
 
     @property
     def leaves(self) -> list[int]:
-        return self.need.among(self.history.definition)
+        return self.need.among(self.table_log.definition)
 
     @property
     def is_mendable(self) -> bool:
-        return not (self.asked or self.plan) and last_pass.can_mend(self.history)
+        return not (self.asked or self.plan) and catch_up.can_mend(self.table_log)
 
 
-def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
+def take_missing(bound: BoundPipeline, again: Sequence[str] = ()) -> SnapshotReport:
     """Snapshot the tables that lack a base, and those in `again`, which may be `[ALL]`."""
-    report, log = SnapshotReport(), runtime.log
-    runtime.obey_newest_declaration()
-    with runtime.source.connect() as connection:
-        copier = Copier(runtime, connection, report.failures)
-        selected, _ = find_tables(connection, runtime.pipeline.selection)
+    report, log = SnapshotReport(), bound.log
+    bound.obey_newest_declaration()
+    with bound.source.connect() as connection:
+        copier = Copier(bound, connection, report.failures)
+        selected, _ = find_tables(connection, bound.pipeline.selection)
         if selected.keys() != log.head().tables.keys() or _ahead_of_capture(log):
-            capture(runtime)
-        asked = set(log.head().tables if ALL in again else runtime.followed(again))
+            capture(bound)
+        asked = set(log.head().tables if ALL in again else bound.followed(again))
         with resnapshots.unfinished(log, asked) as left:
             wanted = _take_until_settled(copier, left, report)
         if try_lock(connection, "rewrite", log.identity.id):
-            Rewriting(log, runtime.pipeline.selection, copier.hash_key).run()
+            Rewriting(log, bound.pipeline.selection, copier.hash_key).run()
     report.rows = dict(copier.rows)
     for each in wanted:
         unsettled = Failure(f"It was altered during each of {_TAKES} snapshots. Retry.", True)
@@ -75,7 +82,7 @@ def take_missing(runtime: Runtime, again: Sequence[str] = ()) -> SnapshotReport:
 
 
 def take(
-    runtime: Runtime,
+    bound: BoundPipeline,
     connection: Connection,
     names: Sequence[str],
     failures: dict[str, Failure],
@@ -83,9 +90,9 @@ def take(
     temporary: bool = False,
 ) -> list[tuple[Base, Attempt]]:
     """Copy these tables at one LSN. The caller adds each base to the log, or discards it."""
-    copier = Copier(runtime, connection, failures)
+    copier = Copier(bound, connection, failures)
     copier.prepare()
-    taken = list(at_once.together(copier, list(map(Need, names)), temporary=temporary))
+    taken = list(single_transaction.together(copier, list(map(Need, names)), temporary=temporary))
     for base, _ in taken:
         failures.pop(base.definition.name, None)
     return taken
@@ -93,19 +100,19 @@ def take(
 
 def _take_until_settled(copier: Copier, asked: set[str], report: SnapshotReport) -> list[_Wanted]:
     """Return the tables that DDL has outdated after each of several snapshots."""
-    runtime, log = copier.runtime, copier.runtime.log
+    bound, log = copier.bound, copier.bound.log
     for takes in range(_TAKES + 1):
         # A table or a partition that is newer than the slot step is only unpublished.
         definitions = log.head().definitions.values()
         if any(each.problem or each.misfit for each in definitions) and _publish(copier):
-            capture(runtime)
-        wanted = _claim(runtime, copier.connection, asked - copier.rows.keys(), report)
+            capture(bound)
+        wanted = _claim(bound, copier.connection, asked - copier.rows.keys(), report)
         if takes == _TAKES or not wanted:
             break
         _take(copier, wanted)
         bases.update_index(log)
         # DDL during the copy may have outdated a base already.
-        capture(runtime)
+        capture(bound)
     return wanted
 
 
@@ -114,8 +121,8 @@ def _publish(copier: Copier) -> bool:
         with copier.exported(()):
             pass
 
-    changed = setup.publish(copier.runtime)
-    return setup.wake(copier.runtime, outwait) or changed
+    changed = setup.publish(copier.bound)
+    return setup.wake(copier.bound, outwait) or changed
 
 
 def _ahead_of_capture(log: Log) -> bool:
@@ -123,15 +130,15 @@ def _ahead_of_capture(log: Log) -> bool:
     return log.head().agreement is None or any(
         (each.newest_base and each.newest_base.position > each.head.end)
         or (each.base and each.settled > each.head.end)
-        for each in histories(log).values()
+        for each in table_logs(log).values()
     )
 
 
 def _take(copier: Copier, wanted: list[_Wanted]) -> None:
     """Small tables come first, in rounds that share a view of the source. Then each large one."""
     copier.prepare()
-    first = [each.history.definition for each in wanted if each.history.newest_base is None]
-    selection = copier.runtime.pipeline.selection
+    first = [each.table_log.definition for each in wanted if each.table_log.newest_base is None]
+    selection = copier.bound.pipeline.selection
     for warning in generated_columns.left_out(copier.connection, selection, first):
         logger.warning("%s", warning)
     found = ranges.sizes(copier.connection, [leaf for each in wanted for leaf in each.leaves])
@@ -144,74 +151,76 @@ def _take(copier: Copier, wanted: list[_Wanted]) -> None:
         else:
             small[each.need] = totals[each.need]
     for needs in copier.rounds(small):
-        for base, attempt in at_once.together(copier, needs):
+        for base, attempt in single_transaction.together(copier, needs):
             copier.publish(base, attempt)
     for each in others:
         _take_alone(copier, each, {leaf: sizes.get(leaf, 0) for leaf in each.leaves})
 
 
 def _take_alone(copier: Copier, wanted: _Wanted, sizes: dict[int, int]) -> None:
-    table, need, plan = wanted.history.definition, wanted.need, wanted.plan
+    table, need, plan = wanted.table_log.definition, wanted.need, wanted.plan
     if plan and plan.resumable and plan.partial == need.partial:
         logger.info("%s: its snapshot goes on from its finished ranges", table.name)
-        if in_ranges.Snapshot(copier, plan).run():
+        if resumable.Snapshot(copier, plan).run():
             return
     elif plan:
-        in_ranges.discard(copier, plan)
+        resumable.discard(copier, plan)
     if not (copier.sees_all_changes and lookup.is_possible(copier.connection, table)):
-        at_once.by_leaves(copier, need, table, sizes)
+        single_transaction.by_leaves(copier, need, table, sizes)
     elif wanted.is_mendable:
-        last_pass.mend(copier, wanted.history)
-    elif plan := in_ranges.begin(copier, need):
-        in_ranges.Snapshot(copier, plan).run()
+        catch_up.mend(copier, wanted.table_log)
+    elif plan := resumable.begin(copier, need):
+        resumable.Snapshot(copier, plan).run()
 
 
 def _claim(
-    runtime: Runtime, connection: Connection, asked: set[str], report: SnapshotReport
+    bound: BoundPipeline, connection: Connection, asked: set[str], report: SnapshotReport
 ) -> list[_Wanted]:
     """The tables whose snapshots are ours to take, for as long as the connection lasts."""
     claimed = []
-    for wanted in _lacking(runtime.log, asked):
+    for wanted in _lacking(bound.log, asked):
         name, earlier = wanted.need.name, report.failures.get(wanted.need.name)
         if name in report.under_way or (earlier and not earlier.transient):
             continue
-        if objection := _objection(runtime, connection, wanted):
+        if objection := _objection(bound, connection, wanted):
             report.failures[name] = objection
-        elif try_lock(connection, "snapshot", runtime.log.identity.id, name):
+        elif try_lock(connection, "snapshot", bound.log.identity.id, name):
             claimed.append(name)
         else:
             logger.info("%s: its snapshot is under way in another run", name)
             report.under_way.append(name)
     # The run that held a claim may have just finished.
-    return [e for e in _lacking(runtime.log, asked) if e.need.name in claimed] if claimed else []
+    return [e for e in _lacking(bound.log, asked) if e.need.name in claimed] if claimed else []
 
 
 def _lacking(log: Log, asked: set[str]) -> Iterable[_Wanted]:
-    plans = {e.definition.name: e for e in sorted(under_way.plans(log), key=lambda e: e.start)}
-    for name, history in histories(log).items():
-        stored = filter(None, [history.newest_base, *history.partial_bases])
+    plans = {
+        e.definition.name: e for e in sorted(snapshot_progress.plans(log), key=lambda e: e.start)
+    }
+    for name, table_log in table_logs(log).items():
+        stored = filter(None, [table_log.newest_base, *table_log.partial_bases])
         plan = plans.get(name)
         if plan and any(base.snapshot_position >= plan.start for base in stored):
             plan = None  # it has become a base, or has been overtaken by one
         whole = name in asked or (plan and not plan.partial)
-        if whole or history.needs_snapshot or history.definition.problem:
-            yield _Wanted(history, Need(name), name in asked, plan)
-        elif leaves := frozenset(history.lacking_leaves):
-            yield _Wanted(history, Need(name, leaves, partial=True), False, plan)
+        if whole or table_log.needs_snapshot or table_log.definition.problem:
+            yield _Wanted(table_log, Need(name), name in asked, plan)
+        elif leaves := frozenset(table_log.lacking_leaves):
+            yield _Wanted(table_log, Need(name, leaves, partial=True), False, plan)
 
 
-def _objection(runtime: Runtime, connection: Connection, wanted: _Wanted) -> Failure | None:
-    history, table, leaves = wanted.history, wanted.history.definition, set(wanted.leaves)
+def _objection(bound: BoundPipeline, connection: Connection, wanted: _Wanted) -> Failure | None:
+    table_log, table, leaves = wanted.table_log, wanted.table_log.definition, set(wanted.leaves)
     if table.problem:
         return Failure(f"{table.problem} {DISCARDED}")
     read = replace(table, leaves=tuple(leaf for leaf in table.leaves if leaf.oid in leaves))
     if problem := checks.access_problems(connection, [read]).get(table.name):
         return Failure(problem.text)
     begun = wanted.plan and wanted.plan.partial == wanted.need.partial
-    only_rest = wanted.need.partial and not any(history.lacking_leaves.values())
-    if wanted.asked or history.newest_base is None or begun or only_rest:
+    only_rest = wanted.need.partial and not any(table_log.lacking_leaves.values())
+    if wanted.asked or table_log.newest_base is None or begun or only_rest:
         return None
-    need, limit = history.why_waiting.rstrip("."), runtime.pipeline.auto_resnapshot_max_bytes
+    need, limit = table_log.why_waiting.rstrip("."), bound.pipeline.auto_resnapshot_max_bytes
     if limit is not None and not wanted.is_mendable:
         sizes = ranges.sizes(connection, leaves).values()
         if len(sizes) < len(leaves):

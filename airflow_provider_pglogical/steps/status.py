@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.log import receipts, retention, under_way
+from airflow_provider_pglogical.log import receipts, retention, snapshot_progress
 from airflow_provider_pglogical.log.formats import Receipt
-from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.log.times import time_of
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.planning.pins import oldest_pin
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.pins import oldest_pin
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import duration
 from airflow_provider_pglogical.threads import side_by_side
 
@@ -58,7 +58,7 @@ class Status:
     log: LogStatus | None = None
     tables: list[TableStatus] = field(default_factory=list)
     max_age_seconds: float | None = None  # the pipeline's
-    snapshots: list[under_way.Progress] = field(default_factory=list)  # of large tables
+    snapshots: list[snapshot_progress.Progress] = field(default_factory=list)  # of large tables
     failed_sinks: dict[str, str] = field(default_factory=dict)  # why the last apply to each failed
 
     @property
@@ -79,24 +79,24 @@ class Window:
     changes: int
 
 
-def status(runtime: Runtime) -> Status:
-    pipeline, log = runtime.pipeline, runtime.log
+def status(bound: BoundPipeline) -> Status:
+    pipeline, log = bound.pipeline, bound.log
     max_age = pipeline.max_age.total_seconds() if pipeline.max_age else None
     try:
-        slot = health.read(runtime.source, pipeline.slot)
+        slot = health.read(bound.source, pipeline.slot)
     except PglogicalError as error:  # the log can be shown, and applied, without the source
         slot = Health(pipeline.slot, "unreachable", str(error))
     head, now = log.find_head(), datetime.now(UTC)
     if head is None:
         return Status(pipeline.name, now, slot, max_age_seconds=max_age)
-    followed, floor = histories(log), log.segment(log.floor())
+    followed, floor = table_logs(log), log.segment(log.floor())
     held_by = f"the retention of {duration(pipeline.retention)}"
     pin, before = oldest_pin(log, followed, pipeline.sinks), now - pipeline.retention
     if pin and retention.horizon(log, head, before, pin.position) != retention.horizon(
         log, head, before, None
     ):
         held_by = f"sink {pin.sink}, which has yet to apply {pin.table} from {pin.position.lsn}"
-    snapshots = sorted(under_way.progress(log).values(), key=lambda each: each.table)
+    snapshots = sorted(snapshot_progress.progress(log).values(), key=lambda each: each.table)
     held_by += "".join(f", and the snapshot of {each.table}" for each in snapshots)
     tables: list[TableStatus] = []
     failed: dict[str, str] = {}
@@ -105,8 +105,8 @@ def status(runtime: Runtime) -> Status:
         if cause := receipt.errors.get(receipts.WHOLE_SINK):
             failed[sink.name] = cause
         taken = (e for name, e in followed.items() if sink.takes(name, e.definition.ancestors))
-        standing = [(_table(sink, history, receipt), history) for history in taken]
-        tables += side_by_side(lambda pair: _dated(*pair, now), standing, _READS_AT_ONCE)
+        state = [(_table(sink, table_log, receipt), table_log) for table_log in taken]
+        tables += side_by_side(lambda pair: _dated(*pair, now), state, _READS_AT_ONCE)
         for name in filter(sink.takes, head.dropped):
             mark = receipt.watermarks.get(name)
             tables.append(TableStatus(sink.name, name, "dropped", mark.position if mark else None))
@@ -134,35 +134,35 @@ def windows(log: Log, count: int) -> list[Window]:
     return found
 
 
-def _table(sink: Sink, history: History, receipt: Receipt) -> TableStatus:
-    name, mark = history.name, receipt.watermarks.get(history.name)
+def _table(sink: Sink, table_log: TableLog, receipt: Receipt) -> TableStatus:
+    name, mark = table_log.name, receipt.watermarks.get(table_log.name)
     watermark = (
-        mode_of(sink).complete_until(history, mark)
+        mode_of(sink).complete_until(table_log, mark)
         if mark and name not in receipt.went_back
         else None
     )
     if (
-        problem := history.definition.problem
-        or history.definition.misfit
-        or history.definition.sink_misfits.get(sink.name)
+        problem := table_log.definition.problem
+        or table_log.definition.misfit
+        or table_log.definition.sink_misfits.get(sink.name)
         or receipt.errors.get(name)
     ):
         return TableStatus(sink.name, name, "stopped", watermark, problem)
-    if not mode_of(sink).is_ready(history):
-        reason, loading = history.why_waiting, history.base is None or mark is None
+    if not mode_of(sink).is_ready(table_log):
+        reason, loading = table_log.why_waiting, table_log.base is None or mark is None
         return TableStatus(sink.name, name, "waiting", watermark, reason, loading=loading)
     if name in receipt.went_back:
         lost = "The sink lacks what was written to it, as after a rollback or a restore."
         return TableStatus(sink.name, name, "behind", None, lost, loading=True)
-    state = "current" if watermark == history.head.end else "behind"
-    base = history.base if mode_of(sink).needs_base else None
+    state = "current" if watermark == table_log.head.end else "behind"
+    base = table_log.base if mode_of(sink).needs_base else None
     outdated = bool(base and mark and base.snapshot_position != mark.unbroken_since)
     return TableStatus(sink.name, name, state, watermark, loading=outdated or watermark is None)
 
 
-def _dated(table: TableStatus, history: History, now: datetime) -> TableStatus:
+def _dated(table: TableStatus, table_log: TableLog, now: datetime) -> TableStatus:
     if table.watermark is None:
         return table
-    time = time_of(history.log, history.head, history.floor, table.watermark, table.table)
+    time = time_of(table_log.log, table_log.head, table_log.floor, table.watermark, table.table)
     age = max(0, int((now - time).total_seconds())) if time else None
     return replace(table, complete_at=time, age_seconds=age)

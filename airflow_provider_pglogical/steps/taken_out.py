@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log import declarations
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.planning.job_specs import ApplyJob
+from airflow_provider_pglogical.plan.job_specs import ApplyJob
 
 
 def last_jobs(log: Log, job: ApplyJob) -> Iterator[ApplyJob]:

@@ -6,33 +6,33 @@ from collections.abc import Container, Iterator
 import psycopg
 
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.planning.modes import mode_of
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.lake_columns import roomy_decimal, with_stored_types
+from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.postgres.connection import Connection, one_snapshot, scalar
 from airflow_provider_pglogical.protocol import oids
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.schema.lake_columns import roomy_decimal, with_stored_types
-from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.source import table_reader
-from airflow_provider_pglogical.steps.runtime import Runtime
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
 
-def problems(runtime: Runtime) -> Iterator[str]:
-    pipeline, head = runtime.pipeline, runtime.log.find_head()
-    with runtime.source.connect() as connection:
+def problems(bound: BoundPipeline) -> Iterator[str]:
+    pipeline, head = bound.pipeline, bound.log.find_head()
+    with bound.source.connect() as connection:
         for name in pipeline.type_map:
             if not _is_type(connection, name):
                 yield f"type_map has {name!r}, which is not a type of the source. Correct it."
         with one_snapshot(connection):
-            cover = table_reader.publisher(connection, pipeline, runtime.log).planned
-            tables = table_reader.read(connection, pipeline, runtime.log, cover).definitions
+            cover = table_reader.publisher(connection, pipeline, bound.log).planned
+            tables = table_reader.read(connection, pipeline, bound.log, cover).definitions
     texts: dict[str, dict[str, None]] = {}
     for sink in (
         each for each in pipeline.sinks if each.typed and mode_of(each).has_source_columns
     ):
-        marks = receipts.read(runtime.log, sink).watermarks if head else {}
+        marks = receipts.read(bound.log, sink).watermarks if head else {}
         wanted = planner.layouts(sink, pipeline.selection, tables.values()).usable
         for name, layout in wanted.items():
             mark, table = marks.get(name), tables[name]

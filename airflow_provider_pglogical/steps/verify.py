@@ -5,23 +5,23 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.names import spell
+from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.names import spell
-from airflow_provider_pglogical.planning.job_specs import (
+from airflow_provider_pglogical.log.layout import RESCUED
+from airflow_provider_pglogical.plan.job_specs import (
     Comparison,
     Failure,
     VerifyJob,
     VerifyReport,
 )
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.schema.layout import RESCUED
+from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.audit import audit
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.ranges import Request
-from airflow_provider_pglogical.steps.runtime import Runtime
 from airflow_provider_pglogical.steps.wording import counted, some
-from airflow_provider_pglogical.validation import require
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +29,19 @@ _COLUMNS_NAMED = 20
 
 
 def verify(
-    runtime: Runtime, only: str | None = None, tables: Sequence[str] = ()
+    bound: BoundPipeline, only: str | None = None, tables: Sequence[str] = ()
 ) -> dict[str, VerifyReport]:
     """Take snapshots, bring each sink up to their LSN, and compare."""
-    runtime.obey_newest_declaration()
-    chosen = [runtime.pipeline.sink(only)] if only else runtime.pipeline.sinks
+    bound.obey_newest_declaration()
+    chosen = [bound.pipeline.sink(only)] if only else bound.pipeline.sinks
     if not (sinks := [sink for sink in chosen if mode_of(sink).verifiable]):
         raise ConfigurationError(
             "There is no mirror to compare: a changelog has no equal in the source."
         )
-    capture(runtime)
-    followed = runtime.log.head().definitions
+    capture(bound)
+    followed = bound.log.head().definitions
     takes = {s.name: {n for n, e in followed.items() if s.takes(n, e.ancestors)} for s in sinks}
-    names = runtime.followed(tables) or tuple(followed)
+    names = bound.followed(tables) or tuple(followed)
     names = tuple(name for name in names if any(name in each for each in takes.values()))
     require(
         names or not tables,
@@ -50,20 +50,20 @@ def verify(
     failures = dict.fromkeys(
         names, Failure("It cannot be read. Run `airflow pglogical check FILE`.")
     )
-    with runtime.source.connect() as connection:
-        taken = snapshot.take(runtime, connection, names, failures, temporary=True)
+    with bound.source.connect() as connection:
+        taken = snapshot.take(bound, connection, names, failures, temporary=True)
     snapshots = tuple(base for base, _ in taken)
     reports = {sink.name: VerifyReport() for sink in sinks}
     try:
-        capture(runtime)
+        capture(bound)
         for sink in sinks:
             if own := tuple(each for each in snapshots if each.definition.name in takes[sink.name]):
-                job = apply.describe(runtime, sink, Request(end=own[0].position.lsn))
-                audit(runtime, job)
-                reports[sink.name] = runtime.run(VerifyJob(job, own), VerifyReport, sink)
+                job = apply.describe(bound, sink, Request(end=own[0].position.lsn))
+                audit(bound, job)
+                reports[sink.name] = bound.run(VerifyJob(job, own), VerifyReport, sink)
     finally:
         for _, attempt in taken:
-            attempt.discard(runtime.log)
+            attempt.discard(bound.log)
     for sink_name, report in reports.items():
         for name, each in report.tables.items():
             if each.equal:

@@ -8,14 +8,14 @@ from typing import Any
 from airflow.sdk import Asset
 from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.validation import require_count
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
-from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.triggers.conditions import Finding, WatchedSlot
 from airflow_provider_pglogical.triggers.polling import off_the_loop
-from airflow_provider_pglogical.validation import require_count
 
 
 class BacklogTrigger(BaseEventTrigger):

@@ -8,16 +8,16 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput, Pipeline
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.pipeline import PgLogical, PgOutput, Pipeline
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.steps.wording import duration, moment, size
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.postgres.connection import Database
     from airflow_provider_pglogical.source.backlog import Backlog
-    from airflow_provider_pglogical.steps.runtime import Connections
+    from airflow_provider_pglogical.steps.bound_pipeline import Connections
 
 Finding = dict[str, Any]
 
@@ -139,8 +139,8 @@ class Fresh:
 
     def check(self, connections: "Connections") -> Reading:
         from airflow_provider_pglogical.steps import freshness
+        from airflow_provider_pglogical.steps.bound_pipeline import open_log
         from airflow_provider_pglogical.steps.ranges import parse_edge
-        from airflow_provider_pglogical.steps.runtime import open_log
 
         target = parse_edge(self.target, "target")
         log = open_log(self.log_uri, self.conn_id, connections)

@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.triggers.conditions import Condition

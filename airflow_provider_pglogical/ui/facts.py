@@ -13,7 +13,7 @@ from airflow.models.xcom import XComModel
 from sqlalchemy import and_, func, select
 from sqlalchemy.orm import Session
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.steps.status import Status, Window
 from airflow_provider_pglogical.ui import sharing
 from airflow_provider_pglogical.ui.link import FAILURE_KEY, STATUS_KEY, WINDOWS_KEY, base_path

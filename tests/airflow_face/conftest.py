@@ -10,7 +10,7 @@ from tests.support import airflow
 
 @pytest.fixture
 def dags(metadata_database, rig, monkeypatch):
-    from airflow_provider_pglogical.launch.spark_submit import SubmitLauncher
+    from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 
     monkeypatch.setenv("AIRFLOW_CONN_SOURCE", rig.uris["source"])
     monkeypatch.setattr(SubmitLauncher, "launch", lambda _, *job: rig.launcher.launch(*job))

@@ -14,7 +14,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
-from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.sinks.lake.locking import locked
 from airflow_provider_pglogical.steps import inspect
 from airflow_provider_pglogical.ui import page as pages
 from dev import standalone, tools
@@ -246,7 +246,7 @@ def test_a_failed_task_leads_to_its_cause_and_its_log(site):
 
 def test_a_stuck_apply_is_stalled_and_a_pause_is_told(site):
     rig, airflow = site.rigs["stuck"], site.airflow
-    (change,) = inspect.in_slot(rig.runtime)
+    (change,) = inspect.in_slot(rig.bound)
     late = datetime.fromisoformat(change["commit_time"]) + rig.pipeline.max_age
     wait_for(lambda: datetime.now(UTC) > late, "the change to age", 70, 1)
     with locked(rig.pipeline.sinks[0].warehouse, "public.orders"):

@@ -13,8 +13,8 @@ import pytest
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.cli import durations
 from airflow_provider_pglogical.cli.loading import load_pipeline
-from airflow_provider_pglogical.launch.launcher import runtime_for
-from airflow_provider_pglogical.launch.spark_submit import SubmitLauncher
+from airflow_provider_pglogical.spark.launchers.launcher import bind
+from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 from tests.support.airflow import command, environment, write_file
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a');"
@@ -181,7 +181,7 @@ def test_a_file_must_have_one_pipeline_or_name_it(rig):
 def test_what_spark_needs_is_checked_before_it_starts(rig, monkeypatch):
     def refused(message):
         with pytest.raises(PglogicalError, match=message):
-            runtime_for(rig.pipeline).launcher.check()
+            bind(rig.pipeline).launcher.check()
         monkeypatch.undo()
 
     monkeypatch.setenv("JAVA_HOME", str(rig.folder))

@@ -13,9 +13,9 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow_provider_pglogical import IcebergSink, Pipeline, SparkOptions
 from airflow_provider_pglogical.cli import commands
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.launch import dependencies
 from airflow_provider_pglogical.operators.operator_launcher import UsersLauncher
-from airflow_provider_pglogical.planning.job_specs import Secrets
+from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.spark.launchers import dependencies
 from dev import environments
 from dev.services import SPARK_HOME
 from tests.support.airflow import command

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, Table
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.config.names import TableName
 from dev import environments
 from tests.support.airflow import command, environment, write_file
 

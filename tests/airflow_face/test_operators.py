@@ -9,8 +9,8 @@ from airflow import sdk
 from airflow_provider_pglogical import ApplyOperator, PglogicalError
 from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.operators.dates import interval
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.source.snapshot import Copying
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps.wording import moment
 from airflow_provider_pglogical.ui.link import FAILURE_KEY
 from dev import standalone
@@ -235,7 +235,7 @@ def test_another_launcher_can_be_handed_the_job(rig, dags):
             def launch(self, job_uri, context):
                 from pyspark.sql import SparkSession
                 from airflow_provider_pglogical.jobs import main
-                from airflow_provider_pglogical.planning.job_specs import Secrets
+                from airflow_provider_pglogical.plan.job_specs import Secrets
                 main.run(SparkSession.builder.getOrCreate().newSession(), job_uri, Secrets())
 
         Elsewhere(task_id="apply", pipeline=pipeline)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.sinks.lake.locking import locked
 from dev import standalone
 from dev.process import wait_for
 from tests.support.airflow import environment, write_file

@@ -24,7 +24,7 @@ def now():
 
 
 def tables(rig):
-    return {(t.sink, t.table.removeprefix("public.")): t for t in status.status(rig.runtime).tables}
+    return {(t.sink, t.table.removeprefix("public.")): t for t in status.status(rig.bound).tables}
 
 
 def committed(rig, script):
@@ -75,7 +75,7 @@ def test_a_transaction_is_mentioned_once_it_is_old_or_holds_much(rig):
     rig.start(TABLES)
     with rig.connect(autocommit=False, application_name="stuck") as writer:
         writer.execute(UPDATE)
-        young = status.status(rig.runtime)
+        young = status.status(rig.bound)
     assert problems.of(young, None) == []
     (old,) = problems.of(replace(young, at=young.at + timedelta(minutes=11)), None)
     assert old.title == "A transaction on the source has been open for 11 min"

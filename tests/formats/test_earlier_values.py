@@ -7,10 +7,10 @@ from decimal import Decimal
 import pytest
 
 from airflow_provider_pglogical import Table
+from airflow_provider_pglogical.config.sinks.lake import LakeSink
 from airflow_provider_pglogical.protocol import oids
-from airflow_provider_pglogical.sinks.lake_sink import LakeSink
 from airflow_provider_pglogical.steps import check, sync, verify
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def put_nulls(sinks, schema, table, *columns):
 @pytest.mark.parametrize("kind", ["iceberg", "iceberg-sql", "delta"])
 def test_a_mirror_gets_the_nearest_values_and_keeps_its_types(make_rig, monkeypatch, caplog, kind):
     options = [Table("t", column_types={"share": "decimal(38,9)"}), "keyless"]
-    sinks = Stamped(make_rig, kind, "mirror", tables=options)
+    sinks = Reconciled(make_rig, kind, "mirror", tables=options)
     rig = sinks.rig
     with monkeypatch.context() as patch:
         as_in_format_1(patch)
@@ -76,12 +76,12 @@ def test_a_mirror_gets_the_nearest_values_and_keeps_its_types(make_rig, monkeypa
 
     rig.sync("ALTER TABLE t RENAME n TO amount; ALTER TABLE t ADD later numeric DEFAULT 2.5")
     rig.apply(repair=True)
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     first = min(rig.rows("t").to_pylist(), key=lambda row: row["id"])
     assert (first["amount"], first["later"]) == ("1.50", Decimal("2.5"))
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))
 
-    assert not check.check(rig.runtime)
+    assert not check.check(rig.bound)
     assert "Table('public.t', column_types={'amount': 'decimal(38,18)'})" in caplog.text
     rig.configure(type_map={"numeric": "decimal(38,18)"})
     rig.check()
@@ -89,7 +89,7 @@ def test_a_mirror_gets_the_nearest_values_and_keeps_its_types(make_rig, monkeypa
 
 
 def test_a_history_gets_the_nearest_values_without_a_version(make_rig, monkeypatch):
-    sinks = Stamped(make_rig, "iceberg", "history", "soft", tables=["t"])
+    sinks = Reconciled(make_rig, "iceberg", "history", "soft", tables=["t"])
     rig = sinks.rig
     with monkeypatch.context() as patch:
         as_in_format_1(patch)
@@ -101,10 +101,10 @@ def test_a_history_gets_the_nearest_values_without_a_version(make_rig, monkeypat
     synced = rig.rows("t", "soft").sort_by("id")["_cdc_synced_at"].to_pylist()
 
     rig.sql("UPDATE t SET id = id")
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     assert sinks.show("history", "t", "id", "n", "until", "_cdc_ended_by") == versions
     for rows in (rig.rows("t_history").sort_by("id"), rig.rows("t", "soft").sort_by("id")):
         assert rows["until"].to_pylist() == [date.max, date(2020, 1, 2), date.max]
         assert rows["n"].to_pylist() == ["1.50", "2", "3"]
     assert rows["_cdc_synced_at"][2].as_py() > synced[2]
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))

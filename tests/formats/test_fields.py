@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, serialization
+from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log import data_files, formats, receipts
 from airflow_provider_pglogical.log.leases import Lease
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.resnapshots import Resnapshot
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.planning.job_specs import Description, Secrets
+from airflow_provider_pglogical.plan.job_specs import Description, Secrets
 from airflow_provider_pglogical.steps.ranges import Range
 from airflow_provider_pglogical.triggers.conditions import Condition
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log.formats import Base, Manifest, Receipt, StoredManifest
 from airflow_provider_pglogical.steps import sync
 from tests.formats import stored
@@ -55,7 +55,7 @@ def test_carrying_on_from_a_stored_log_and_sinks(make_rig, version):
     assert_equal()
 
     # The server that the log came from is gone, so capture goes on in a new epoch.
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     rig.capture("DELETE FROM t WHERE id = 1")
     rig.apply()
     assert rig.log.head().end.epoch == 2

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink, Table
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.selection import Selection
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.log.definition import Column, Definition
+from airflow_provider_pglogical.plan import planner
 
 GLUE = {"type": "glue"}
 CAUSES = {"renamed": "rename_to gives", "namespace": "namespace=", "spelling": "letter case"}

@@ -2,10 +2,10 @@
 
 import pytest
 
+from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.messages import Attribute, Relation
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.schema.evolution import locate
+from airflow_provider_pglogical.source.evolution import locate
 
 
 def definition(text):

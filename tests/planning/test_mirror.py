@@ -7,9 +7,9 @@ import pytest
 
 from airflow_provider_pglogical import IcebergSink, Table
 from airflow_provider_pglogical.log.formats import UNKNOWN
-from airflow_provider_pglogical.log.history import histories
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.planning.plan import Action, Goal, Standing
+from airflow_provider_pglogical.log.table_log import table_logs
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.plan import Action, Goal, TableState
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from tests.support.rig import Rig
 
@@ -29,17 +29,17 @@ class Course:
             "INSERT INTO t VALUES (1); INSERT INTO keyless VALUES (1); TRUNCATE emptied"
         ).end
         self.second = rig.capture("UPDATE t SET n = 1").end
-        self.histories = histories(rig.log)
-        self.base = self.histories["public.t"].base.position
+        self.table_logs = table_logs(rig.log)
+        self.base = self.table_logs["public.t"].base.position
 
-    def standing(self, position, table="t", **options):
+    def state(self, position, table="t", **options):
         """A table that was written up to `position` with default options, and now has these."""
-        history = self.histories[f"public.{table}"]
+        table_log = self.table_logs[f"public.{table}"]
         old, new = (
-            MIRROR.layout(SINK, history.definition, Table(table, **o)) for o in ({}, options)
+            MIRROR.layout(SINK, table_log.definition, Table(table, **o)) for o in ({}, options)
         )
-        mark = Standing(history, old, None).next_watermark(position, self.base)
-        return Standing(history, new, mark, mark)
+        mark = TableState(table_log, old, None).next_watermark(position, self.base)
+        return TableState(table_log, new, mark, mark)
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +49,11 @@ def course(server, tmp_path_factory):
 
 
 def test_a_table_merges_from_its_own_watermark_and_never_goes_back(course):
-    plan = MIRROR.next_step(course.standing(course.first), Goal(course.second))
+    plan = MIRROR.next_step(course.state(course.first), Goal(course.second))
     assert (plan.action, plan.reason, plan.watermark.commit) == (Action.MERGE, None, 2)
     assert (plan.span.start, plan.watermark.position) == (course.first, course.second)
     for end in (course.first, course.second):
-        assert MIRROR.next_step(course.standing(course.second), Goal(end)) is None
+        assert MIRROR.next_step(course.state(course.second), Goal(end)) is None
 
 
 @pytest.mark.parametrize(
@@ -73,27 +73,27 @@ def test_a_table_merges_from_its_own_watermark_and_never_goes_back(course):
 def test_a_watermark_that_cannot_be_continued_is_loaded_as_far_as_its_receipt(
     course, change, reason
 ):
-    standing = course.standing(course.second)
-    mark = change and replace(standing.watermark, **change)
-    plan = MIRROR.next_step(replace(standing, watermark=mark), Goal(course.first))
+    state = course.state(course.second)
+    mark = change and replace(state.watermark, **change)
+    plan = MIRROR.next_step(replace(state, watermark=mark), Goal(course.first))
     assert (plan.action, plan.reason) == (Action.LOAD, reason)
     assert (plan.span.start, plan.watermark.position) == (course.base, course.second)
 
 
 def test_a_new_table_and_one_that_is_asked_for_are_loaded(course):
-    standing = course.standing(course.second)
-    new = replace(standing, watermark=None, receipt=None)
+    state = course.state(course.second)
+    new = replace(state, watermark=None, receipt=None)
     assert MIRROR.next_step(new, Goal(course.first)).reason == "the sink does not have it yet"
-    assert MIRROR.next_step(standing, Goal(course.first, reload="asked")).reason == "asked"
+    assert MIRROR.next_step(state, Goal(course.first, reload="asked")).reason == "asked"
 
 
 def test_a_table_whose_next_changes_were_pruned_is_loaded(course):
-    standing = course.standing(course.first)
-    history = standing.history
+    state = course.state(course.first)
+    table_log = state.table_log
     pruned = replace(
-        history, floor=history.head, newest_base=replace(history.base, position=course.second)
+        table_log, floor=table_log.head, newest_base=replace(table_log.base, position=course.second)
     )
-    plan = MIRROR.next_step(replace(standing, history=pruned), Goal(course.second))
+    plan = MIRROR.next_step(replace(state, table_log=pruned), Goal(course.second))
     assert plan.reason == "the changes that it lacks have been pruned"
 
 
@@ -105,15 +105,15 @@ def test_a_table_whose_next_changes_were_pruned_is_loaded(course):
     ],
 )
 def test_a_layout_that_cannot_be_changed_in_place_is_loaded(course, options, reason):
-    plan = MIRROR.next_step(course.standing(course.second, **options), Goal(course.second))
+    plan = MIRROR.next_step(course.state(course.second, **options), Goal(course.second))
     assert (plan.action, plan.reason) == (Action.LOAD, reason)
 
 
 def test_an_old_layout_is_merged_before_a_repair(course):
-    standing = course.standing(course.second)
-    narrow = replace(standing.layout, fields=standing.layout.fields[:1])
-    standing = replace(standing, watermark=replace(standing.watermark, layout=narrow))
-    plan = MIRROR.next_step(standing, Goal(course.second, repair=(course.base, course.first)))
+    state = course.state(course.second)
+    narrow = replace(state.layout, fields=state.layout.fields[:1])
+    state = replace(state, watermark=replace(state.watermark, layout=narrow))
+    plan = MIRROR.next_step(state, Goal(course.second, repair=(course.base, course.first)))
     assert (plan.action, bool(plan.span)) == (Action.MERGE, False)
 
 
@@ -128,5 +128,5 @@ def test_an_old_layout_is_merged_before_a_repair(course):
 )
 def test_a_repair_goes_by_key_where_it_can(course, table, epoch, action, reason):
     goal = Goal(course.first, repair=(course.base._replace(epoch=epoch), course.first))
-    plan = MIRROR.next_step(course.standing(course.second, table), goal)
+    plan = MIRROR.next_step(course.state(course.second, table), goal)
     assert (plan.action, plan.reason, plan.watermark.position) == (action, reason, course.second)

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.steps import maintain, setup, verify
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 slow = pytest.mark.slow
 ALL = [Table("public.*", append_only=True)]
@@ -24,7 +24,7 @@ def current(sinks, variant, table, *names):
 
 
 def findings(rig):
-    return verify.findings(verify.verify(rig.runtime))
+    return verify.findings(verify.verify(rig.bound))
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def findings(rig):
     ],
 )
 def test_a_new_base_neither_drops_nor_doubles_rows(make_rig, kind, variant):
-    sinks = Stamped(make_rig, kind, variant, tables=ALL)
+    sinks = Reconciled(make_rig, kind, variant, tables=ALL)
     rig = sinks.rig
     rig.sync(KEYED + KEYLESS)
     rig.sync("""
@@ -54,20 +54,20 @@ def test_a_new_base_neither_drops_nor_doubles_rows(make_rig, kind, variant):
 @slow
 @pytest.mark.parametrize(("kind", "variant"), [("iceberg", "mirror"), ("postgres", "history")])
 def test_they_outlast_a_gap_pruning_and_a_repair_and_verify_allows_them(make_rig, kind, variant):
-    sinks = Stamped(make_rig, kind, variant, tables=ALL, retention=timedelta(microseconds=1))
+    sinks = Reconciled(make_rig, kind, variant, tables=ALL, retention=timedelta(microseconds=1))
     rig = sinks.rig
     rig.sync(KEYED + KEYLESS)
     rig.capture("INSERT INTO k VALUES (3, 'c'); DELETE FROM k WHERE id = 3 OR ctid = '(0,1)'")
     rig.query("SELECT pg_drop_replication_slot(%s)", rig.name)
     rig.sql("INSERT INTO k VALUES (4, 'in the gap')")
-    assert setup.recover(rig.runtime)
+    assert setup.recover(rig.bound)
     assert not rig.snapshot().failures
     rig.capture("INSERT INTO k VALUES (5, 'e')")
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     rig.sync()
     wanted = ["1 a"] * 3 + ["2 b", "3 c", "4 in the gap", "5 e"]
     assert current(sinks, variant, "k") == wanted
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     assert rig.log.floor() > 0
     rig.sql("UPDATE t SET v = 'updated' WHERE id = 1; DELETE FROM t WHERE id = 2")
     assert not findings(rig)
@@ -83,7 +83,7 @@ def test_they_outlast_a_gap_pruning_and_a_repair_and_verify_allows_them(make_rig
 @slow
 @pytest.mark.parametrize(("kind", "variant"), [("postgres", "mirror"), ("postgres", "soft")])
 def test_a_partition_leaves_its_rows_unless_it_is_truncated(make_rig, kind, variant):
-    sinks = Stamped(make_rig, kind, variant, tables=[Table("p", append_only=True)])
+    sinks = Reconciled(make_rig, kind, variant, tables=[Table("p", append_only=True)])
     rig = sinks.rig
     rig.sync(
         "CREATE TABLE p (id int, v text) PARTITION BY LIST (id);"
@@ -106,7 +106,7 @@ def test_a_partition_leaves_its_rows_unless_it_is_truncated(make_rig, kind, vari
 
 @slow
 def test_new_rows_that_differ_only_in_a_wider_key_take_no_archived_rows_place(make_rig):
-    sinks = Stamped(make_rig, "iceberg", "mirror", tables=[Table("t", append_only=True)])
+    sinks = Reconciled(make_rig, "iceberg", "mirror", tables=[Table("t", append_only=True)])
     create = "CREATE TABLE t (id {} PRIMARY KEY, v text); INSERT INTO t VALUES ({}, 'a');"
     sinks.rig.sync(create.format("int", 1))
     sinks.rig.sync("ALTER TABLE t RENAME TO archive;" + create.format("bigint", 2))
@@ -115,7 +115,7 @@ def test_new_rows_that_differ_only_in_a_wider_key_take_no_archived_rows_place(ma
 
 @slow
 def test_they_outlast_a_rotation_a_narrower_type_and_new_stamps_but_no_truncation(make_rig):
-    sinks = Stamped(make_rig, "postgres", "mirror", tables=[Table("t", append_only=True)])
+    sinks = Reconciled(make_rig, "postgres", "mirror", tables=[Table("t", append_only=True)])
     rig = sinks.rig
     rig.sync(KEYED)
     rig.capture("INSERT INTO t VALUES (4, 'last')")

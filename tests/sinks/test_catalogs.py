@@ -196,12 +196,12 @@ def test_what_pyiceberg_would_not_obey_is_left_to_the_sql_writer(
 def test_check_opens_the_catalog_and_changes_nothing(any_sink):
     rig = any_sink
     rig.sql(TOASTED)
-    assert check.check(rig.runtime) == []
+    assert check.check(rig.bound) == []
     address = next(key for key in ("glue.endpoint", "uri") if key in rig.sink.catalog)
     host, _, rest = rig.sink.catalog[address].rpartition(":")
     closed = f"{host}:{free_port()}{rest.lstrip('0123456789')}"
     use(rig, catalog=rig.sink.catalog | {address: closed})
-    (problem,) = check.check(rig.runtime)
+    (problem,) = check.check(rig.bound)
     assert "Check its properties and that it is up" in problem
 
 

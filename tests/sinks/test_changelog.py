@@ -51,12 +51,12 @@ def test_changes_appear_once_through_backfills_ddl_and_a_gap(any_sink):
         rig.log.store.delete_folder("receipts")
         rig.apply(start=each.start.lsn, end=each.end.lsn, repair=True)
     rig.configure(retention=timedelta(microseconds=1))
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     assert rig.log.segment(rig.log.floor()).end == ranges[1].end
     rig.configure(retention=timedelta(days=1))
     logged = rig.changes()
     rig.sql(f"SELECT pg_drop_replication_slot('{rig.name}')")
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     rig.sync("INSERT INTO t VALUES (4, '', 'four')")
 
     gaps = [(row[0], row[8]["reason"]) for row in changelog(rig) if row[6] == "gap"]
@@ -117,7 +117,7 @@ def test_a_table_that_is_dropped_or_renamed_gets_its_last_changes(rig):
         max_changes=1,
     )
     rig.configure(retention=timedelta(microseconds=1))
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     rig.sync("CREATE TABLE back (id int PRIMARY KEY)")
     assert {name: summary(rig, name) for name in [*names, "new"]} == {
         "dropped": ["1", "2", gone],
@@ -182,6 +182,6 @@ def test_resnapshot_gets_a_changelog_past_a_damaged_file(rig):
         PglogicalError, match=r"is missing\. Restore it, or run `airflow pglogical resn"
     ):
         rig.sync("INSERT INTO t VALUES (2)")
-    sync.resnapshot(rig.runtime, ["t"])
+    sync.resnapshot(rig.bound, ["t"])
     kept, gap = summary(rig, "t")
     assert (kept, gap.endswith("were in a damaged file")) == ("2", True)

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
-from airflow_provider_pglogical.jobs.apply import Apply
-from airflow_provider_pglogical.planning import planner
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.steps import drop, sync, verify
 from airflow_provider_pglogical.steps.ranges import parse_edge
 
@@ -94,7 +94,7 @@ def test_apply_against_repair_resnapshot_compaction_and_pruning(any_sink, monkey
 
     for rival in (
         lambda: rig.apply(start=applied.start.lsn, end=applied.end.lsn, repair=True),
-        lambda: sync.resnapshot(rig.runtime),
+        lambda: sync.resnapshot(rig.bound),
         tidy,
     ):
         rig.capture(SWAP + "UPDATE t SET n = n + 1 WHERE id = 1")
@@ -117,7 +117,7 @@ def test_repair_takes_touched_keys_from_the_log_and_verify_finds_the_rest(any_si
     report = rig.apply(start=span.start.lsn, end=span.end.lsn, repair=True).tables["public.t"]
     assert (report.repaired, report.loaded) == (5, False)
 
-    (reports,) = verify.verify(rig.runtime).values()
+    (reports,) = verify.verify(rig.bound).values()
     found = reports.tables["public.t"]
     keys = [
         [key.replace('"', "") for key in each.examples]
@@ -127,7 +127,7 @@ def test_repair_takes_touched_keys_from_the_log_and_verify_finds_the_rest(any_si
 
     assert rig.apply(repair=True).tables["public.t"].loaded
     rig.assert_equal()
-    assert verify.findings(verify.verify(rig.runtime)) == {}
+    assert verify.findings(verify.verify(rig.bound)) == {}
 
 
 def test_a_missing_row_or_table_is_loaded_again_from_the_log(any_sink):
@@ -183,7 +183,7 @@ def test_a_table_belongs_to_one_pipeline(any_sink):
     with pytest.raises(PglogicalError, match="for another pipeline"):
         rig.sync()
     rig.pipeline = first
-    drop.drop(rig.runtime)
+    drop.drop(rig.bound)
     rig.check("DELETE FROM t WHERE id = 1")
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_pglogical import Table
-from airflow_provider_pglogical.planning import erasure
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.sinks import disk
+from airflow_provider_pglogical.plan import erasure
+from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
+from airflow_provider_pglogical.sinks.lake import disk
 from tests.sinks.test_lakes import Killed
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 LAKES = ["iceberg", "iceberg-sql", "delta"]
 PEOPLE = """
@@ -57,7 +57,7 @@ def protect_later(rig, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LAKES)
 def test_deleted_rows_and_past_versions_lose_their_clear_values(make_rig, kind, caplog):
-    sinks = Stamped(make_rig, kind, "soft", "history", hash_conn_id="key")
+    sinks = Reconciled(make_rig, kind, "soft", "history", hash_conn_id="key")
     a, b, c, d = protect_later(sinks.rig, caplog)
     assert sorted(sinks.show("soft", "t", "mail")) == sorted([b, c, d, "-"])
     assert sorted(sinks.show("history", "t", "mail")) == sorted([a, b, c, d, "-"])
@@ -67,7 +67,7 @@ def test_deleted_rows_and_past_versions_lose_their_clear_values(make_rig, kind, 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LAKES)
 def test_so_do_a_changelog_and_a_mirror_with_them_in_its_partitions(make_rig, kind, caplog):
-    sinks = Stamped(make_rig, kind, hash_conn_id="key")
+    sinks = Reconciled(make_rig, kind, hash_conn_id="key")
     rig, mirror = sinks.rig, sinks.sink("mirror", tables=[Table("t", partition_by=["mail"])])
     rig.configure(sinks=[sinks.sink("changes", mode="changelog"), mirror])
     _, _, c, d = protect_later(rig, caplog)
@@ -159,7 +159,7 @@ def test_so_is_a_mirror_if_it_ever_had_the_column_in_clear(make_rig, monkeypatch
 
 @pytest.mark.slow
 def test_a_pattern_reaches_dropped_columns_and_spares_tables_that_never_had_one(make_rig):
-    sinks = Stamped(make_rig, "iceberg", "history", "mirror")
+    sinks = Reconciled(make_rig, "iceberg", "history", "mirror")
     rig = sinks.rig
     rig.sync(
         "CREATE TABLE t (id int PRIMARY KEY, ssn text); INSERT INTO t VALUES (1, 'SECRET');"

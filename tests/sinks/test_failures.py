@@ -7,7 +7,7 @@ import pytest
 from pyspark.errors.exceptions import connect
 
 from airflow_provider_pglogical import PglogicalError
-from airflow_provider_pglogical.planning.failures import failure
+from airflow_provider_pglogical.plan.failures import failure
 
 VALIDATION = "(org.apache.iceberg.exceptions.ValidationException)"
 
@@ -70,7 +70,7 @@ def test_a_failure_quotes_no_value_that_python_refused(convert):
 def test_a_failure_quotes_nothing_that_a_trigger_raised(rig, code):
     with (
         pytest.raises(PglogicalError, match=f"as a trigger may.*{code}") as caught,
-        rig.runtime.source.connect() as connection,
+        rig.bound.source.connect() as connection,
     ):
         connection.execute(
             f"DO $$ BEGIN RAISE 'secret' USING HINT = 'secret', ERRCODE = '{code}'; END $$"

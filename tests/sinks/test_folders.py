@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
-from airflow_provider_pglogical.planning.job_specs import Secrets
-from airflow_provider_pglogical.sinks import folders
+from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.sinks.lake import folders
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def no_spark(*_):
 
 
 def found(rig):
-    return problems.of(status.status(rig.runtime), None)
+    return problems.of(status.status(rig.bound), None)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_another_programs_compaction_starts_no_job_and_verify_loads_what_was_dro
     jobs = rig.launcher.jobs
     assert (rig.sync(), rig.launcher.jobs) == ({}, jobs)
     rig.tamper("DROP TABLE t")
-    assert verify.findings(verify.verify(rig.runtime)) == {}
+    assert verify.findings(verify.verify(rig.bound)) == {}
 
 
 def test_status_shows_that_the_last_apply_failed_until_one_succeeds(make_rig):

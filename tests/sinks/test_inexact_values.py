@@ -7,9 +7,9 @@ import pytest
 from pyiceberg.expressions import GreaterThan, LessThan
 
 from airflow_provider_pglogical import PglogicalError, Table
-from airflow_provider_pglogical.decoding import lake_types
+from airflow_provider_pglogical.kernel import lake_types
+from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
-from airflow_provider_pglogical.schema.definition import Column
 from airflow_provider_pglogical.steps import check, verify
 
 GREATEST = Decimal("9" * 20 + "." + "9" * 18)
@@ -87,12 +87,12 @@ def test_a_numeric_without_a_precision_is_a_number_except_in_a_key(rig, caplog):
     assert amounts == [GREATEST.copy_negate(), Decimal("0." + "3" * 18), 9.5, 10.25]
     assert "public.t: 2 values of column 'n' do not fit its type" in caplog.text
 
-    found = verify.verify(rig.runtime)["iceberg"].tables["public.t"]
+    found = verify.verify(rig.bound)["iceberg"].tables["public.t"]
     assert (found.equal, found.rescued) == (True, {"n": 4, "a": 4, "list": 4})
     assert found.out_of_range == {"n": 2, "a": 2}
     assert "'n' is inexact in 4 rows: see _cdc_rescued. In 2 of them" in caplog.text
 
-    assert not check.check(rig.runtime)
+    assert not check.check(rig.bound)
     assert "Its columns wide are numbers that a lake has as strings" in caplog.text
     assert "Table('public.t', column_types={'wide': 'decimal(38,2)'})" in caplog.text
     rig.configure(tables=[Table("public.t", column_types={"wide": "decimal(38,2)"})])
@@ -143,7 +143,7 @@ def test_a_filter_finds_infinity_in_a_partition_column(make_rig, kind):
     for column in ("d", "d2", "ts", "tz"):
         assert (found(column, later=True), found(column, later=False)) == ([11, 21], [12])
     if kind != "iceberg":
-        assert not verify.findings(verify.verify(rig.runtime))
+        assert not verify.findings(verify.verify(rig.bound))
 
 
 MERGING = [
@@ -186,7 +186,7 @@ def test_an_override_that_can_make_two_keys_one_is_refused(rig):
         )
     )
     rig.configure(tables=[Table(t, column_types={"k": kind}) for t, (_, kind) in tables.items()])
-    problems = "\n".join(check.check(rig.runtime))
+    problems = "\n".join(check.check(rig.bound))
     refused = [
         pair for t, pair in tables.items() if f"{t}: Its key column 'k' is to be" in problems
     ]

@@ -8,8 +8,8 @@ import pytest
 from airflow.sdk import Connection
 
 from airflow_provider_pglogical import Pipeline, SparkOptions
-from airflow_provider_pglogical.launch import dependencies
-from airflow_provider_pglogical.launch.spark_submit import SubmitLauncher
+from airflow_provider_pglogical.spark.launchers import dependencies
+from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 
 POM = "<project><modelVersion>4.0.0</modelVersion><groupId>g</groupId><artifactId>{}</artifactId><version>1</version></project>"
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, PgLogical, PgOutput, Table
-from airflow_provider_pglogical.decoding import money
+from airflow_provider_pglogical.kernel import money
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.source import catalog
 from airflow_provider_pglogical.steps import verify
 from dev import tools
 from dev.postgres import Server
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def test_amounts_and_texts_are_the_sources(make_rig, abroad, name):
         CREATE TABLE t AS SELECT n::money m, ARRAY[[n::money, NULL], [0::money, '-1234.56']] a
         FROM unnest('{0,0.05,-0.05,12.34,-1234567.89,92233720368547758.07,-92233720368547758.08}'::numeric[]) n
     """)
-    with rig.runtime.source.connect() as connection:
+    with rig.bound.source.connect() as connection:
         currency = catalog.currency(connection)
         rows = connection.execute("SELECT m::text, a::text FROM public.t").fetchall()
     for index, (value, kind) in enumerate([("m", "numeric"), ("a", "numeric[]")]):
@@ -89,7 +89,7 @@ def test_yen_by_snapshot_and_by_stream(make_rig, abroad, plugin):
 
 def test_stored_rows_follow_another_currency_without_a_version(make_rig, abroad):
     tables = [Table("t", column_types={"n": "decimal(20,4)"})]
-    sinks = Stamped(partial(make_rig, abroad), "iceberg", "history", "mirror", tables=tables)
+    sinks = Reconciled(partial(make_rig, abroad), "iceberg", "history", "mirror", tables=tables)
     rig = sinks.rig
     rig.sync("""
         CREATE TABLE t (id int PRIMARY KEY, m money, n money);
@@ -102,4 +102,4 @@ def test_stored_rows_follow_another_currency_without_a_version(make_rig, abroad)
     rows = ["1 ￥1,234 1234.0000", f"2 {minus_five} -5.0000"]
     assert sinks.show("history", "t", "id", "m", "n") == rows
     assert sinks.show("mirror", "t", "id", "m", "n") == rows[:1]
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass, field, replace
 
-from airflow_provider_pglogical.schema.layout import as_text
-from airflow_provider_pglogical.sink import Sink
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.log.layout import as_text
 from airflow_provider_pglogical.sinks.interface import LostRaceError, SinkWriter
 from airflow_provider_pglogical.steps.check import check
 
@@ -57,4 +57,4 @@ def test_a_sink_of_a_new_kind_is_filled_and_told_why(make_rig, caplog):
     assert sorted(TABLES["public.t"][1].values()) == rig.query(
         "SELECT id::text, v FROM t ORDER BY id"
     )
-    assert (rig.states(), check(rig.runtime)) == ({"public.t": "current"}, [])
+    assert (rig.states(), check(rig.bound)) == ({"public.t": "current"}, [])

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_provider_pglogical.jobs import small_tables
 from airflow_provider_pglogical.log import leases
 from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.spark import small_tables
 from dev.process import wait_for
 from tests.support.threads import held
 

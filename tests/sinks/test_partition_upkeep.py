@@ -11,13 +11,13 @@ import psycopg
 import pytest
 
 from airflow_provider_pglogical import PostgresSink
-from airflow_provider_pglogical.decoding import memory_fold
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.kernel import memory_fold
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.source.snapshot import Copying
+from airflow_provider_pglogical.source.snapshot.copier import Copier
+from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps import setup
-from airflow_provider_pglogical.steps.copier import Copier
 from dev import tools
 
 PARTED = """
@@ -209,7 +209,7 @@ def test_random_churn_between_ranges_and_runs(make_rig, monkeypatch, seed, steps
             return real(*arguments)
 
         monkeypatch.setattr(Copying, "copy", disturbed)
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
         for step in range(steps):
             monkeypatch.setattr(memory_fold, "MAX_BYTES", chance.choice([-1, 1 << 26, 1 << 26]))
             rig.configure(

@@ -30,4 +30,4 @@ def test_an_amount_is_worth_what_it_is_in_the_source(make_rig, abroad):  # noqa:
     rig.sync("UPDATE t SET v = 1; DELETE FROM t WHERE m < 0::money")
     assert rig.target("TABLE t UNION ALL SELECT m, id FROM own") == [(Decimal(1234), 1)] * 2
     assert rig.target("SELECT m[1]::numeric FROM many") == [(Decimal(7),)]
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))

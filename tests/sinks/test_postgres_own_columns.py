@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 BIG = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 300) g)"
 TABLES = f"""
@@ -64,7 +64,7 @@ def test_they_follow_their_rows_through_changes_and_loads(make_rig, request, siz
 
 @pytest.mark.slow
 def test_they_stay_on_deleted_rows_and_on_ended_versions(make_rig):
-    rig = Stamped(make_rig, "postgres", "soft", "history", "metadata", tables=["t"]).rig
+    rig = Reconciled(make_rig, "postgres", "soft", "history", "metadata", tables=["t"]).rig
     rig.sync(TABLES)
     rig.target("".join(map(OWN.format, ["soft.t", "metadata.t", "t_history"])))
     rig.sync(

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from airflow_provider_pglogical import PgOutput, Table
-from airflow_provider_pglogical.decoding import memory_fold
+from airflow_provider_pglogical.kernel import memory_fold
 from airflow_provider_pglogical.protocol.lsn import LSN
 
 TABLES = {

@@ -9,10 +9,10 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from airflow_provider_pglogical.decoding import memory_fold
+from airflow_provider_pglogical.kernel import memory_fold
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import maintain, verify
-from tests.support.stamped import Stamped, as_of, bag, text_rows
+from tests.support.stamped import Reconciled, as_of, bag, text_rows
 
 NAMES = ("id", "n", "big", "day")
 COLUMNS = "id int NOT NULL, n int, big text, day date"
@@ -122,7 +122,7 @@ def slow(*values):
     ],
 )  # fmt: skip
 def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed, tables):
-    chance, sinks = random.Random(seed), Stamped(make_rig, kind, tables=tables)
+    chance, sinks = random.Random(seed), Reconciled(make_rig, kind, tables=tables)
     rig, keyed = sinks.rig, [name for name in tables if name != "keyless"]
     rig.configure(
         sinks=[sinks.sink("history", tables=keyed), sinks.sink("soft"), sinks.sink("metadata")]
@@ -145,7 +145,7 @@ def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed, 
                 rig.apply(end=LSN(chance.randint(start, rig.log.head().end.lsn)))
             if step == 2:
                 rig.configure(retention=timedelta(microseconds=1), compact_every=None)
-                assert maintain.maintain(rig.runtime).pruned_segments
+                assert maintain.maintain(rig.bound).pruned_segments
             rig.sync()
             for table in tables:
                 assert_soft(sinks, source, table)
@@ -156,4 +156,4 @@ def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed, 
                 assert_history(sinks, source, table)
             for variant, reader in readers.items():
                 reader.assert_complete(sinks.rows(variant, "plain"))
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))

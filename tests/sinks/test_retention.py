@@ -11,7 +11,7 @@ from airflow_provider_pglogical.log import bases, data_files
 from airflow_provider_pglogical.log.cuts import cut
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.spark.replay import Replay
+from airflow_provider_pglogical.spark.replay import SparkReplay
 from airflow_provider_pglogical.steps import ranges, status
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.ranges import Request
@@ -74,8 +74,8 @@ def test_retention_folds_and_prunes_but_not_what_a_sink_lacks(make_rig):
         BEGIN; UPDATE t SET n = 5 WHERE id = 1; PREPARE TRANSACTION 'late';
     """)
     rig.configure(retention=AT_ONCE)
-    assert maintain(rig.runtime).pruned_segments
-    kept = status.status(rig.runtime).log
+    assert maintain(rig.bound).pruned_segments
+    kept = status.status(rig.bound).log
     assert kept.oldest == unapplied.start
     assert kept.held_by.startswith("sink postgres, which has yet to apply public.t")
 
@@ -113,9 +113,9 @@ def test_a_repair_reads_no_base_unless_a_value_is_unsent(rig, monkeypatch):
 def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch, as_if_large):
     rig.sync(TOASTED)
     rig.capture(SWAP)
-    hanging, release, changes = threading.Event(), threading.Event(), Replay.changes
+    hanging, release, changes = threading.Event(), threading.Event(), SparkReplay.changes
     monkeypatch.setattr(
-        Replay, "changes", lambda *a: (hanging.set(), release.wait(120), changes(*a))[-1]
+        SparkReplay, "changes", lambda *a: (hanging.set(), release.wait(120), changes(*a))[-1]
     )
     with held(rig.apply, hanging, release):
         for number in (1, 2):
@@ -130,7 +130,7 @@ def test_the_slower_of_two_maintain_steps_plans_again(rig, monkeypatch):
     rig.sync(TOASTED)
     rig.sync(SWAP)
     rig.configure(retention=AT_ONCE)
-    hanging, release, table, failures = threading.Event(), threading.Event(), Replay.table, {}
+    hanging, release, table, failures = threading.Event(), threading.Event(), SparkReplay.table, {}
 
     def hang_once(*arguments):
         if not hanging.is_set():
@@ -138,9 +138,9 @@ def test_the_slower_of_two_maintain_steps_plans_again(rig, monkeypatch):
             release.wait(120)
         return table(*arguments)
 
-    monkeypatch.setattr(Replay, "table", hang_once)
-    with held(lambda: failures.update(maintain(rig.runtime).failures), hanging, release):
-        assert maintain(rig.runtime).pruned_segments
+    monkeypatch.setattr(SparkReplay, "table", hang_once)
+    with held(lambda: failures.update(maintain(rig.bound).failures), hanging, release):
+        assert maintain(rig.bound).pruned_segments
     assert failures == {}
     rig.tamper("DELETE FROM t")
     rig.apply(repair=True)

@@ -134,7 +134,7 @@ def test_a_table_can_be_made_to_wait_for_a_resnapshot_by_hand(make_rig):
         rig.sync()
     rig.assert_equal("u")
     assert rig.target("SELECT a FROM t ORDER BY id") == [("a",), ("c",)]
-    sync.resnapshot(rig.runtime, ["t"])
+    sync.resnapshot(rig.bound, ["t"])
     rig.assert_equal()
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from airflow_provider_pglogical.decoding import key_fold
+from airflow_provider_pglogical.kernel import key_fold
 from airflow_provider_pglogical.spark import replay
 
 # Each table's key, and SQL for it from a number.

@@ -8,7 +8,7 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.steps import maintain, snapshot, sync, verify
-from tests.support.stamped import Stamped, as_of
+from tests.support.stamped import Reconciled, as_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 T = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b');"
@@ -22,14 +22,14 @@ def kind(request):
 
 
 def assert_verified(rig):
-    reports = verify.verify(rig.runtime)
+    reports = verify.verify(rig.bound)
     assert all(report.tables for report in reports.values())
     assert not verify.findings(reports)
 
 
 def test_columns_come_and_go_and_no_version_is_lost(make_rig, kind):
     tables = [Table("t", untracked_columns=["seen"])]
-    sinks = Stamped(
+    sinks = Reconciled(
         make_rig, kind, "history", tables=tables, plugin=PgOutput(binary=kind == "delta")
     )
     rig = sinks.rig
@@ -63,7 +63,7 @@ def test_columns_come_and_go_and_no_version_is_lost(make_rig, kind):
 
 @pytest.mark.parametrize("kind", ["iceberg", "postgres"])
 def test_a_column_replaced_between_two_captures_ends_right_and_warns(make_rig, kind, caplog):
-    sinks = Stamped(make_rig, kind, "history")
+    sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
     rig.sync(T)
     rig.sql("UPDATE t SET v = 'old' WHERE id = 1")
@@ -81,7 +81,7 @@ def test_a_column_replaced_between_two_captures_ends_right_and_warns(make_rig, k
 
 
 def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "history", "soft")
+    sinks = Reconciled(make_rig, kind, "history", "soft")
     rig = sinks.rig
     rig.sync("""
         CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
@@ -97,7 +97,7 @@ def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_
     """)
     before = {row["id"]: row for row in sinks.rows("soft", "t")}
     rig.sql(f"SELECT pg_drop_replication_slot('{rig.name}'); DELETE FROM t WHERE id = 22")
-    sync.resnapshot(rig.runtime, [])
+    sync.resnapshot(rig.bound, [])
     assert sinks.show("soft", "t", *STATE) == [
         "1 a purge true",
         "11 a truncate true",
@@ -114,7 +114,7 @@ def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_
 
 
 def test_a_mirror_gets_metadata_and_then_soft_deletes(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "mirror")
+    sinks = Reconciled(make_rig, kind, "mirror")
     rig = sinks.rig
     rig.sync(f"{T} CREATE TABLE k AS SELECT 'same' v FROM t; ALTER TABLE k REPLICA IDENTITY FULL")
     sinks.use("mirror", metadata=True)
@@ -150,7 +150,7 @@ def test_a_mirror_gets_metadata_and_then_soft_deletes(make_rig, kind):
 
 @pytest.mark.parametrize("kind", ["iceberg", "postgres"])
 def test_repairs_and_backfills_double_nothing(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "history")
+    sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
     rig.sync(T)
     start = rig.lsn()
@@ -161,14 +161,14 @@ def test_repairs_and_backfills_double_nothing(make_rig, kind):
         assert sorted(sinks.rows("history", "t"), key=str) == sorted(versions, key=str)
     for _ in range(2):
         rig.tamper("UPDATE t_history SET v = 'wrong' WHERE _cdc_valid_to IS NULL")
-        assert "1 differing" in verify.findings(verify.verify(rig.runtime)).popitem()[1].message
+        assert "1 differing" in verify.findings(verify.verify(rig.bound)).popitem()[1].message
         rig.apply(start=start, repair=True)
     assert sinks.show("history", "t", "id", "v")[:4] == ["1 a", "1 wrong", "1 wrong", "1 c"]
     assert_verified(rig)
 
 
 def test_a_table_that_went_back_gets_its_versions_again(make_rig):
-    sinks = Stamped(make_rig, "iceberg", "history")
+    sinks = Reconciled(make_rig, "iceberg", "history")
     rig, folder = sinks.rig, sinks.rig.folder
     rig.sync(T)
     shutil.copytree(folder / "lake", folder / "backup")
@@ -183,7 +183,7 @@ def test_a_table_that_went_back_gets_its_versions_again(make_rig):
 
 @pytest.mark.parametrize("kind", ["iceberg", "postgres"])
 def test_a_table_is_swapped_rekeyed_and_dropped(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "history")
+    sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
     rig.sync(T)
     rig.capture("UPDATE t SET v = 'c' WHERE id = 1")
@@ -205,13 +205,13 @@ def test_a_table_is_swapped_rekeyed_and_dropped(make_rig, kind):
     rig.capture("INSERT INTO t VALUES ('e', 4); CREATE TABLE other (id int PRIMARY KEY)")
     rig.capture("DROP TABLE t")
     rig.configure(retention=timedelta(microseconds=1), compact_every=None)
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     rig.sync()
     assert sinks.show("history", "t", *STORY) == [*story, "4 e insert -"]
 
 
 def test_commit_times_that_go_back_are_held_to_the_order_of_commits(make_rig):
-    sinks = Stamped(make_rig, "iceberg", "history")
+    sinks = Reconciled(make_rig, "iceberg", "history")
     rig = sinks.rig
     rig.sync(T)
     rig.sql("SELECT pg_replication_origin_create(current_database())")
@@ -238,14 +238,14 @@ def test_commit_times_that_go_back_are_held_to_the_order_of_commits(make_rig):
 
 
 def test_a_key_that_is_respelt_fits_a_postgresql_table_with_soft_deletes(make_rig):
-    sinks = Stamped(make_rig, "postgres", "soft")
+    sinks = Reconciled(make_rig, "postgres", "soft")
     sinks.rig.sync("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1.0)")
     sinks.rig.sync("UPDATE t SET id = 1.00")
     assert sinks.show("soft", "t", "id", "_cdc_deleted") == ["1.00 false"]
 
 
 def test_delta_gives_up_a_partition_column_and_keeps_its_versions(make_rig):
-    sinks = Stamped(make_rig, "delta", "history", tables=[Table("t", partition_by=["v"])])
+    sinks = Reconciled(make_rig, "delta", "history", tables=[Table("t", partition_by=["v"])])
     sinks.rig.sync(T)
     sinks.rig.sync("UPDATE t SET v = '' WHERE id = 1")
     rows = sinks.rows("history", "t")
@@ -254,7 +254,7 @@ def test_delta_gives_up_a_partition_column_and_keeps_its_versions(make_rig):
 
 @pytest.mark.parametrize("kind", ["iceberg", "postgres"])
 def test_a_history_needs_a_key_unless_it_is_append_only(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "history")
+    sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
     with pytest.raises(PglogicalError, match=r"It has no key.*append_only=True"):
         rig.sync("CREATE TABLE t AS SELECT 'a' v; ALTER TABLE t REPLICA IDENTITY FULL")
@@ -270,17 +270,17 @@ def test_a_history_needs_a_key_unless_it_is_append_only(make_rig, kind):
 
 
 def test_verify_blames_an_unreadable_table_only_on_the_sinks_that_take_it(make_rig):
-    sinks = Stamped(make_rig, "postgres", "history")
+    sinks = Reconciled(make_rig, "postgres", "history")
     rig = sinks.rig
     rig.configure(sinks=[sinks.sink("history"), sinks.sink("soft", tables=["t"])])
     rig.sync(f"{T} CREATE TABLE u (id int PRIMARY KEY)")
     with mock.patch.object(snapshot, "take", without("public.u", snapshot.take)):
-        assert list(verify.findings(verify.verify(rig.runtime))) == ["public.u in history"]
+        assert list(verify.findings(verify.verify(rig.bound))) == ["public.u in history"]
 
 
 def without(unreadable, take):
-    def taken(runtime, connection, names, *arguments, **options):
+    def taken(bound, connection, names, *arguments, **options):
         readable = tuple(name for name in names if name != unreadable)
-        return take(runtime, connection, readable, *arguments, **options)
+        return take(bound, connection, readable, *arguments, **options)
 
     return taken

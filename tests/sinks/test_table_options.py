@@ -18,7 +18,7 @@ from airflow_provider_pglogical import (
     Table,
 )
 from airflow_provider_pglogical.steps import check, maintain, status, verify
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 
 def digest(text, key="a key"):
@@ -74,26 +74,26 @@ def test_hashes_are_alike_by_snapshot_and_stream_in_every_sink(make_rig):
     rig.hash_key = "a key"
     rig.sync()
     rig.hash_key = ""
-    assert any("'key' has no password" in problem for problem in check.check(rig.runtime))
+    assert any("'key' has no password" in problem for problem in check.check(rig.bound))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["iceberg", "postgres"])
 def test_a_column_that_is_hashed_later_is_hashed_in_its_past_versions(make_rig, kind):
-    sinks = Stamped(make_rig, kind, "history", hash_conn_id="key")
+    sinks = Reconciled(make_rig, kind, "history", hash_conn_id="key")
     rig = sinks.rig
     rig.sync("CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, 'a')")
     rig.sync("UPDATE t SET email = 'b'")
     rig.configure(tables=[Table("t", hash_columns=["id", "email"])])
     rig.sync()
     assert sinks.show("history", "t", "id", "email") == [f"{digest('1')} {digest(v)}" for v in "ab"]
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))
 
 
 @pytest.mark.slow
 def test_a_hashed_column_that_is_dropped_needs_its_key_for_its_last_values(make_rig):
     options = {"tables": [Table("t", hash_columns=["email"])], "hash_conn_id": "key"}
-    sinks = Stamped(make_rig, "postgres", "history", **options)
+    sinks = Reconciled(make_rig, "postgres", "history", **options)
     rig = sinks.rig
     rig.sync("CREATE TABLE t (id int PRIMARY KEY, email text)")
     rig.configure(tables=["t"], hash_conn_id=None)
@@ -113,7 +113,7 @@ def test_a_type_map_rescues_what_it_rounds_unless_asked_not_to(rig, caplog):
                         list numeric[], weight weight, at timestamptz(3));
         INSERT INTO t VALUES (1, 0.125, 0.125, 0.125, -1234.5, '{0.135}', 'NaN', '2020-01-02 00:00Z');
     """)
-    assert not check.check(rig.runtime)
+    assert not check.check(rig.bound)
     assert "public.t: Its columns cash are numbers" in caplog.text
     types = {
         "DECIMAL": "Decimal(9, 2)",
@@ -138,7 +138,7 @@ def test_a_type_map_rescues_what_it_rounds_unless_asked_not_to(rig, caplog):
     assert rig.rows("t").to_pylist() == [row | {"_cdc_rescued": rescued[2:]}]
     caplog.clear()
     rig.configure(type_map={"numerc": "double", "money": "double"})
-    (problem,) = check.check(rig.runtime)
+    (problem,) = check.check(rig.bound)
     assert "type_map has 'numerc', which is not a type of the source" in problem
     assert "are numbers" not in caplog.text
 
@@ -155,7 +155,7 @@ def test_an_override_converts_each_value_that_the_other_type_holds_exactly(rig, 
     types |= {"numeric(10)": "bigint", "decimal(5, 2)": "int", "boolean": "int"}
     own = {"days": "array<date>", "noon": "date", "chosen": "string"}
     rig.configure(type_map=types, tables=[Table("t", column_types=own)])
-    assert not check.check(rig.runtime)
+    assert not check.check(rig.bound)
     assert "are numbers" not in caplog.text
     rig.sync()
     rig.sync(
@@ -202,7 +202,7 @@ def test_a_sink_has_its_own_tables_options_and_namespace(make_rig):
         "renamed"
     ]
     assert rig.target("SELECT id, to_regclass('raw.t') FROM raw.u") == [(1, None)]
-    states = {(each.sink, each.table): each.state for each in status.status(rig.runtime).tables}
+    states = {(each.sink, each.table): each.state for each in status.status(rig.bound).tables}
     assert set(states.values()) == {"current"}
     assert states.keys() == {
         ("iceberg", "public.t"),
@@ -210,9 +210,9 @@ def test_a_sink_has_its_own_tables_options_and_namespace(make_rig):
         ("postgres", "public.u"),
         ("picky", "public.t"),
     }
-    assert list(verify.verify(rig.runtime, "picky")["picky"].tables) == ["public.t"]
+    assert list(verify.verify(rig.bound, "picky")["picky"].tables) == ["public.t"]
     rig.configure(retention=timedelta(microseconds=1), compact_every=None)
-    assert maintain.maintain(rig.runtime).pruned_segments
+    assert maintain.maintain(rig.bound).pruned_segments
     with pytest.raises(PglogicalError, match=r"Sink picky does not take public\.u"):
         FreshnessSensor(task_id="fresh", pipeline=rig.pipeline, table="u", sink="picky")
 

@@ -6,9 +6,9 @@ from decimal import Decimal
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
-from airflow_provider_pglogical.decoding import lake_types
+from airflow_provider_pglogical.kernel import lake_types
+from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
-from airflow_provider_pglogical.schema.definition import Column
 
 # type: (the lake's type, values)
 BINARY_TOO = {

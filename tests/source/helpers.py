@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from airflow_provider_pglogical.log import bases, data_files
-from airflow_provider_pglogical.log.history import histories
+from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import negotiate, setup
 
@@ -13,8 +13,8 @@ def run(rig, script="", **options):
     """A run's steps up to the sinks. Returns the tables that were read from the source."""
     rig.sql(script)
     rig.configure(**options)
-    setup.create(rig.runtime)
-    negotiate.negotiate(rig.runtime)
+    setup.create(rig.bound)
+    negotiate.negotiate(rig.bound)
     rig.capture()
     report = rig.snapshot()
     assert not report.failures
@@ -23,7 +23,7 @@ def run(rig, script="", **options):
 
 def problems(rig, **options):
     rig.configure(**options)
-    return list(setup.source_problems(rig.runtime))
+    return list(setup.source_problems(rig.bound))
 
 
 def obey(rig, problem):
@@ -42,15 +42,18 @@ def operations(rig, table):
 def logged(rig, table, column="id"):
     """One integer column's values, by the table's bases and the changes since."""
     name, values = f"public.{table}", Counter()
-    history = histories(rig.log)[name]
-    assert history.is_whole
-    attnum = next(each.attnum for each in history.definition.mirrored if each.name == column)
+    table_log = table_logs(rig.log)[name]
+    assert table_log.is_whole
+    attnum = next(each.attnum for each in table_log.definition.mirrored if each.name == column)
     for base in (each for each in bases.current(rig.log) if each.definition.name == name):
-        for part in base.parts if base.position >= history.base.position else ():
+        for part in base.parts if base.position >= table_log.base.position else ():
             rows = data_files.read(rig.log.store, part.extent)
             values.update(map(int, rows[str(attnum)].to_pylist()))
     for change in rig.changes():
-        if change["table"] == name and LSN.parse(change["commit_lsn"]) >= history.base.position.lsn:
+        if (
+            change["table"] == name
+            and LSN.parse(change["commit_lsn"]) >= table_log.base.position.lsn
+        ):
             if change["operation"] == "truncate":
                 values.clear()
             elif change["operation"] != "insert":

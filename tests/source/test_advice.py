@@ -15,12 +15,12 @@ def test_unlimited_wal_is_warned_of(make_rig, caplog):
     with Server() as server:
         rig = make_rig(server, sinks=[])
         run(rig, "CREATE TABLE t (id int PRIMARY KEY)")
-        assert check(rig.runtime) == []
+        assert check(rig.bound) == []
         (warning,) = (text for text in caplog.messages if "max_slot_wal_keep_size" in text)
         obey(rig, warning)
         wait_for(lambda: rig.value("SHOW max_slot_wal_keep_size") == "50GB", "the reload")
         caplog.clear()
-        assert check(rig.runtime) == []
+        assert check(rig.bound) == []
         assert "max_slot_wal_keep_size" not in caplog.text
 
 

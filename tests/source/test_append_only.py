@@ -66,7 +66,7 @@ def test_only_inserts_and_truncations_are_kept_and_the_application_can_write(mak
     assert operations(rig, "e") == ["insert", "insert", "truncate", "insert"]
     assert (logged(rig, "e"), logged(rig, "p")) == ([9], [5, 6, 100, 101])
 
-    assert sum(rig.name + "-inserts" in what for what in drop.drop(rig.runtime)) == 1
+    assert sum(rig.name + "-inserts" in what for what in drop.drop(rig.bound)) == 1
     assert publications(rig) == [[], []]
     if isinstance(plugin, PgLogical):
         assert not rig.query("TABLE pglogical.node")
@@ -109,7 +109,7 @@ def test_the_new_publication_is_not_asked_for_while_an_older_transaction_is_open
             run(rig, tables=["t", *appended("e")])
         older.commit()
     assert not problems(rig)
-    assert len(list(inspect.in_slot(rig.runtime))) == 1
+    assert len(list(inspect.in_slot(rig.bound))) == 1
     assert run(rig, snapshot_lock_timeout=timedelta(minutes=1)) == {"e"}
     assert (logged(rig, "t"), logged(rig, "e")) == ([1, 2], [1, 1, 2])
 
@@ -119,10 +119,10 @@ def test_it_is_a_way_out_for_a_table_that_has_lost_its_key_and_survives_a_gap(ma
     run(rig, TABLES)
     rig.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
     rig.configure(tables=appended("t"))
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     rig.sql(edits("t", 5))  # from the first step on
     rig.query("SELECT pg_drop_replication_slot(%s)", rig.name)
-    assert setup.recover(rig.runtime)
+    assert setup.recover(rig.bound)
     assert run(rig) == {"t"}
     assert not run(rig, edits("t", 7))
     assert logged(rig, "t") == [1, 6, 7, 8]

@@ -30,7 +30,7 @@ def test_a_window_holds_the_commits_below_its_end(make_rig, transport):
     rig = make_rig(transport=transport)
     rig.start(TABLE)
     rig.sql(inserts([1, 2, 3]))
-    waiting = list(inspect.in_slot(rig.runtime))
+    waiting = list(inspect.in_slot(rig.bound))
     second = LSN.parse(waiting[1]["commit_lsn"])
     for end, expected in [(second, [1]), (LSN(second + 1), [1, 2]), (second, [1, 2])]:
         rig.capture(end_lsn=end)
@@ -62,7 +62,7 @@ def test_a_quiet_table_on_a_busy_server_holds_no_wal(rig):
     noise_end = rig.lsn()
     for _ in range(2):
         assert rig.capture("CHECKPOINT").changes == {}
-    with rig.runtime.source.connect() as connection:
+    with rig.bound.source.connect() as connection:
         assert slot.read(connection, rig.name).restart_lsn >= noise_end
 
 
@@ -134,9 +134,9 @@ def test_a_prepared_transaction_waits_in_the_log_until_it_is_decided(make_rig, t
 def test_a_plain_slot_stays_plain_until_two_phase_is_asked_for(make_rig):
     rig = make_rig(plugin=PgOutput(streaming=True, binary=True, messages=True))
     rig.start(TABLE)
-    negotiate(rig.runtime)
+    negotiate(rig.bound)
     rig.capture(f"BEGIN; {inserts([1])} PREPARE TRANSACTION 'early'")
-    list(inspect.in_slot(rig.runtime))
+    list(inspect.in_slot(rig.bound))
     assert not rig.value(
         "SELECT two_phase FROM pg_replication_slots WHERE slot_name = %s", rig.name
     )
@@ -186,21 +186,21 @@ def test_several_publications_with_odd_names(make_rig):
 def test_binary_falls_back_to_text_and_says_why(make_rig):
     rig = make_rig(plugin=PgOutput(binary=True))
     rig.start(TABLE)
-    assert negotiate(rig.runtime).parameters["binary"] == "on"
+    assert negotiate(rig.bound).parameters["binary"] == "on"
     rig.capture(
         "ALTER TABLE t ADD acl aclitem[]; INSERT INTO t VALUES (1, '', '{=r/postgres}'); ALTER TABLE t DROP acl"
     )
     assert "no binary output function" in rig.log.head().agreement.notes[0]
     assert ids(rig.changes()) == [1]
     rig.sql("ALTER TABLE t ADD span interval")
-    (note,) = negotiate(rig.runtime).notes
+    (note,) = negotiate(rig.bound).notes
     assert "column 'span' of public.t is interval" in note
 
 
 def test_pglogical_answers_on_an_idle_slot_and_a_refusal_falls_back(make_rig, monkeypatch):
     rig = make_rig(plugin=PgLogical(binary=True))
     rig.start(TABLE)
-    answer = negotiate(rig.runtime).answer
+    answer = negotiate(rig.bound).answer
     assert (answer["binary.binary_basetypes"], answer["database_encoding"]) == ("t", "UTF8")
     rig.capture()
     assert rig.log.head().agreement.answer == answer
@@ -210,7 +210,7 @@ def test_pglogical_answers_on_an_idle_slot_and_a_refusal_falls_back(make_rig, mo
     monkeypatch.setattr(
         negotiation.startup, "pglogical_parameters", lambda *a, **k: real(*a, **k) | other_major
     )
-    agreement = negotiate(rig.runtime)
+    agreement = negotiate(rig.bound)
     assert (agreement.binary, agreement.notes) == (
         False,
         ("binary is off: the server did not grant it",),
@@ -230,7 +230,7 @@ def test_pglogical_shows_queued_entries_and_its_json(make_rig):
         {inserts([1])} SELECT pglogical.synchronize_sequence('s');
         SELECT pglogical.replicate_ddl_command('CREATE VIEW public.v AS SELECT 1');
     """)
-    rows = [each for each in inspect.in_plugin_json(rig.runtime) if each["action"] == "I"]
+    rows = [each for each in inspect.in_plugin_json(rig.bound) if each["action"] == "I"]
     assert (rows[0]["relation"], rows[0]["newtuple"]) == (["public", "t"], {"id": 1, "v": None})
     assert rig.capture().changes == {"public.t": 1}
     shown = {change["operation"]: change.get("content") for change in rig.changes()}

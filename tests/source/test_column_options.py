@@ -129,5 +129,5 @@ def test_check_and_runs_name_the_columns_and_sinks_patterns_that_match_nothing(m
     assert not problems(rig, **declared("email", "seen"))
     rig.start()
     rig.pipeline = wrong
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     assert all(each in caplog.text for each in found)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_pglogical import PgLogical, PgOutput, serialization
+from airflow_provider_pglogical import PgLogical, PgOutput
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import FORMAT, Receipt
 from airflow_provider_pglogical.log.log import IDENTITY_COPY, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.sinks import watermarks
+from airflow_provider_pglogical.sinks.lake import watermarks
 from airflow_provider_pglogical.steps import drop
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);"
@@ -49,9 +50,9 @@ def test_both_ways_out_of_a_damaged_log_json(make_rig, plugin, how):
     shutil.copy(rig.folder / "log" / IDENTITY_COPY, file)
     assert rig.capture("INSERT INTO t VALUES (2)").changes == {"public.t": 1}
 
-    everything = drop.droppable(rig.runtime)
+    everything = drop.droppable(rig.bound)
     DAMAGE[how](file)
-    assert drop.drop(rig.runtime) == everything
+    assert drop.drop(rig.bound) == everything
     assert (left_at_the_source(rig), rig.files()) == ([], set())
     rig.start()
     assert rig.capture("INSERT INTO t VALUES (3)").changes == {"public.t": 1}
@@ -62,7 +63,7 @@ def test_dropping_a_damaged_log_leaves_what_may_be_a_dbas(rig, caplog, copy):
     rig.start(TABLE + f"CREATE PUBLICATION {rig.name} FOR TABLE t")
     DAMAGE["empty"](rig.folder / "log/log.json")
     Store(rig.pipeline.log_uri).delete([] if copy else [IDENTITY_COPY])
-    drop.drop(rig.runtime)
+    drop.drop(rig.bound)
     assert (left_at_the_source(rig), rig.files()) == ([("publication",)], set())
     assert ("cannot show who made it" in caplog.text) == (not copy)
 
@@ -71,12 +72,12 @@ def test_drop_takes_no_other_file_or_log_for_a_damaged_one_of_its_own(make_rig):
     owner, other = make_rig(), make_rig()
     Store(other.pipeline.log_uri).put("log.json", b"[]")
     with pytest.raises(PglogicalError, match="may be someone else's file"):
-        drop.drop(other.runtime)
+        drop.drop(other.bound)
     owner.start(TABLE)
     DAMAGE["empty"](owner.folder / "log/log.json")
     other.configure(log_uri=owner.pipeline.log_uri)
     with pytest.raises(PglogicalError, match="belongs to the pipeline"):
-        drop.drop(other.runtime)
+        drop.drop(other.bound)
 
 
 @pytest.mark.parametrize("written", [2, 3, 4])

@@ -20,15 +20,15 @@ def test_an_exclusion_that_keeps_nothing_out(make_rig, caplog):
         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE p_1 PARTITION OF p DEFAULT;
     """)
     rig.configure(tables=["hr.*", "public.*"], exclude_tables=["hr.salary", "hrr.*", "p_1"])
-    *held, table, schema, partition = check(rig.runtime)
+    *held, table, schema, partition = check(rig.bound)
     assert [each.split(":")[0] for each in held] == ["hr.salaries", "hr.staff", "public.p"]
     assert "hr.salary, which matches no table. The nearest that is copied is hr.salaries." in table
     assert "The nearest that is copied is hr.*." in schema
     assert "matches partitions only" in partition
     with pytest.raises(PglogicalError, match="exclude_tables has its partition p_1"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     rig.configure(exclude_tables=["hr.salaries", "p"])
-    assert check(rig.runtime) == []
+    assert check(rig.bound) == []
     rig.sync()
     rig.configure(exclude_tables=["hr.salary", "p"])
     with pytest.raises(PglogicalError, match=r"^hr\.salaries: exclude_tables has hr\.salary"):
@@ -83,7 +83,7 @@ def test_an_excluded_column_is_renamed_dropped_or_misspelt(make_rig, caplog):
 def test_an_older_declaration_obeys_the_newer_until_it_is_declared_again(make_rig, caplog):
     rig = make_rig(sinks=[], tables=["t"])
     rig.sync("CREATE TABLE t (id int PRIMARY KEY, ssn text); CREATE TABLE u (id int PRIMARY KEY)")
-    old, under_way = rig.pipeline, rig.runtime
+    old, under_way = rig.pipeline, rig.bound
     rig.configure(tables=[Table("t", exclude_columns=["ssn"]), "u"])
     rig.sync()
 
@@ -100,7 +100,7 @@ def test_an_older_declaration_obeys_the_newer_until_it_is_declared_again(make_ri
     # Not even a declaration that a fast clock dated holds up a deliberate return.
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     alone = replace(old, tables=[Table("t", exclude_columns=["ssn"])])
-    sync.sync(replace(rig.runtime, pipeline=alone, declared_at=tomorrow))
+    sync.sync(replace(rig.bound, pipeline=alone, declared_at=tomorrow))
     rig.pipeline = old
     rig.sync()
     assert rig.query(published) == [("t", "{id,ssn}")]
@@ -111,14 +111,14 @@ def test_an_older_run_keeps_its_secrets_and_drops_a_sink_that_no_longer_fits(mak
     lake, picky = IcebergSink(catalog=catalog), PostgresSink(conn_id="target", tables=["u"])
     rig = make_rig(sinks=[lake, picky], tables=["t", "u"])
     rig.start("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY)")
-    old, older = rig.runtime, rig.runtime
+    old, older = rig.bound, rig.bound
     rig.configure(tables=["t"], sinks=[lake], type_map={"date": "string"})
-    rig.runtime.obey_newest_declaration()
+    rig.bound.obey_newest_declaration()
     with pytest.raises(PglogicalError, match="Sink postgres has been removed"):
         apply.apply(old, picky, Request())
     assert (old.pipeline.sinks, old.pipeline.type_map) == ((lake,), {"date": "string"})
 
     rig.configure(sinks=[IcebergSink(catalog=catalog | {"uri": "http://127.0.0.1:2"})])
-    rig.runtime.obey_newest_declaration()
+    rig.bound.obey_newest_declaration()
     older.obey_newest_declaration()
     assert "header.Authorization" not in older.pipeline.sinks[0].catalog

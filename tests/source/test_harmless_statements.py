@@ -26,7 +26,7 @@ WRITE = "UPDATE {t} SET v = v || '!' WHERE id IN (1, 11);"
 def rows_copied(rig, cases):
     """Each case is a table and a script. All scripts run in one window."""
     rig.sql("".join(script.format(t=name, p=rig.name) for name, (_, script) in cases.items()))
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     rig.capture()
     report = rig.snapshot()
     assert not report.failures

@@ -55,4 +55,4 @@ def test_a_child_has_its_parents_options_but_its_own_name(make_rig):
     assert rig.target("TABLE other.grandchild") == [(3, digest, None)]
     assert list(definition(rig, "child").ancestors) == ["public.parent"]
     names = {"public.parent", "public.child", "other.grandchild"}
-    assert rig.states().keys() == names == verify.verify(rig.runtime)[sink.name].tables.keys()
+    assert rig.states().keys() == names == verify.verify(rig.bound)[sink.name].tables.keys()

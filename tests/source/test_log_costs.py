@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from airflow_provider_pglogical.log import announcements, receipts
-from airflow_provider_pglogical.planning import planner
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.planning.plan import Standing
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.steps import apply
 from airflow_provider_pglogical.steps.ranges import Request
 from tests.support.logs import following, requests, tables
@@ -18,15 +18,15 @@ from tests.support.logs import following, requests, tables
 
 def plans(rig, **request):
     """What an apply job would do, by the receipt."""
-    runtime, sink = rig.runtime, rig.pipeline.sinks[0]
-    job = apply.describe(runtime, sink, Request(**request))
-    histories = planner.tables_of(runtime.log, sink)
-    marks = receipts.read(runtime.log, sink).watermarks
+    bound, sink = rig.bound, rig.pipeline.sinks[0]
+    job = apply.describe(bound, sink, Request(**request))
+    table_logs = planner.tables_of(bound.log, sink)
+    marks = receipts.read(bound.log, sink).watermarks
     steps = (
         mode_of(sink).next_step(
-            Standing(histories[name], layout, marks.get(name)), planner.goal_of(job)
+            TableState(table_logs[name], layout, marks.get(name)), planner.goal_of(job)
         )
-        for name, layout in planner.ready(job, histories).usable.items()
+        for name, layout in planner.ready(job, table_logs).usable.items()
     )
     return [plan for plan in steps if plan]
 
@@ -35,7 +35,7 @@ def run(rig, script=""):
     """All that a run asks of the log. No sink is written, so the receipt is recorded here."""
     sink, end = rig.pipeline.sinks[0], rig.capture(script).end
     rig.capture()  # a dated run's range ends before the head
-    marks = {plan.history.name: plan.watermark for plan in plans(rig, end=end)}
+    marks = {plan.table_log.name: plan.watermark for plan in plans(rig, end=end)}
     receipts.record(rig.log, sink, marks, checked_at=datetime.now(UTC))
     with mock.patch.object(apply, "audit"):  # which would find that out
         rig.sync()

@@ -13,9 +13,9 @@ from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import bases, envelope, indexing, retention
 from airflow_provider_pglogical.log.formats import Break, Former, TableEntry
-from airflow_provider_pglogical.log.history import History, histories
 from airflow_provider_pglogical.log.log import BASE_INDEX, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.steps.drop import drop
 from tests.support.logs import following, renamed, tables
 
@@ -87,11 +87,11 @@ def test_ddl_on_one_table_after_another_leaves_few_files_to_read(old_log):
 
 def test_a_format_1_log_carries_on_in_place_and_release_1_then_refuses_it(old_log, monkeypatch):
     old, files = old_log.head(), {path: old_log.store.get(path) for path in old_log.store.list()}
-    before = histories(old_log)["public.t"]
+    before = table_logs(old_log)["public.t"]
     assert before.entry.last_break.is_join
     chunk = before.entry.chunks[0]
     old_log.append(new := following(old, ["public.t"], chunk))
-    after = histories(Log(old_log.store))["public.t"]
+    after = table_logs(Log(old_log.store))["public.t"]
     assert (after.head, after.base) == (new, before.base)
     chunks = after.span(after.base.position, new.end).chunks
     assert chunks[:-1] == before.span(before.base.position, old.end).chunks != ()
@@ -113,7 +113,7 @@ def test_a_reader_that_pruning_overtakes_goes_on_or_is_told_to_retry(old_log):
         log.append(head := following(head, ["public.t"], chunk))
     kept = log.segment(head.number - 5)
     retention.prune(log, kept)
-    late = History(Log(log.store), head, floor, "public.t", None)
+    late = TableLog(Log(log.store), head, floor, "public.t", None)
     assert len(late.span(kept.end, log.segment(kept.number + 1).end).chunks) == 1
     with pytest.raises(TransientError, match="was pruned while it was being read"):
         late.span(floor.end, head.end)
@@ -146,7 +146,7 @@ def test_a_damaged_shared_file_is_named_and_drop_is_the_way_out(make_rig):
             rig.sync()
         rig.log.store.put(path, intact)
     rig.log.store.delete(files[:1])
-    drop(rig.runtime)
+    drop(rig.bound)
     assert rig.files() == set()
 
 

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.steps import inspect, maintain, verify
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 PROTECTED = Table("public.*", hash_columns=["mail", "pin"], exclude_columns=["ssn"])
 COLUMNS = "(id int PRIMARY KEY, mail text, note text, ssn text, pin bigint)"
@@ -66,7 +66,7 @@ def test_bases_and_changes_are_masked_before_they_are_stored(make_rig, plugin, e
     rig.start(TABLES.replace("FULL", identity) + each(ROWS))
     rig.sql(each(CHANGES))
     if isinstance(plugin, PgOutput):
-        waiting = str(list(inspect.in_slot(rig.runtime)))
+        waiting = str(list(inspect.in_slot(rig.bound)))
         assert "SECRET" not in waiting and digest("7007007007") in waiting
     rig.capture()
     assert_protected(rig)
@@ -111,7 +111,7 @@ def test_what_the_log_has_is_rewritten_when_a_column_is_protected(make_rig, capl
     assert rig.target("SELECT DISTINCT tel FROM listed") == [(digest("SECRET"),)]
 
     rig.configure(retention=timedelta(microseconds=1))
-    assert maintain.maintain(rig.runtime).pruned_segments
+    assert maintain.maintain(rig.bound).pruned_segments
     rig.apply(repair=True)
     assert_mirrored(rig)
 
@@ -145,7 +145,7 @@ def test_a_prepared_transaction_waits_masked(make_rig):
 
 
 def test_another_key_or_an_end_to_hashing_takes_a_new_base(make_rig, caplog):
-    sinks = Stamped(make_rig, "postgres", "history", hash_conn_id="key")
+    sinks = Reconciled(make_rig, "postgres", "history", hash_conn_id="key")
     rig = sinks.rig
     rig.configure(
         tables=[Table("t", hash_columns=["mail"])],
@@ -187,4 +187,4 @@ def test_large_tables_with_a_hashed_key_or_another_hashed_column(
     assert files_with(rig.folder, "700700") == []
     for query in ("SELECT pin::text FROM t", "SELECT pin::text FROM u"):
         assert {pin for (pin,) in rig.target(query)} == {digest(pin) for (pin,) in rig.query(query)}
-    assert not verify.findings(verify.verify(rig.runtime))
+    assert not verify.findings(verify.verify(rig.bound))

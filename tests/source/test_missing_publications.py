@@ -35,14 +35,14 @@ def test_changes_that_were_skipped_are_a_gap(make_rig, quiet, monkeypatch, how, 
     monkeypatch.setattr(WindowReader, "read_peeked", lambda *a: peeked.append(1) or read(*a))
     rig.sql("INSERT INTO t SELECT generate_series(1, 2000)")
     rig.sql(script.format(rig.name, "INSERT INTO t VALUES (0)"))
-    assert "The server left out changes" in check(rig.runtime)[0]
+    assert "The server left out changes" in check(rig.bound)[0]
     with monkeypatch.context() as patch:
         if how == "ahead":
             patch.setattr(read_ahead, "MIN_BACKLOG", 1)
         with pytest.raises(GapError, match=f"left out changes.*{rig.name}"):
             rig.capture()
     assert bool(peeked) == (how == "ahead")
-    assert setup.recover(rig.runtime)
+    assert setup.recover(rig.bound)
     assert run(rig) == {"t"}
     assert logged(rig, "t") == at_source(rig, "t")
 
@@ -61,5 +61,5 @@ def test_a_publication_may_be_newer_than_the_changes_when_it_is_first_named(make
         "INSERT INTO t VALUES (1); CREATE TABLE u (id int PRIMARY KEY); CREATE PUBLICATION one_more FOR TABLE u"
     )
     rig.configure(tables=["t", "u"], plugin=PgOutput(publications=["one", "one_more"]))
-    assert check(rig.runtime) == []
+    assert check(rig.bound) == []
     assert (run(rig), logged(rig, "t")) == ({"u"}, [1])

@@ -6,7 +6,7 @@ from airflow_provider_pglogical import PostgresSink
 from dev import tools
 from dev.postgres import Server
 from tests.source.helpers import definition, problems, run
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 TABLE = """
     CREATE TABLE {t} (code text NOT NULL UNIQUE, v text); ALTER TABLE {t} REPLICA IDENTITY FULL;
@@ -30,7 +30,7 @@ def test_only_a_null_that_was_written_costs_a_base(rig):
 
 @pytest.mark.slow
 def test_every_mode_goes_on(make_rig):
-    sinks = Stamped(make_rig, "postgres", "history", "soft", "metadata")
+    sinks = Reconciled(make_rig, "postgres", "history", "soft", "metadata")
     rig = sinks.rig
     rig.configure(sinks=[*rig.pipeline.sinks, PostgresSink(conn_id="target", mode="changelog")])
     rig.sync(TABLE.format(t="t"))

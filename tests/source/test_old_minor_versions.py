@@ -58,5 +58,5 @@ def test_a_later_change_that_cannot_be_decoded_is_a_gap_with_its_way_out(make_ri
     with pytest.raises(GapError, match="cannot decode"):
         rig.capture(end_lsn=sound), rig.capture()
     assert len(rig.changes()) == 1
-    assert setup.recover(rig.runtime)
+    assert setup.recover(rig.bound)
     assert run(rig) == {"t"}

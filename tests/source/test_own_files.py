@@ -33,7 +33,7 @@ def test_other_peoples_files_outlive_maintenance_and_drop(make_rig):
     rig.sync(TABLE)
     rig.sync()
     assert rig.log.floor()
-    drop.drop(rig.runtime)
+    drop.drop(rig.bound)
     assert rig.files() == FOREIGN
     assert {path.name for path in rig.folder.glob("log/data/*")} == {"2024.json", "a", "empty"}
 
@@ -41,9 +41,9 @@ def test_other_peoples_files_outlive_maintenance_and_drop(make_rig):
 def test_a_new_log_overwrites_nothing(rig):
     rig.sql(TABLE)
     rig.log.store.put("agreement.json", b"{}")
-    assert "agreement.json is someone else's file" in check(rig.runtime)[0]
+    assert "agreement.json is someone else's file" in check(rig.bound)[0]
     with pytest.raises(PglogicalError, match="a folder of its own"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     assert rig.files() == {"agreement.json"}
 
 
@@ -56,18 +56,16 @@ def test_locations_that_would_delete_each_others_files(rig):
     rig.sync(TABLE)
     inside = DeltaSink(warehouse=f"{lake}/public/t/delta")
     rig.configure(sinks=[rig.pipeline.sinks[0], inside], compact_every=1)
-    assert f"public.t: Its folder in sink iceberg holds {inside.warehouse}" in check(rig.runtime)[0]
-    report = maintain.maintain(rig.runtime)
+    assert f"public.t: Its folder in sink iceberg holds {inside.warehouse}" in check(rig.bound)[0]
+    report = maintain.maintain(rig.bound)
     assert (list(report.failures), report.compacted) == (["public.t in iceberg"], {})
     beside = DeltaSink(warehouse=lake, namespace="public")
     rig.configure(sinks=[rig.pipeline.sinks[0], beside])
-    assert (
-        "public.t: Its folder in sink delta holds a table of sink iceberg" in check(rig.runtime)[0]
-    )
-    assert "a table of sink delta" in str(maintain.maintain(rig.runtime).failures)
+    assert "public.t: Its folder in sink delta holds a table of sink iceberg" in check(rig.bound)[0]
+    assert "a table of sink delta" in str(maintain.maintain(rig.bound).failures)
     rig.configure(sinks=rig.pipeline.sinks[:1], name="other", log_uri=f"{lake}/public/t/log")
     with pytest.raises(PglogicalError, match="whose files its maintenance would delete"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
 
 
 @pytest.mark.parametrize("write", [store.Store.create, store.Store.put])
@@ -96,7 +94,7 @@ def test_a_manifest_that_lands_after_its_capture_gave_up_has_its_data(make_rig, 
         patch.setattr(store, "_write_durably", conflict)
         patch.setattr(store, "_CONFLICT_PAUSES", (0, 0))
         rig.capture(INSERT)
-    maintain.maintain(rig.runtime)
+    maintain.maintain(rig.bound)
     rig.log.store.create(*late[0])
     rig.sync()
     assert [change["new"] for change in rig.changes()] == [{"id": "1"}]

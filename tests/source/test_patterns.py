@@ -3,8 +3,8 @@
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
-from airflow_provider_pglogical.names import TableName, TablePattern
-from airflow_provider_pglogical.selection import Selection
+from airflow_provider_pglogical.config.names import TableName, TablePattern
+from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.steps.check import check
 
 PLUGINS = pytest.mark.parametrize("plugin", [PgOutput(), PgLogical()], ids=lambda each: each.kind)
@@ -103,7 +103,7 @@ def test_check_names_the_patterns_that_do_nothing(make_rig):
         tables=[Table("t*", exclude_columns=["emial"]), "empty.*", "tennant_*.orders", "no.a*"],
         exclude_tables=["*_tmp", "pubic.*_tmp", "*.secrets"],
     )
-    schema, held, column, pattern, *exclusions = [p for p in check(rig.runtime) if "Spark" not in p]
+    schema, held, column, pattern, *exclusions = [p for p in check(rig.bound) if "Spark" not in p]
     assert held.startswith("public.t: ")
     assert schema.startswith("no.a*: There is no such schema")
     assert "'emial', which none of its tables has. The nearest that is copied is email." in column

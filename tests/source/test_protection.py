@@ -7,7 +7,7 @@ from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.check import check
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with, tables_with
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 OPTIONS = {"hash_columns": ["mail"], "exclude_columns": ["ssn"]}
 COLUMNS = "(id int PRIMARY KEY, mail text DEFAULT 'SECRET', ssn text DEFAULT 'SECRET')"
@@ -17,7 +17,7 @@ PLUGINS = pytest.mark.parametrize("plugin", [PgOutput(), PgLogical()], ids=lambd
 def waiting(rig, script=""):
     """Run the source's steps, and return why each table waits."""
     rig.sql(script)
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     rig.capture()
     rig.snapshot()
     assert files_with(rig.folder, "SECRET") == []
@@ -213,7 +213,7 @@ def test_new_tables_that_a_misspelt_protection_may_mean_wait(make_rig, entry, he
     rig.configure(tables=[entry] if entry.name == "public.*" else ["public.*", entry])
     tables = f"CREATE TABLE people {COLUMNS}; INSERT INTO people VALUES (1); CREATE TABLE other (id int PRIMARY KEY)"
     assert waiting(rig, tables).keys() == held
-    assert any("public.people: " in problem for problem in check(rig.runtime))
+    assert any("public.people: " in problem for problem in check(rig.bound))
     rig.configure(tables=["public.*", Table("people", **OPTIONS)])
     assert not waiting(rig)
 
@@ -241,7 +241,7 @@ def test_a_misspelt_or_outrun_entry_of_exclude_tables_keeps_its_table_out(make_r
     with pytest.raises(
         PglogicalError, match=r'^public\."Salaries": exclude_tables has public\.Salaries'
     ):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     right = ['"Salaries"', "*_tmp", "t_old"]
     rig.configure(exclude_tables=right)
     assert not waiting(rig)
@@ -262,7 +262,7 @@ def test_a_misspelt_or_outrun_entry_of_exclude_tables_keeps_its_table_out(make_r
 
 def test_a_typo_costs_a_history_no_version_and_shows_no_value(make_rig):
     right = Table("t", **OPTIONS)
-    sinks = Stamped(make_rig, "postgres", "history", tables=[right], hash_conn_id="key")
+    sinks = Reconciled(make_rig, "postgres", "history", tables=[right], hash_conn_id="key")
     rig = sinks.rig
     rig.sync(
         f"CREATE TABLE t {COLUMNS}; ALTER TABLE t ADD n int, REPLICA IDENTITY FULL; INSERT INTO t (id, n) VALUES (1, 0)"

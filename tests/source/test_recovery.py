@@ -13,9 +13,9 @@ from airflow_provider_pglogical.log.formats import FORMAT
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.source.snapshot.copier import Copier
 from airflow_provider_pglogical.steps import snapshot, sync
 from airflow_provider_pglogical.steps.check import check
-from airflow_provider_pglogical.steps.copier import Copier
 from airflow_provider_pglogical.steps.drop import drop
 from dev import postgres, tools
 from dev.postgres import Server
@@ -43,7 +43,7 @@ def stops_and_recovers(rig, message):
     with pytest.raises(GapError, match=message):
         rig.sync(INSERT)
     assert rig.log.head() == head
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     assert rig.log.head().end.epoch == 2
     rig.check("DELETE FROM t WHERE id = 1")
 
@@ -332,7 +332,7 @@ def test_resnapshot_does_not_take_the_slot_of_another_database(own, make_rig):
     theirs.start(TABLE)
     own.uris["source"], before = theirs.uris["source"], theirs.confirmed()
     with pytest.raises(PglogicalError, match="may be someone else's"):
-        sync.resnapshot(own.runtime)
+        sync.resnapshot(own.bound)
     assert theirs.confirmed() == before
 
 
@@ -351,7 +351,7 @@ def test_documents_that_can_be_made_again_are(make_rig):
     rig.sync()
     assert [base.rows for base in bases.newest(rig.log).values()] == [1]
     max(rig.folder.glob("log/segments/*")).write_text("{")
-    assert len(drop(rig.runtime)) == 3
+    assert len(drop(rig.bound)) == 3
 
 
 @pytest.mark.parametrize("transport", ["sql", "stream"])
@@ -371,17 +371,17 @@ def test_an_error_of_the_servers_decoder_is_a_gap(make_rig, transport, cause, me
     rig = make_rig(sinks=[], plugin=PgOutput(publications=["a", "b"]), transport=transport)
     rig.sync(f"{TABLE}{INSERT} CREATE PUBLICATION a FOR TABLE t; CREATE PUBLICATION b")
     rig.sql(f"{cause}; {INSERT}")
-    assert message in check(rig.runtime)[-1]
+    assert message in check(rig.bound)[-1]
     with pytest.raises(GapError, match=f"{message}.*resnapshot"):
         rig.sync()
     if not mend:
         with pytest.raises(
             PglogicalError, match=r"public\.t: The server cannot send one of its rows"
         ):
-            sync.resnapshot(rig.runtime)
+            sync.resnapshot(rig.bound)
     rig.sql(mend or "ALTER PUBLICATION a SET TABLE t")
-    sync.resnapshot(rig.runtime)
-    assert (bases.newest(rig.log)["public.t"].rows, check(rig.runtime)) == (2, [])
+    sync.resnapshot(rig.bound)
+    assert (bases.newest(rig.log)["public.t"].rows, check(rig.bound)) == (2, [])
     assert rig.capture(INSERT).changes == {"public.t": 1}
 
 
@@ -392,7 +392,7 @@ def test_a_value_that_the_server_cannot_print(make_rig):
     with pytest.raises(GapError, match="too large to send"):
         rig.sync("INSERT INTO t VALUES (1, repeat('x', 550000000)::bytea)")
     with pytest.raises(PglogicalError, match="exclude_columns"):
-        sync.resnapshot(rig.runtime)
+        sync.resnapshot(rig.bound)
     rig.configure(tables=[Table("t", exclude_columns=["b"])])
     rig.sync()
     assert bases.newest(rig.log)["public.t"].rows == 1
@@ -415,14 +415,14 @@ def test_a_damaged_prepared_transaction_is_a_gap(make_rig):
     rig.log.store.delete(rig.log.store.list("data"))
     with pytest.raises(GapError, match="A prepared transaction cannot be read"):
         rig.capture(f"COMMIT PREPARED '{rig.name}'")
-    sync.resnapshot(rig.runtime)
+    sync.resnapshot(rig.bound)
     assert bases.newest(rig.log)["public.t"].rows == 1
 
 
 def test_no_base_lies_beyond_the_head(rig):
     rig.start(TABLE)
-    with rig.runtime.source.connect() as connection:
-        ((base, _),) = snapshot.take(rig.runtime, connection, ["public.t"], {})
+    with rig.bound.source.connect() as connection:
+        ((base, _),) = snapshot.take(rig.bound, connection, ["public.t"], {})
     assert base.position <= rig.log.head().end
 
 
@@ -437,10 +437,10 @@ def test_a_base_beyond_the_fork_is_not_kept(make_rig, monkeypatch, as_in_format_
         sync_slot(standby, rig)
         standby.query("SELECT pg_promote()")
         rig.sql("INSERT INTO t VALUES (-1, 'only on the old primary')")
-        with monkeypatch.context() as patch, rig.runtime.source.connect() as connection:
+        with monkeypatch.context() as patch, rig.bound.source.connect() as connection:
             if as_in_format_1:
                 patch.setattr(Copier, "anchor", lambda *_: None)
-            for base, attempt in snapshot.take(rig.runtime, connection, ["public.t"], {}):
+            for base, attempt in snapshot.take(rig.bound, connection, ["public.t"], {}):
                 bases.add(rig.log, base, attempt)
         primary.stop()
         rig.server, rig.uris["source"] = standby, standby.uri(rig.name)
@@ -468,8 +468,8 @@ def test_the_runbook_for_a_major_upgrade(make_rig):
         new.run("pg_upgrade", *places, "-U", "postgres", "--no-sync")
     with new:
         rig.server, rig.uris["source"] = new, new.uri(rig.name)
-        assert "SET (publish_generated_columns = stored);" in check(rig.runtime)[0]
-        sync.resnapshot(rig.runtime)
-        assert check(rig.runtime) == []
+        assert "SET (publish_generated_columns = stored);" in check(rig.bound)[0]
+        sync.resnapshot(rig.bound)
+        assert check(rig.bound) == []
         rig.check("UPDATE t SET n = 2;" + table.format("u"))
         rig.check("UPDATE u SET n = 2")

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import resnapshots
-from airflow_provider_pglogical.steps.copier import Copier
+from airflow_provider_pglogical.source.snapshot.copier import Copier
 
 TABLES = "".join(
     f"CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} VALUES (1);" for name in "ab"

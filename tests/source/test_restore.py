@@ -8,14 +8,14 @@ from dev import tools
 from dev.postgres import Server
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 
 @pytest.mark.slow
 def test_tables_and_columns_are_matched_by_name_on_another_server(make_rig, caplog):
     with Server(tools.postgres_bin()) as old, Server(tools.postgres_bin()) as new:
         tables = ["public.*", Table("people", hash_columns=["mail"])]
-        sinks = Stamped(
+        sinks = Reconciled(
             make_rig, "postgres", "history", server=old, tables=tables, hash_conn_id="key"
         )
         rig = sinks.rig
@@ -44,11 +44,11 @@ def test_tables_and_columns_are_matched_by_name_on_another_server(make_rig, capl
         with pytest.raises(
             PglogicalError, match=r"^public\.former.*rows of public\.people"
         ) as error:
-            sync.resnapshot(rig.runtime)
+            sync.resnapshot(rig.bound)
         assert "GRANT" not in str(error.value) and "took its name" not in caplog.text
         rig.configure(tables=["public.*", Table("former", hash_columns=["mail"])])
         new.script("UPDATE same SET b = 4", rig.name)
-        sync.sync(rig.runtime)
+        sync.sync(rig.bound)
         assert sinks.show("history", "same", "id", "a", "b") == ["1 2 3", "1 2 4"]
         assert sinks.show("history", "former", "mail") == [digest("SECRET")]
         assert files_with(rig.folder, "SECRET") == []

@@ -13,10 +13,10 @@ from rich.console import Console
 
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.cli import terminal, text
+from airflow_provider_pglogical.config.serialization import plain, restore
 from airflow_provider_pglogical.log import bases, retention
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.serialization import plain, restore
-from airflow_provider_pglogical.source.snapshot import Copying
+from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps import setup, status
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.ui import page
@@ -78,7 +78,7 @@ def test_a_load_that_is_killed_at_70_percent_reads_little_twice(make_rig):
     assert process.exitcode == -signal.SIGKILL
     assert bases.newest(rig.log).keys() == {"public.small"}
 
-    report = status.status(rig.runtime)
+    report = status.status(rig.bound)
     (progress,) = report.snapshots
     assert 0.6 < progress.fraction < 0.75
     assert re.search(
@@ -93,7 +93,7 @@ def test_a_load_that_is_killed_at_70_percent_reads_little_twice(make_rig):
     rig.sync(CHURN)
     assert ROWS < rig.rows_read() - before < 1.25 * ROWS
     rig.assert_equal()
-    assert not status.status(rig.runtime).snapshots
+    assert not status.status(rig.bound).snapshots
     assert not any(path.startswith(("snapshots/", "attempts/")) for path in rig.files())
 
 
@@ -123,7 +123,7 @@ def test_a_snapshot_outlasts_the_retention(rig, before_range):
     def runs_pass():
         for script in (CHURN, "UPDATE t SET v = '' WHERE id = 9"):
             rig.capture(script)
-            maintain(rig.runtime)
+            maintain(rig.bound)
 
     before_range(30, runs_pass)
     rig.sql(LARGE)
@@ -185,7 +185,7 @@ def test_the_terminal_has_a_bar_and_a_log_has_lines(rig, monkeypatch, caplog):
     )
     caplog.set_level(logging.INFO)
     rig.sql(LARGE)
-    setup.create(rig.runtime)
+    setup.create(rig.bound)
     with terminal.working("Syncing"):
         rig.snapshot()
     figures = r"20,000 rows, \d of \d MB \(100%\), 0:00:00 left"

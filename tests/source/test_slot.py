@@ -36,12 +36,12 @@ def as_role(rig, attributes=""):
 def test_creating_twice_and_dropping(make_rig, plugin):
     rig = make_rig(plugin=plugin)
     rig.sql(TABLE)
-    assert check(rig.runtime) == created(rig) == []
-    assert setup.create(rig.runtime) == setup.create(rig.runtime)
+    assert check(rig.bound) == created(rig) == []
+    assert setup.create(rig.bound) == setup.create(rig.bound)
     rig.start()
-    assert len(drop.droppable(rig.runtime)) == 3
-    assert drop.droppable(rig.runtime) == drop.drop(rig.runtime)
-    assert drop.drop(rig.runtime) == created(rig) == []
+    assert len(drop.droppable(rig.bound)) == 3
+    assert drop.droppable(rig.bound) == drop.drop(rig.bound)
+    assert drop.drop(rig.bound) == created(rig) == []
     if isinstance(plugin, PgLogical):
         assert rig.query("SELECT * FROM pglogical.node") == []
 
@@ -65,7 +65,7 @@ def test_a_table_that_cannot_be_followed_is_refused_before_anything_exists(rig, 
     rig.sql(TABLE + script)
     rig.configure(tables=["t", "bad"])
     with pytest.raises(PglogicalError, match=f"public.bad: .*{message}") as caught:
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     assert not isinstance(caught.value, TransientError)
     assert created(rig) == []
 
@@ -90,17 +90,17 @@ def test_two_tables_cannot_land_on_one_name(rig):
     with pytest.raises(
         PglogicalError, match=r"public\.t and public\.u would all land on public\.t"
     ):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
 
 
 def test_check_lists_every_problem_and_its_sql_mends_them(rig):
     rig.sql(TABLE + "CREATE TABLE u (id int PRIMARY KEY); ALTER TABLE u ENABLE ROW LEVEL SECURITY")
     as_role(rig)
     rig.sql(f"GRANT SELECT ON u TO {rig.name}; INSERT INTO u VALUES (1)")
-    problems = check(rig.runtime)
+    problems = check(rig.bound)
     assert len(problems) == 4
     rig.sql("".join(problem.partition("Have a DBA run: ")[2] for problem in problems))
-    assert check(rig.runtime) == []
+    assert check(rig.bound) == []
     rig.sql(f"""
         ALTER ROLE {rig.name} SET statement_timeout = '20ms';
         ALTER ROLE {rig.name} SET idle_in_transaction_session_timeout = '1ms';
@@ -108,7 +108,7 @@ def test_check_lists_every_problem_and_its_sql_mends_them(rig):
     """)
     rig.start()
     rig.check("INSERT INTO t SELECT generate_series(1, 50000)")
-    assert not any("publication" in thing for thing in drop.drop(rig.runtime))
+    assert not any("publication" in thing for thing in drop.drop(rig.bound))
     assert published(rig) == ["t", "u"]
 
 
@@ -117,17 +117,17 @@ def test_check_looks_at_the_log_and_the_sinks_too(make_rig):
     rig.sql(f"{TABLE} CREATE ROLE {rig.name} LOGIN")
     rig.uris["target"] = rig.server.uri(f"{rig.name}_target", rig.name)
     (rig.folder / "lake").touch()
-    target, lake = check(rig.runtime)
+    target, lake = check(rig.bound)
     assert "lake is not a folder that this user may write" in lake
     rig.target(target.partition("run: ")[2])
-    assert check(rig.runtime) == [lake]
+    assert check(rig.bound) == [lake]
 
     rig.target("CREATE SCHEMA _cdc")  # another role's
     by_property = IcebergSink(catalog={"warehouse": str(rig.folder / "lake")})
     rig.configure(sinks=[rig.pipeline.sinks[0], by_property])
-    target, _ = check(rig.runtime)
+    target, _ = check(rig.bound)
     rig.target(target.partition("run: ")[2])
-    assert check(rig.runtime) == [lake]
+    assert check(rig.bound) == [lake]
 
 
 def test_a_server_without_logical_wal_or_free_slots(make_rig):
@@ -135,43 +135,43 @@ def test_a_server_without_logical_wal_or_free_slots(make_rig):
         rig = make_rig(server)
         rig.sql(TABLE)
         with pytest.raises(PglogicalError, match=r"(?s)SET wal_level = logical;.*slots = 4;"):
-            setup.create(rig.runtime)
+            setup.create(rig.bound)
         assert created(rig) == []
 
 
 def test_a_wrong_database_is_final_and_a_server_that_is_down_is_not(rig):
     rig.uris["source"] = rig.server.uri("nowhere")
     with pytest.raises(PglogicalError, match=r"'source': .*does not exist") as caught:
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     assert not isinstance(caught.value, TransientError)
     with Server() as stopped:
         rig.uris["source"] = stopped.uri()
         stopped.stop()
         with pytest.raises(TransientError, match="that the server is up"):
-            setup.create(rig.runtime)
+            setup.create(rig.bound)
 
 
 def test_a_slot_is_only_adopted_on_purpose_and_a_log_never(rig):
     rig.sql(f"{TABLE} CREATE PUBLICATION {rig.name} FOR TABLE t;")
     rig.sql(f"SELECT pg_create_logical_replication_slot('{rig.name}', 'pgoutput')")
     with pytest.raises(PglogicalError, match=r"someone else's.*adopt_slot=True"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     rig.configure(adopt_slot=True)
     rig.start("INSERT INTO t VALUES (1)")
     assert len(rig.changes()) == 1
     ours = rig.pipeline
     rig.configure(name="other")
     with pytest.raises(PglogicalError, match="belongs to the pipeline"):
-        drop.drop(rig.runtime)
+        drop.drop(rig.bound)
     rig.pipeline = ours
-    drop.drop(rig.runtime)
+    drop.drop(rig.bound)
     assert created(rig) == [rig.name, rig.name]
 
 
 def test_a_publication_that_leaves_out_changes_is_refused(rig):
     rig.sql(f"{TABLE} CREATE PUBLICATION {rig.name} FOR TABLE t WITH (publish = 'insert')")
     with pytest.raises(PglogicalError, match="leaves out some kinds of change"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
 
 
 def test_an_open_transaction_times_a_snapshot_out_and_is_named(rig):
@@ -209,13 +209,13 @@ def test_a_locked_table_with_a_row_filter_holds_nothing_up(make_rig):
     with rig.connect(autocommit=False) as holder:
         holder.execute("LOCK filtered, other")
         rig.sync("INSERT INTO t VALUES (1)")
-        assert (len(rig.changes()), check(rig.runtime)) == (1, [])
+        assert (len(rig.changes()), check(rig.bound)) == (1, [])
 
 
 def test_the_name_of_a_host_does_not_make_its_outage_final(rig):
     rig.uris["source"] = f"host={rig.folder}/invalid-certificates-db"  # a folder without a socket
     with pytest.raises(TransientError, match="certificates-db"):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
 
 
 def test_check_names_all_grants_at_once_and_the_manuals_recipe_covers_later_partitions(make_rig):
@@ -230,9 +230,9 @@ def test_check_names_all_grants_at_once_and_the_manuals_recipe_covers_later_part
         {leaf.format("public", 1)} {leaf.format("billing", 2)} {role} {publication}
     """)
     rig.uris["source"] = rig.server.uri(rig.name, rig.name)
-    (problem,) = check(rig.runtime)
+    (problem,) = check(rig.bound)
     assert re.search(r'USAGE ON SCHEMA "billing".*SELECT ON "public"."o1", "billing"."o2"', problem)
     rig.start("\n".join(grants))
     rig.sql(leaf.format("billing", 3))
-    assert check(rig.runtime) == []
+    assert check(rig.bound) == []
     assert rig.snapshot("orders").rows == {"public.orders": 3}

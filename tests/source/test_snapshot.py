@@ -7,7 +7,7 @@ import pytest
 from airflow_provider_pglogical import IcebergSink
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.source import snapshot
+from airflow_provider_pglogical.source.snapshot import copying
 from airflow_provider_pglogical.steps import verify
 from dev.process import wait_for
 from tests.support.threads import held
@@ -27,7 +27,7 @@ def small_ranges(monkeypatch):
 @pytest.fixture
 def before_second_range(monkeypatch):
     def arrange(action):
-        real, calls = snapshot.Copying.copy, []
+        real, calls = copying.Copying.copy, []
 
         def interrupted(*arguments):
             calls.append(None)
@@ -35,7 +35,7 @@ def before_second_range(monkeypatch):
                 action()
             return real(*arguments)
 
-        monkeypatch.setattr(snapshot.Copying, "copy", interrupted)
+        monkeypatch.setattr(copying.Copying, "copy", interrupted)
 
     return arrange
 
@@ -51,7 +51,7 @@ def test_pgbench_during_the_snapshot_and_several_windows(both, monkeypatch):
         assert rig.sync()["public.pgbench_accounts"].loaded
         for _ in range(2):
             assert rig.sync()["public.pgbench_accounts"].updates
-        reports = verify.verify(rig.runtime, tables=["pgbench_tellers", "pgbench_history"])
+        reports = verify.verify(rig.bound, tables=["pgbench_tellers", "pgbench_history"])
         assert verify.findings(reports) == {}
         assert [report.tables["public.pgbench_tellers"].rows for report in reports.values()] == [
             10,

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput
-from airflow_provider_pglogical.source import ranges
+from airflow_provider_pglogical.source.snapshot import ranges
 from airflow_provider_pglogical.source.window_reader import SpillError, WindowReader
 from dev import tools
 from dev.postgres import Server
@@ -90,7 +90,7 @@ def test_catalog_queries_do_not_grow_with_the_partitions(make_rig, plugin):
             psycopg.ClientCursor, "execute", autospec=True, side_effect=execute
         ) as calls:
             rig.sync()
-            with rig.runtime.source.connect() as connection:
+            with rig.bound.source.connect() as connection:
                 table = rig.log.head().definitions["public.t"]
                 assert len(ranges.divide(connection, [e.oid for e in table.leaves])) == numbers.stop
         # How often the slot and the end of the WAL are asked for depends on the moment.

@@ -69,7 +69,7 @@ def test_check_warns_if_no_standby_is_waited_for(make_rig, primary, caplog):
     rig = make_rig(primary, failover=True, sinks=[])
     for slots in ("far_away", ""):
         heed(primary, slots)
-        assert check(rig.runtime) == []
+        assert check(rig.bound) == []
         assert ("synchronized_standby_slots is empty" in caplog.text) == (not slots)
 
 

@@ -7,7 +7,7 @@ import pytest
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
 from airflow_provider_pglogical.steps.check import check
 from tests.support.leaks import files_with
-from tests.support.stamped import Stamped
+from tests.support.stamped import Reconciled
 
 TABLES = """
     CREATE TABLE t (id int PRIMARY KEY, n int, ssn text DEFAULT 'SECRET'); INSERT INTO t VALUES (1, 0);
@@ -18,7 +18,7 @@ UPDATE = "UPDATE t SET n = n + 1"
 
 
 def started(make_rig, **options):
-    sinks = Stamped(make_rig, "postgres", tables=BOTH, **options)
+    sinks = Reconciled(make_rig, "postgres", tables=BOTH, **options)
     sinks.rig.configure(sinks=[sinks.sink("history"), sinks.sink("changes", mode="changelog")])
     is_pglogical = isinstance(options.get("plugin"), PgLogical)
     sinks.rig.sync(TABLES.replace("FULL", "DEFAULT") if is_pglogical else TABLES)
@@ -50,10 +50,10 @@ def test_its_captured_changes_are_applied_and_later_ones_wait_for_its_return(
     jobs = rig.launcher.jobs
     rig.sync("ALTER TABLE t ADD more int")
     rig.sync(f"{UPDATE}, more = 7")
-    assert (rig.launcher.jobs, rig.states().keys(), check(rig.runtime)) == (jobs, {"public.u"}, [])
+    assert (rig.launcher.jobs, rig.states().keys(), check(rig.bound)) == (jobs, {"public.u"}, [])
 
     rig.configure(tables=["public.*"])
-    assert "whose protected columns it would copy in clear" in check(rig.runtime)[0]
+    assert "whose protected columns it would copy in clear" in check(rig.bound)[0]
     rig.configure(tables=BOTH)
     rig.sync(UPDATE)
     assert stored(rig) == ([0, 1, 2, 3, 4], ["1", "2", "3", "4"])

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput
+from airflow_provider_pglogical.source.snapshot.copier import Copier
 from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.check import check
-from airflow_provider_pglogical.steps.copier import Copier
 from dev import tools
 from dev.postgres import Server
 from dev.process import wait_for
@@ -85,9 +85,9 @@ def test_hypertables_are_refused(rig):
     with pytest.raises(
         PglogicalError, match=r"(?s)empty: It is a TimescaleDB.*metrics: It is a Ti"
     ):
-        setup.create(rig.runtime)
+        setup.create(rig.bound)
     rig.configure(exclude_tables=["metrics", "empty"])
-    assert check(rig.runtime) == []
+    assert check(rig.bound) == []
 
 
 @pytest.mark.slow
@@ -115,5 +115,5 @@ def test_a_table_is_published_beside_an_open_writer_on_an_old_minor_version(
         rig.check()
         assert rig.log.head().tables["public.late"].last_gap.reason.startswith("this minor version")
         caplog.clear()
-        assert check(rig.runtime) == []
+        assert check(rig.bound) == []
         assert "PostgreSQL 16.4 can leave out" in caplog.text

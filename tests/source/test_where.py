@@ -6,8 +6,8 @@ import psycopg
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
-from airflow_provider_pglogical.source.ranges import BlockRange
-from airflow_provider_pglogical.source.snapshot import Copying
+from airflow_provider_pglogical.source.snapshot.copying import Copying
+from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
 from dev import tools
 from dev.postgres import Server
 from tests.source.helpers import (
@@ -151,7 +151,7 @@ def test_a_longer_column_list_keeps_the_filter(make_rig):
 
     # A range of a snapshot that began earlier must not be read without the filter.
     copying = Copying({old.name: old}, {old.name: "attempt"}, 60, None)
-    copied = copying.copy(rig.runtime.source, rig.log.store, BlockRange(old.name, old.oid, "true"))
+    copied = copying.copy(rig.bound.source, rig.log.store, BlockRange(old.name, old.oid, "true"))
     assert copied.transient
 
 

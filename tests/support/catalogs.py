@@ -10,7 +10,7 @@ import httpx
 from pyiceberg.catalog import load_catalog
 
 from airflow_provider_pglogical import IcebergSink
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.config.names import TableName
 from dev import catalogs, services
 from tests.support.rig import Rig
 

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 from psycopg.conninfo import conninfo_to_dict
 
-from airflow_provider_pglogical.log import under_way
+from airflow_provider_pglogical.log import snapshot_progress
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.steps import apply as applying
 from airflow_provider_pglogical.steps import capture, setup
 from airflow_provider_pglogical.steps import sync as syncing
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.ranges import Request
-from airflow_provider_pglogical.steps.runtime import Runtime
 
 DURABLE = [
     (Store, "_write"),
@@ -27,11 +27,11 @@ DURABLE = [
 ]
 
 
-def _runtime(pipeline, uris, launcher=None):
+def _bound(pipeline, uris, launcher=None):
     connections = SimpleNamespace(
         postgres=lambda conn_id: conninfo_to_dict(uris[conn_id]), properties=lambda conn_id: {}
     )
-    return Runtime(pipeline, connections, launcher or SimpleNamespace(remote=False))
+    return BoundPipeline(pipeline, connections, launcher or SimpleNamespace(remote=False))
 
 
 def _die_at(point, steps):
@@ -57,32 +57,32 @@ def _die_at(point, steps):
 
 def sync(pipeline, uris, point):
     _die_at(point, DURABLE)
-    syncing.sync(_runtime(pipeline, uris))
+    syncing.sync(_bound(pipeline, uris))
 
 
 def snapshot_until(pipeline, uris, range_bytes, fraction):
     """Die while the range at this fraction of the table is being stored."""
-    copy.RANGE_BYTES, record = range_bytes, under_way.record
+    copy.RANGE_BYTES, record = range_bytes, snapshot_progress.record
 
     def mortal(log, attempt, copied):
-        (plan,) = under_way.plans(log)
+        (plan,) = snapshot_progress.plans(log)
         if copied.number >= fraction * plan.leaves[0].count:
             os.kill(os.getpid(), signal.SIGKILL)
         record(log, attempt, copied)
 
-    under_way.record = mortal
-    syncing.sync(_runtime(pipeline, uris))
+    snapshot_progress.record = mortal
+    syncing.sync(_bound(pipeline, uris))
 
 
 def apply(pipeline, uris, point):
     """Over Spark Connect, so that this process is both the task and the driver."""
     from airflow.sdk import Connection
 
-    from airflow_provider_pglogical.launch.spark_connect import ConnectLauncher
     from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderTable
     from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
     from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
     from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+    from airflow_provider_pglogical.spark.launchers.spark_connect import ConnectLauncher
 
     iceberg = [(IcebergTable, "alter"), (SqlWriter, "_edit"), (IcebergTable, "call")]
     iceberg += [(FolderTable, "publish"), (FolderTable, "_hint")]
@@ -90,10 +90,10 @@ def apply(pipeline, uris, point):
     _die_at(point, [(Store, "_write"), *iceberg, *postgres])
     launcher = ConnectLauncher(pipeline, Connection.from_uri(uris["spark"], "spark"))
     request = Request(run=str(point))
-    applied = applying.apply(_runtime(pipeline, uris, launcher), pipeline.sinks[0], request)
+    applied = applying.apply(_bound(pipeline, uris, launcher), pipeline.sinks[0], request)
     assert applied.tables and not applied.failures
 
 
 def peak_of_capture(pipeline, uris):
-    capture.capture(_runtime(pipeline, uris))
+    capture.capture(_bound(pipeline, uris))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -14,8 +14,8 @@ from airflow_provider_pglogical import DeltaSink, IcebergSink, PgLogical, Pipeli
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source.capture import Bounds
 from airflow_provider_pglogical.steps import apply, capture, inspect, setup, snapshot, status, sync
+from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, raise_failures
 from airflow_provider_pglogical.steps.ranges import Request
-from airflow_provider_pglogical.steps.runtime import Runtime, raise_failures
 from dev.lake import iceberg_table
 from dev.process import wait_for
 from tests.support import oracle
@@ -111,12 +111,12 @@ class Rig:
         return {"jdbc.user": "postgres"}
 
     @property
-    def runtime(self):
-        return Runtime(self.pipeline, self, self.launcher)
+    def bound(self):
+        return BoundPipeline(self.pipeline, self, self.launcher)
 
     @property
     def log(self):
-        return self.runtime.log
+        return self.bound.log
 
     def configure(self, **options):
         self.pipeline = replace(self.pipeline, **options)
@@ -124,26 +124,26 @@ class Rig:
     def start(self, script=""):
         """Everything up to the bases, which needs no Spark."""
         self.sql(script)
-        setup.create(self.runtime)
+        setup.create(self.bound)
         raise_failures(self.snapshot().failures)
 
     def capture(self, script="", **bounds):
         self.sql(script)
-        return capture.capture(self.runtime, Bounds(**bounds))
+        return capture.capture(self.bound, Bounds(**bounds))
 
     def snapshot(self, *again):
-        return snapshot.take_missing(self.runtime, again)
+        return snapshot.take_missing(self.bound, again)
 
     def apply(self, **request):
         for sink in self.pipeline.sinks:
-            report = apply.apply(self.runtime, sink, Request(**request))
+            report = apply.apply(self.bound, sink, Request(**request))
             raise_failures(report.failures)
         return report
 
     def sync(self, script=""):
         """Return the last sink's report of each table."""
         self.sql(script)
-        reports = list(sync.sync(self.runtime).values())
+        reports = list(sync.sync(self.bound).values())
         return reports[-1].tables if reports else None
 
     def check(self, script=""):
@@ -152,10 +152,10 @@ class Rig:
         return report
 
     def changes(self):
-        return list(inspect.in_log(self.runtime, None, None))
+        return list(inspect.in_log(self.bound, None, None))
 
     def states(self):
-        return {each.table: each.state for each in status.status(self.runtime).tables}
+        return {each.table: each.state for each in status.status(self.bound).tables}
 
     def files(self):
         return set(self.log.store.list())

@@ -1,7 +1,7 @@
 """Jobs run in the tests' own Spark session, which spares each a JVM's start."""
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink
-from airflow_provider_pglogical.sinks.iceberg.declaration import POSTGRES_JDBC
+from airflow_provider_pglogical.config.sinks.iceberg import POSTGRES_JDBC
 from dev.services import conf_for
 from dev.spark import InProcess, local_session
 

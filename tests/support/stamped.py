@@ -15,7 +15,7 @@ VARIANTS = {
 _TIMES = ("_cdc_valid_from", "_cdc_valid_to", "_cdc_commit_time", "_cdc_synced_at")
 
 
-class Stamped:
+class Reconciled:
     """One kind of sink on a rig, in some variants."""
 
     def __init__(self, make_rig, kind, *variants, **options):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.sinks.delta import history
-from airflow_provider_pglogical.sinks.watermarks import STATE, unstamp
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, unstamp
 from airflow_provider_pglogical.threads import side_by_side
 
 _COMMIT = re.compile(r"\d{20}\.json")

@@ -12,9 +12,9 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import Row, SparkSession
 
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.sinks import rollback
-from airflow_provider_pglogical.sinks.watermarks import STATE, stamp, unstamp
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.sinks.lake import rollback
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
 from airflow_provider_pglogical.spark.sql import condition
 
 PREFIX = "pglogical "
@@ -89,8 +89,8 @@ def _without_note(
     rows = spark.sql(f"SELECT * FROM {name} VERSION AS OF {version}")
     if _ROWS in stored and rows.count() == int(stored[_ROWS]):
         return replace(copied[0], commit=highest)
-    surmised = rollback.surmised(noted + copied, lambda: rows, went_back=restored or dated)
-    return replace(surmised, commit=highest)
+    inferred = rollback.inferred(noted + copied, lambda: rows, went_back=restored or dated)
+    return replace(inferred, commit=highest)
 
 
 def _is_ours(commit: Row) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.schema.layout import Layout
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.spark.sql import quoted
 
 _READ_AS_NULL = ["", "__HIVE_DEFAULT_PARTITION__"]

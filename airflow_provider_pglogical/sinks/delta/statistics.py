@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pyspark.sql import Row
 
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.sinks.lake import frames
 from airflow_provider_pglogical.spark.sql import literal, quoted
 
 _COLUMNS, _COUNT = "delta.dataSkippingStatsColumns", "delta.dataSkippingNumIndexedCols"
@@ -48,6 +48,6 @@ def clauses(
     unusable = {*unbounded, *detail.partitionColumns}
     wanted = {} if are_chosen_by_user(declared) else properties(layout, unusable)
     if not wanted.items() <= stored.items():
-        yield lake.set_properties(wanted)
+        yield frames.set_properties(wanted)
     if stale := stored.keys() & {_COLUMNS, _COUNT} - wanted.keys():
         yield f"UNSET TBLPROPERTIES ({', '.join(map(literal, stale))})"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from pyspark.sql import SparkSession
 
-from airflow_provider_pglogical.sinks import disk, lake, leftovers
+from airflow_provider_pglogical.sinks.lake import disk, frames, leftovers
 from airflow_provider_pglogical.spark.sql import literal, quoted
 
 # With these, each commit makes a checkpoint, which forgets all files that have been removed.
@@ -37,7 +37,7 @@ def delete(
         return
     rows = [(file, 0, False, 0) for file in files]
     inventory = spark.createDataFrame(rows, _INVENTORY)
-    with lake.view_of(inventory) as view:
+    with frames.view_of(inventory) as view:
         run(f"VACUUM {quoted('delta', location)} USING INVENTORY (SELECT * FROM {view})")
     disk.delete_empty_partitions(location)
 
@@ -72,4 +72,4 @@ def restoring(properties: Mapping[str, str]) -> list[str]:
     usual = json.loads(properties[_SET_ASIDE])
     had = {key: value for key, value in usual.items() if value is not None}
     lacked = ", ".join(map(literal, [*usual.keys() - had.keys(), _SET_ASIDE]))
-    return [lake.set_properties(had)] * bool(had) + [f"UNSET TBLPROPERTIES IF EXISTS ({lacked})"]
+    return [frames.set_properties(had)] * bool(had) + [f"UNSET TBLPROPERTIES IF EXISTS ({lacked})"]

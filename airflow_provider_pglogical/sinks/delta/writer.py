@@ -14,14 +14,14 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.sinks.delta import DeltaSink
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.sinks import disk, folders, interface, lake
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.delta import history, partitions, statistics, vacuum
-from airflow_provider_pglogical.sinks.delta.declaration import DeltaSink
 from airflow_provider_pglogical.sinks.delta.sessions import Sessions
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
@@ -32,8 +32,9 @@ from airflow_provider_pglogical.sinks.interface import (
     Write,
     lost_race,
 )
-from airflow_provider_pglogical.sinks.locking import locked
-from airflow_provider_pglogical.sinks.watermarks import clear_names
+from airflow_provider_pglogical.sinks.lake import disk, folders, frames
+from airflow_provider_pglogical.sinks.lake.locking import locked
+from airflow_provider_pglogical.sinks.lake.watermarks import clear_names
 from airflow_provider_pglogical.spark.sql import quoted
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class DeltaWriter(SinkWriter):
             if (now := self._state(target)).watermark != mark:
                 raise LostRaceError(f"Another job made commit {mark.commit} of {target}. Retry.")
             self._copy_watermark(target, now, {**write.options.properties})
-            for clause in lake.comment_clauses(write):
+            for clause in frames.comment_clauses(write):
                 self._alter(target, clause)
 
     def small_write(self, commit: Commit) -> SmallWrite:
@@ -90,7 +91,7 @@ class DeltaWriter(SinkWriter):
     def _copy_watermark(self, target: str, state: history.State, more: dict[str, str]) -> None:
         if state.version is not None and state.watermark:
             copy = history.copy(self._spark, self._name(target), state.version, state.watermark)
-            self._alter(target, lake.set_properties(more | copy))
+            self._alter(target, frames.set_properties(more | copy))
 
     def _commit(self, write: Write, version: int | None) -> None:
         edit, target = write.edit, write.layout.target
@@ -99,22 +100,22 @@ class DeltaWriter(SinkWriter):
             if edit.replace or statistics.floats(write.layout):
                 self._choose_statistics(write.layout, write.options.properties)
         if edit.replace:
-            rows = lake.rows_to_add(self._spark, write, lambda: self._read(target, version))
+            rows = frames.rows_to_add(self._spark, write, lambda: self._read(target, version))
             self._replace(write, rows, is_new=version is None)
             return
         assert write.previous
         self._evolve(write.previous.layout, write.layout)
-        rows = lake.rows_to_add(self._spark, write, lambda: self._read(target))
+        rows = frames.rows_to_add(self._spark, write, lambda: self._read(target))
         self._require_fit_partitions(write, rows)
         if edit.remove is None:
             with self._numbered(write.watermark, rows) as numbered:
                 numbered.write.format("delta").mode("append").save(self._path(target))
             return
-        removed, condition = lake.removal(edit)
+        removed, condition = frames.removal(edit)
         names = [quoted(name) for name in rows.columns]
         added = rows.withColumn("_cdc_add", F.lit(True))
         source = added.unionByName(removed, allowMissingColumns=True)
-        with self._numbered(write.watermark, source) as numbered, lake.view_of(numbered) as view:
+        with self._numbered(write.watermark, source) as numbered, frames.view_of(numbered) as view:
             numbered.sparkSession.sql(
                 f"MERGE INTO {self._name(target)} t USING {view} s ON {condition} "
                 "WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND s._cdc_add THEN "
@@ -167,7 +168,7 @@ class DeltaWriter(SinkWriter):
         schema = self._read(layout.target, version).schema
         if not any("timestamp_ntz" in field.dataType.simpleString() for field in schema):
             feature = {"delta.feature.timestampNtz": "supported"}
-            self._alter(layout.target, lake.set_properties(feature))
+            self._alter(layout.target, frames.set_properties(feature))
 
     def _evolve(self, old: Layout, new: Layout) -> None:
         """Without column mapping, which many readers lack, Delta can only add columns."""
@@ -191,7 +192,7 @@ class DeltaWriter(SinkWriter):
         version, watermark = self._state(target)
         if watermark is None:
             raise interface.never_written(target)
-        yield watermark, lake.narrowed(self._read(target, version), watermark.layout, first_keys)
+        yield watermark, frames.narrowed(self._read(target, version), watermark.layout, first_keys)
 
     def compact(self, target: str) -> None:
         name = self._name(target)

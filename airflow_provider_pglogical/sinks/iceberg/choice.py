@@ -11,10 +11,10 @@ from typing import TypeVar
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
+from airflow_provider_pglogical.config.sinks import iceberg_properties
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.sinks.iceberg import properties
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
 from airflow_provider_pglogical.sinks.interface import (
@@ -74,9 +74,9 @@ def _obstacle(spark: SparkSession, sink: IcebergSink, hidden: dict[str, str]) ->
     if not _has_pyiceberg():
         return "Spark's driver lacks PyIceberg 0.11"
     if not sink.file_system:
-        if obstacle := properties.catalog_obstacle(hidden | sink.properties):
+        if obstacle := iceberg_properties.catalog_obstacle(hidden | sink.properties):
             return obstacle
-        if (module := properties.MODULES.get(sink.catalog_type or "")) and not _has(module):
+        if (module := iceberg_properties.MODULES.get(sink.catalog_type or "")) and not _has(module):
             return f"Spark's driver lacks {module}"
         keys = (row.key for row in spark.sql("SET").collect())
         prefix = f"spark.sql.catalog.{sink.catalog_name}."

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
-from airflow_provider_pglogical.planning.modes import mode_of
-from airflow_provider_pglogical.sinks import rollback
-from airflow_provider_pglogical.sinks.watermarks import STATE, stamp, unstamp
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.sinks.lake import rollback
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -123,4 +123,4 @@ def from_history(
     descends = bool(later) and (at == copy_of or (since and later[-1].millis > int(since)))
     if descends and not pending:
         return last_copy
-    return rollback.surmised([last_copy], lambda: rows(last_copy), went_back=not descends)
+    return rollback.inferred([last_copy], lambda: rows(last_copy), went_back=not descends)

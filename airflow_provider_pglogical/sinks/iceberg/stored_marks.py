@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
+from airflow_provider_pglogical.config.sinks.iceberg_properties import catalog_obstacle
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.sinks.iceberg import marks
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
-from airflow_provider_pglogical.sinks.iceberg.properties import catalog_obstacle
 from airflow_provider_pglogical.threads import side_by_side
 
 _READS_AT_ONCE = 8

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from airflow_provider_pglogical.decoding import records
+from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.names import quote
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
-from airflow_provider_pglogical.schema.layout import Layout
 from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.postgres import own_columns, references, watermarks

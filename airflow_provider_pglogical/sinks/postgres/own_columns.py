@@ -7,10 +7,10 @@ Rows meet by their *identity*: the text of their key or, without a key, of all t
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.names import quote
+from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres.connection import scalar
-from airflow_provider_pglogical.schema.layout import Field, Layout
 from airflow_provider_pglogical.sinks.interface import DivergedError
 from airflow_provider_pglogical.sinks.postgres.target import Target
 

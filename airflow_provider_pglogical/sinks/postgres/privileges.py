@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from airflow_provider_pglogical.names import spell
+from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 
 # NULL where there is no such schema yet.

@@ -10,8 +10,8 @@ from typing import Any
 
 import psycopg
 
+from airflow_provider_pglogical.config.names import TableName, quote
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.names import TableName, quote
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from airflow_provider_pglogical.decoding import records
-from airflow_provider_pglogical.decoding.memory_fold import MemoryEdit
-from airflow_provider_pglogical.decoding.records import COPIES, TOMBSTONE, RecordSchema
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.memory_fold import MemoryEdit
+from airflow_provider_pglogical.kernel.records import COPIES, TOMBSTONE, RecordSchema
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, Database
 from airflow_provider_pglogical.sinks.interface import Commit, Write

@@ -7,12 +7,12 @@ when rows swap their values.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from airflow_provider_pglogical.decoding import records
-from airflow_provider_pglogical.decoding.records import COPIES, TOMBSTONE
-from airflow_provider_pglogical.names import quote
+from airflow_provider_pglogical.config.names import quote
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.records import COPIES, TOMBSTONE
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.log.layout import Field
 from airflow_provider_pglogical.postgres.connection import scalar
-from airflow_provider_pglogical.schema import stamps
-from airflow_provider_pglogical.schema.layout import Field
 from airflow_provider_pglogical.sinks.interface import DivergedError
 from airflow_provider_pglogical.sinks.postgres import own_columns
 from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
@@ -43,7 +43,7 @@ class Statements:
         # An extension's type has its operators in its own schema.
         schemas = sorted({column.type_schema for column in self._columns.values()} - {"pg_catalog"})
         connection.execute(f"SET LOCAL search_path = {', '.join(['pg_catalog', *schemas])}")
-        if stamps.DELETED in self._layout.attnums and self._layout.key:
+        if cdc_columns.DELETED in self._layout.attnums and self._layout.key:
             connection.execute(self._drop_respelt_keys())
         if self._edit.record_schema.unchanged:
             self._require_start_rows()
@@ -63,7 +63,7 @@ class Statements:
 
     def _exchange(self, keeping: Keeping) -> str:
         """Rows that continue a deleted one get its own values, and the others their defaults."""
-        own, soft = keeping.own, stamps.DELETED in self._layout.attnums
+        own, soft = keeping.own, cdc_columns.DELETED in self._layout.attnums
         gone = f"TABLE {keeping.saved}" if keeping.saved else f"{self._delete()} {own.returning}"
         moves = self._moves(keeping.moves, own.after)
         identity = own_columns.identity(map(self._cast, own.after))
@@ -114,7 +114,9 @@ class Statements:
     def _drop_respelt_keys(self) -> str:
         """A key that went from 1.0 to 1.00 left a deleted row, for which the index has no room."""
         keys = ", ".join(map(self._cast, self._layout.key_fields))
-        deleted, lsn = (self._staged(records.value(n)) for n in (stamps.DELETED, stamps.LSN))
+        deleted, lsn = (
+            self._staged(records.value(n)) for n in (cdc_columns.DELETED, cdc_columns.LSN)
+        )
         return f"""
             DELETE FROM {self._staging} WHERE ctid IN (
                 SELECT place FROM (

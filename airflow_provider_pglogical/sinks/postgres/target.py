@@ -8,12 +8,12 @@ from typing import Any
 from psycopg import sql
 from psycopg.errors import InsufficientPrivilege
 
+from airflow_provider_pglogical.config.names import TableName, quote
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.names import TableName, quote
+from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.postgres.type_shapes import Shape
-from airflow_provider_pglogical.schema.layout import Field, Layout
 from airflow_provider_pglogical.sinks.interface import DivergedError
 from airflow_provider_pglogical.sinks.postgres import holding, money, references
 

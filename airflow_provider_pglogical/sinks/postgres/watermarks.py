@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 
 _READ = """

@@ -9,8 +9,8 @@ import psycopg
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_provider_pglogical.decoding import lake_types
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.log.formats import Manifest, Watermark
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import (

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import EXCLUDE, HASH, Selection
 from airflow_provider_pglogical.log.protections import (
     Protected,
     ProtectedColumn,
     ProtectedRelation,
 )
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection
 from airflow_provider_pglogical.source.protection import former_partitions, memory
 from airflow_provider_pglogical.source.protection.near_misses import (
     Doubt,

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from airflow_provider_pglogical.config.names import TableName, TablePattern
+from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.log.protections import Protected, ProtectedRelation
-from airflow_provider_pglogical.names import TableName, TablePattern
 from airflow_provider_pglogical.postgres.connection import Connection
-from airflow_provider_pglogical.selection import Selection
 from airflow_provider_pglogical.source.catalog import all_schemas, find_relations
 from airflow_provider_pglogical.source.protection import columns, former_partitions, near_misses
 from airflow_provider_pglogical.source.protection.near_misses import Selected

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.protections import ProtectedColumn, ProtectedRelation
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.source.protection.near_misses import Selected
 

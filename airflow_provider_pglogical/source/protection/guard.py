@@ -3,12 +3,12 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from airflow_provider_pglogical import serialization
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.selection import EXCLUDE, Selection
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.protections import Protected, Protections
 from airflow_provider_pglogical.postgres.connection import Connection
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import EXCLUDE, Selection
-from airflow_provider_pglogical.sink import Sink
 from airflow_provider_pglogical.source.catalog import Catalog
 from airflow_provider_pglogical.source.protection import columns, former_partitions, memory
 from airflow_provider_pglogical.source.protection.excluded_tables import ExcludedTables

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.decoding import masks
-from airflow_provider_pglogical.decoding.masks import Mask
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import EXCLUDE, HASH, Selection
 from airflow_provider_pglogical.errors import ProtocolError
-from airflow_provider_pglogical.names import TableName
+from airflow_provider_pglogical.log import masks
+from airflow_provider_pglogical.log.definition import Column, Definition
+from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.protocol import arrays, oids
 from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.messages import Attribute, Relation
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection
 
 
 def marked(table: Definition) -> dict[int, str]:

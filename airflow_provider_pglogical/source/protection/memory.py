@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import EXCLUDE, Selection
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.protections import (
     Protected,
     ProtectedColumn,
     ProtectedRelation,
 )
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import EXCLUDE, Selection
 
 _RELATIONS = """
     SELECT c.oid::text, nspname, relname,

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from airflow_provider_pglogical.names import TableName, TablePattern
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.config.names import TableName, TablePattern
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.log.definition import Definition
 
 _SIMILAR = 0.65  # by difflib's ratio: `snn` is 0.67 of `ssn`
 

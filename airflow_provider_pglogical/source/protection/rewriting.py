@@ -11,16 +11,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from airflow_provider_pglogical.decoding import hashing, masks
-from airflow_provider_pglogical.decoding.masks import Mask
-from airflow_provider_pglogical.log import bases, data_files, protections, retention
+from airflow_provider_pglogical.config.selection import EXCLUDE, HASH, Selection
+from airflow_provider_pglogical.log import bases, data_files, hashing, masks, protections, retention
+from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.formats import Base, BasePart, Chunk, Extent, StoredManifest
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.protocol.messages import Relation
-from airflow_provider_pglogical.schema import evolution
-from airflow_provider_pglogical.schema.definition import Column, Definition
-from airflow_provider_pglogical.selection import EXCLUDE, HASH, Selection
+from airflow_provider_pglogical.source import evolution
 from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.masking import Masker, TableMasking
 from airflow_provider_pglogical.threads import side_by_side

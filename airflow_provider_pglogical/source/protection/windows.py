@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from airflow_provider_pglogical.decoding.masks import Mask
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.log.protections import ProtectedColumn
 from airflow_provider_pglogical.protocol import columnar
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.messages import WITHHELD, Relation
-from airflow_provider_pglogical.schema import evolution
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Selection
+from airflow_provider_pglogical.source import evolution
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder, Origin
 from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.masking import Masker, TableMasking

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity, Relisted
 from airflow_provider_pglogical.log.log import RELISTED, Log
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.pipeline import Pipeline
 from airflow_provider_pglogical.postgres.connection import Connection
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.catalog import Class
 

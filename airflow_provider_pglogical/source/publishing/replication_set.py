@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection, literal, scalar
-from airflow_provider_pglogical.schema.definition import Definition
-from airflow_provider_pglogical.selection import Table
 from airflow_provider_pglogical.source.advice import Problem, Statement, script
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing.publisher import (

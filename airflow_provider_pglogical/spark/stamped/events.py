@@ -14,15 +14,15 @@ from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.window import WindowSpec
 
-from airflow_provider_pglogical.decoding import records, stamping, statistics
-from airflow_provider_pglogical.decoding.decoder import ChunkSlice, Columns, Decoder
-from airflow_provider_pglogical.decoding.records import ORDINAL, TOMBSTONE, RecordSchema
-from airflow_provider_pglogical.decoding.stamping import Stamping
-from airflow_provider_pglogical.log.layers import Layer
-from airflow_provider_pglogical.planning.plan import Ending, Plan
-from airflow_provider_pglogical.schema import stamps
+from airflow_provider_pglogical.kernel import records, stamping, statistics
+from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Columns, Decoder
+from airflow_provider_pglogical.kernel.records import ORDINAL, TOMBSTONE, RecordSchema
+from airflow_provider_pglogical.kernel.stamping import Stamping
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.log.replay import Replay
+from airflow_provider_pglogical.plan.plan import Plan, Removal
 from airflow_provider_pglogical.spark import counterparts, executors, shuffle_fold
-from airflow_provider_pglogical.spark.replay import Replay, tasks_of
+from airflow_provider_pglogical.spark.replay import SparkReplay, tasks_of
 from airflow_provider_pglogical.spark.stamped.stored import widened
 from airflow_provider_pglogical.spark.stamped.survey import Survey
 
@@ -63,10 +63,10 @@ class Events:
             changes = shuffle_fold.look_back(
                 changes, lacking, self.survey.counted.toast_changes_key
             )
-            doubtful = self.plan.doubtful
-            changes = shuffle_fold.fill(changes, lacking, stored, _PLACE, or_leave_out=doubtful)
+            incomplete = self.plan.incomplete
+            changes = shuffle_fold.fill(changes, lacking, stored, _PLACE, or_leave_out=incomplete)
         events = self._numbered(self._sparing_archived(self._union([stored, changes]), arriving))
-        if self.plan.endings:
+        if self.plan.removals:
             events = events.unionByName(self._ended(events))
         if arriving:
             events = events.unionByName(self._numbered(self._union(arriving)))
@@ -75,7 +75,7 @@ class Events:
     def _changes(self) -> DataFrame:
         counted = statistics.record_schema(self.schema.layout, self.survey.counted)
         schema = replace(self.schema, unchanged=counted.unchanged)
-        decoder, leaves, endings = self.decoder, self.leaves, _bare(self.plan.endings)
+        decoder, leaves, removals = self.decoder, self.leaves, _bare(self.plan.removals)
         names = list(schema.types)
 
         def batches(task: list[ChunkSlice]) -> Iterator[pa.RecordBatch]:
@@ -83,7 +83,7 @@ class Events:
                 for columns in decoder.decode(part):
                     batch, place = (
                         schema.batch(columns, names),
-                        _place(columns, endings, leaves[part]),
+                        _place(columns, removals, leaves[part]),
                     )
                     yield pa.record_batch(
                         [*batch.columns, *place], [*names, MOMENT, _PASSED, _ENDING]
@@ -96,26 +96,26 @@ class Events:
     def _arriving(self) -> list[DataFrame]:
         if not self.plan.arriving:
             return []
-        number, ending = len(self.plan.endings) - 1, self.plan.endings[-1]
-        fixed = {stamps.OPERATION: "snapshot", stamps.LSN: ending.lsn}
-        fixed[stamps.TIME] = self.survey.ending_times[-1]
+        number, removal = len(self.plan.removals) - 1, self.plan.removals[-1]
+        fixed = {cdc_columns.OPERATION: "snapshot", cdc_columns.LSN: removal.lsn}
+        fixed[cdc_columns.TIME] = self.survey.ending_times[-1]
         decoder = replace(self.decoder, stamping=Stamping(fixed))
         return [
-            _placed(self._rows(decoder, layer), _moment(ending), 1, F.lit(number))
-            for layer in self.plan.arriving
+            _placed(self._rows(decoder, replay_), _moment(removal), 1, F.lit(number))
+            for replay_ in self.plan.arriving
         ]
 
     def _stored(self, live: DataFrame, others: Sequence[DataFrame]) -> DataFrame:
         """The stored rows that an ending takes, or that these others name."""
-        endings, same = self.plan.endings, self.schema.keys or [_ROW]
-        whole = next((n for n, ending in enumerate(endings) if ending.leaves is None), None)
+        removals, same = self.plan.removals, self.schema.keys or [_ROW]
+        whole = next((n for n, removal in enumerate(removals) if removal.leaves is None), None)
         narrow = self.decoder.layout.identifying
         members = [
-            self._identified(self._rows(replace(self.decoder, layout=narrow), layer)).select(
+            self._identified(self._rows(replace(self.decoder, layout=narrow), replay_)).select(
                 *same, F.lit(number).alias("member")
             )
-            for number, ending in enumerate(endings)
-            for layer in ending.members
+            for number, removal in enumerate(removals)
+            for replay_ in removal.members
         ]
         live, first = self._identified(live), F.lit(whole).cast("bigint")
         if whole is None and others:
@@ -130,7 +130,7 @@ class Events:
         """A reconciliation ends only those rows of an append-only table that it has anew."""
         if not self.plan.pairing:
             return events
-        awaits = F.col(_ENDING).eqNullSafe(len(self.plan.endings) - 1)
+        awaits = F.col(_ENDING).eqNullSafe(len(self.plan.removals) - 1)
         rounds = list(map(self.schema.of, self.plan.pairing))
         flagged = counterparts.paired(events.where(awaits), union(arriving), rounds)
         spared = flagged.withColumn(_ENDING, F.when(F.col(counterparts.PAIRED), F.col(_ENDING)))
@@ -141,24 +141,24 @@ class Events:
         following = F.lead(_PASSED).over(self.in_order)
         last = F.coalesce(following > F.col(_ENDING), F.lit(True))
         taken = events.withColumn("last", last).where(F.col("last") & ~F.col(TOMBSTONE))
-        endings = self._endings
-        own = taken.drop(*(name for name in endings.columns if name != _ENDING))
-        tombstones = own.join(F.broadcast(endings), _ENDING).withColumn(TOMBSTONE, F.lit(True))
+        removals = self._endings
+        own = taken.drop(*(name for name in removals.columns if name != _ENDING))
+        tombstones = own.join(F.broadcast(removals), _ENDING).withColumn(TOMBSTONE, F.lit(True))
         return tombstones.select(*events.columns)
 
     @cached_property
     def _endings(self) -> DataFrame:
-        endings = self.plan.endings
+        removals = self.plan.removals
         values = {
-            stamps.OPERATION: [ending.operation for ending in endings],
-            stamps.TIME: self.survey.ending_times,
-            stamps.LSN: [int(ending.lsn) for ending in endings],
+            cdc_columns.OPERATION: [removal.operation for removal in removals],
+            cdc_columns.TIME: self.survey.ending_times,
+            cdc_columns.LSN: [int(removal.lsn) for removal in removals],
         }
         own = stamping.columns(self.schema.layout, {n: pa.array(v) for n, v in values.items()})
         place = {
-            _ENDING: range(len(endings)),
-            MOMENT: [_moment(ending) for ending in endings],
-            ORDINAL: [ending.ordinal or 0 for ending in endings],
+            _ENDING: range(len(removals)),
+            MOMENT: [_moment(removal) for removal in removals],
+            ORDINAL: [removal.ordinal or 0 for removal in removals],
         }
         batch = pa.record_batch(own | {name: pa.array(v, pa.int64()) for name, v in place.items()})
         types = self.schema.types
@@ -169,7 +169,7 @@ class Events:
         """Without a key, equal rows form a stack: a delete takes the copy that came last."""
         if self.schema.keys:
             return events
-        age = map(records.value, (stamps.TIME, stamps.LSN))
+        age = map(records.value, (cdc_columns.TIME, cdc_columns.LSN))
         so_far = (
             Window.partitionBy(_ROW, _ENDING)
             .orderBy(MOMENT, ORDINAL, F.desc(TOMBSTONE), *age)
@@ -182,12 +182,12 @@ class Events:
     def _identified(self, rows: DataFrame) -> DataFrame:
         if self.schema.keys:
             return rows
-        present = {column.attnum for column in self.plan.history.definition.mirrored}
+        present = {column.attnum for column in self.plan.table_log.definition.mirrored}
         attnums = [f.attnum for f in self.schema.layout.source_fields if f.attnum in present]
         return rows.withColumn(_ROW, F.expr(shuffle_fold.fingerprint(self.schema.of(attnums))))
 
-    def _rows(self, decoder: Decoder, layer: Layer) -> DataFrame:
-        rows = Replay(self.spark, decoder).table(*layer).add
+    def _rows(self, decoder: Decoder, replay_: Replay) -> DataFrame:
+        rows = SparkReplay(self.spark, decoder).table(*replay_).add
         assert rows is not None
         return widened(rows, self.schema)
 
@@ -199,26 +199,28 @@ def union(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(lambda one, other: one.union(other), frames)
 
 
-def _placed(rows: DataFrame, moment: int, ordinal: int, ending: Column) -> DataFrame:
-    numbers = {MOMENT: F.lit(moment), ORDINAL: F.lit(ordinal), _PASSED: F.lit(0), _ENDING: ending}
+def _placed(rows: DataFrame, moment: int, ordinal: int, removal: Column) -> DataFrame:
+    numbers = {MOMENT: F.lit(moment), ORDINAL: F.lit(ordinal), _PASSED: F.lit(0), _ENDING: removal}
     place = {name: number.cast("bigint") for name, number in numbers.items()}
     return rows.withColumns(place | {TOMBSTONE: F.lit(False)})
 
 
-def _moment(ending: Ending) -> int:
-    after_commit = {"purge": _PURGE, "missing": _RECONCILIATION}.get(ending.operation, 0)
-    return int(ending.lsn) * _MOMENTS + after_commit
+def _moment(removal: Removal) -> int:
+    after_commit = {"purge": _PURGE, "missing": _RECONCILIATION}.get(removal.operation, 0)
+    return int(removal.lsn) * _MOMENTS + after_commit
 
 
-def _bare(endings: Sequence[Ending]) -> list[Ending]:
-    return [ending._replace(members=()) for ending in endings]
+def _bare(removals: Sequence[Removal]) -> list[Removal]:
+    return [removal._replace(members=()) for removal in removals]
 
 
-def _place(columns: Columns, endings: Sequence[Ending], leaf: int | None) -> list[pa.Array]:
+def _place(columns: Columns, removals: Sequence[Removal], leaf: int | None) -> list[pa.Array]:
     """The moment of each record, how many endings it has passed, and the one that awaits it."""
     lsns, ordinals = (columns[name].to_numpy() for name in (records.COMMIT_LSN, ORDINAL))
-    passed = np.searchsorted([e.ordinal for e in endings if e.ordinal is not None], ordinals)
-    passed += np.searchsorted([int(e.lsn) for e in endings if e.ordinal is None], lsns)
-    own = [n for n, ending in enumerate(endings) if ending.leaves is None or leaf in ending.leaves]
+    passed = np.searchsorted([e.ordinal for e in removals if e.ordinal is not None], ordinals)
+    passed += np.searchsorted([int(e.lsn) for e in removals if e.ordinal is None], lsns)
+    own = [
+        n for n, removal in enumerate(removals) if removal.leaves is None or leaf in removal.leaves
+    ]
     awaiting = pa.array([*own, None], pa.int64()).take(np.searchsorted(own, passed))
     return [pa.array(lsns * _MOMENTS), pa.array(passed), awaiting]

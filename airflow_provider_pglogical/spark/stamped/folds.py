@@ -7,12 +7,12 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql.window import WindowSpec
 
-from airflow_provider_pglogical.decoding.records import TOMBSTONE, RecordSchema, value
-from airflow_provider_pglogical.schema import stamps
+from airflow_provider_pglogical.kernel.records import TOMBSTONE, RecordSchema, value
+from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.spark.stamped.events import MOMENT, STORED
 
 ADDED, REMOVED = "added", "removed"
-_OPERATION, _TIME = value(stamps.OPERATION), value(stamps.TIME)
+_OPERATION, _TIME = value(cdc_columns.OPERATION), value(cdc_columns.TIME)
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,16 @@ class Fold:
         is_last = F.lead(MOMENT).over(self.in_order).isNull()
         # Without a key, no row can take the place of a deleted one.
         written = ~stored & (is_last | (tombstone & keyless))
-        soft = stamps.DELETED in self.schema.layout.attnums
+        soft = cdc_columns.DELETED in self.schema.layout.attnums
         columns = {
             ADDED: written & (~tombstone | soft),
             REMOVED: stored & ~is_last if keyless else written,
-            value(stamps.SYNCED_AT): self._unless_stored(stamps.SYNCED_AT, synced_at),
+            value(cdc_columns.SYNCED_AT): self._unless_stored(cdc_columns.SYNCED_AT, synced_at),
         }
         if soft:
-            columns[value(stamps.DELETED)] = self._unless_stored(stamps.DELETED, tombstone)
+            columns[value(cdc_columns.DELETED)] = self._unless_stored(
+                cdc_columns.DELETED, tombstone
+            )
             for name in self.schema.of(n for n in attnums if n not in self.schema.layout.key):
                 last_value = F.lag(name).over(self.in_order)
                 columns[name] = F.when(tombstone, last_value).otherwise(F.col(name))
@@ -73,8 +75,8 @@ class Fold:
         columns = {
             ADDED: changed,
             REMOVED: changed & stored,
-            value(stamps.VALID_TO): F.lead(_TIME).over(self.in_order),
-            value(stamps.ENDED_BY): ended_by,
+            value(cdc_columns.VALID_TO): F.lead(_TIME).over(self.in_order),
+            value(cdc_columns.ENDED_BY): ended_by,
         }
         return self._result(events.withColumns(columns))
 

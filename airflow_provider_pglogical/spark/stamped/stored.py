@@ -6,13 +6,13 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding import money, records
-from airflow_provider_pglogical.decoding.decoder import Decoder
-from airflow_provider_pglogical.decoding.records import ORDINAL, RecordSchema
-from airflow_provider_pglogical.planning.modes import reshaping
+from airflow_provider_pglogical.kernel import money, records
+from airflow_provider_pglogical.kernel.decoder import Decoder
+from airflow_provider_pglogical.kernel.records import ORDINAL, RecordSchema
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.log.layout import RESCUED, Field, Layout
+from airflow_provider_pglogical.plan.modes import reshaping
 from airflow_provider_pglogical.protocol import oids
-from airflow_provider_pglogical.schema import stamps
-from airflow_provider_pglogical.schema.layout import RESCUED, Field, Layout
 from airflow_provider_pglogical.spark import executors
 from airflow_provider_pglogical.spark.sql import quoted
 
@@ -44,10 +44,10 @@ def widened(rows: DataFrame, schema: RecordSchema) -> DataFrame:
 
 def live(rows: DataFrame, layout: Layout) -> DataFrame:
     """Those of these records that the source still has."""
-    if stamps.VALID_TO in layout.attnums:
-        return rows.where(F.col(records.value(stamps.VALID_TO)).isNull())
-    if stamps.DELETED in layout.attnums:
-        return rows.where(~F.col(records.value(stamps.DELETED)).cast("boolean"))
+    if cdc_columns.VALID_TO in layout.attnums:
+        return rows.where(F.col(records.value(cdc_columns.VALID_TO)).isNull())
+    if cdc_columns.DELETED in layout.attnums:
+        return rows.where(~F.col(records.value(cdc_columns.DELETED)).cast("boolean"))
     return rows
 
 
@@ -58,8 +58,8 @@ def reshaped(rows: DataFrame, old: Layout, new: Layout, decoder: Decoder) -> Dat
         *reshaping.converted(new, old),
         *(f for f in new.source_fields if f.attnum not in before),
     ]
-    if stamps.DELETED in new.attnums - old.attnums:
-        deleted = records.value(stamps.DELETED)
+    if cdc_columns.DELETED in new.attnums - old.attnums:
+        deleted = records.value(cdc_columns.DELETED)
         rows = rows.withColumn(deleted, F.lit(False).cast(schema.types[deleted]))
     if not fields:
         return rows.select(*schema.values)

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
-from airflow_provider_pglogical.decoding import records, statistics
-from airflow_provider_pglogical.decoding.decoder import ChunkSlice, Decoder
-from airflow_provider_pglogical.decoding.stamping import microseconds
-from airflow_provider_pglogical.decoding.statistics import ChangeStatistics
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.planning.plan import Plan
+from airflow_provider_pglogical.kernel import records, statistics
+from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
+from airflow_provider_pglogical.kernel.stamping import microseconds
+from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.plan.plan import Plan
 from airflow_provider_pglogical.protocol.arrays import Ints
-from airflow_provider_pglogical.schema import stamps
 from airflow_provider_pglogical.spark import executors
 from airflow_provider_pglogical.spark.replay import BROADCAST_KEYS, tasks_of
 
@@ -50,29 +50,29 @@ class _Timeline(NamedTuple):
     """The times that a history table has already, or gets from elsewhere than its changes."""
 
     latest: int
-    endings: list[tuple[int, int, bool]]  # an LSN, a time, and whether it is a reconciliation
+    removals: list[tuple[int, int, bool]]  # an LSN, a time, and whether it is a reconciliation
 
 
 def take(spark: SparkSession, decoder: Decoder, parts: Sequence[ChunkSlice], plan: Plan) -> Survey:
     layout, latest = plan.watermark.layout, plan.watermark.latest
-    times = [microseconds(ending.time) for ending in plan.endings]
+    times = [microseconds(removal.time) for removal in plan.removals]
     timeline = None
-    if stamps.VALID_TO in layout.attnums:
-        endings = zip(plan.endings, times, strict=True)
+    if cdc_columns.VALID_TO in layout.attnums:
+        removals = zip(plan.removals, times, strict=True)
         timeline = _Timeline(
             microseconds(latest) if latest else 0,
-            [(ending.lsn, time, ending.operation == "missing") for ending, time in endings],
+            [(removal.lsn, time, removal.operation == "missing") for removal, time in removals],
         )
     plain = bool(layout.key) and layout.key_fields[0].type in _PLAIN_KEYS
     few = sum(part.extent.rows for part in parts) <= BROADCAST_KEYS
-    look = partial(_look, statistics.without_safe_columns(decoder), plain and few, plan.doubtful)
+    look = partial(_look, statistics.without_safe_columns(decoder), plain and few, plan.incomplete)
     conclude = partial(_conclude, timeline, times)
     if not parts:
         return conclude([])
     return executors.combine(spark, parts, look, conclude, len(tasks_of(parts)))
 
 
-def _look(decoder: Decoder, with_keys: bool, doubtful: bool, part: ChunkSlice) -> _Seen:
+def _look(decoder: Decoder, with_keys: bool, incomplete: bool, part: ChunkSlice) -> _Seen:
     seen = _Seen(part, ChangeStatistics(), [], [])
     try:
         for columns in decoder.decode(part):
@@ -83,7 +83,7 @@ def _look(decoder: Decoder, with_keys: bool, doubtful: bool, part: ChunkSlice) -
             if with_keys:
                 seen.first_keys.append(columns[records.value(decoder.layout.key[0])])
     except PglogicalError as error:
-        if isinstance(error, TransientError) or not doubtful:
+        if isinstance(error, TransientError) or not incomplete:
             raise
         return _Seen(part, ChangeStatistics(), [], [], str(error))
     return seen
@@ -110,16 +110,16 @@ def _conclude(timeline: _Timeline | None, times: list[int], parts: Iterable[_See
 
 def _hold(survey: Survey, timeline: _Timeline, commits: list[Ints]) -> None:
     """Commit times can go back where LSNs go forward. None is to be earlier than one before it."""
-    endings = np.array([each[:2] for each in timeline.endings], np.int64).reshape(-1, 2)
-    lsns, times = np.concatenate([*commits, endings]).T
+    removals = np.array([each[:2] for each in timeline.removals], np.int64).reshape(-1, 2)
+    lsns, times = np.concatenate([*commits, removals]).T
     order = np.argsort(lsns, kind="stable")
     held = np.empty_like(times)
     held[order] = np.maximum(np.maximum.accumulate(times[order]), timeline.latest)
-    count = len(times) - len(endings)
+    count = len(times) - len(removals)
     late, first = np.unique(lsns[:count][(held > times)[:count]], return_index=True)
     survey.held = (late, held[:count][(held > times)[:count]][first]) if len(late) else None
     survey.ending_times = held[count:].tolist()
-    if timeline.endings and timeline.endings[-1][2]:
+    if timeline.removals and timeline.removals[-1][2]:
         # Its LSN may be that of an earlier version too, so its time must not be.
         before = int(held[:-1].max(initial=timeline.latest))
         survey.ending_times[-1] = max(survey.ending_times[-1], before + 1)

@@ -23,17 +23,20 @@ from pyiceberg.table import update as u
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import MAIN_BRANCH
 
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
+from airflow_provider_pglogical.config.sinks.iceberg_properties import (
+    catalog_obstacle,
+    for_pyiceberg,
+)
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.locations import local_path
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.sinks import folders
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-from airflow_provider_pglogical.sinks.iceberg.properties import catalog_obstacle, for_pyiceberg
 from airflow_provider_pglogical.sinks.interface import Commit, lost_race
+from airflow_provider_pglogical.sinks.lake import folders
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import SnapshotRefType
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 
-from airflow_provider_pglogical.locations import folder, local_path
-from airflow_provider_pglogical.sinks import disk, leftovers
+from airflow_provider_pglogical.config.locations import folder, local_path
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
+from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
 logger = logging.getLogger(__name__)
 

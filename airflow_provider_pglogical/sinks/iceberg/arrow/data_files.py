@@ -20,11 +20,11 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.typedef import Record
 from pyiceberg.utils.decimal import decimal_to_unscaled
 
-from airflow_provider_pglogical.decoding.matching import row_ids
+from airflow_provider_pglogical.kernel.matching import row_ids
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask
-from airflow_provider_pglogical.sinks import leftovers
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
+from airflow_provider_pglogical.sinks.lake import leftovers
 
 _BATCH_BYTES = 16 << 20
 _MAX_HELD_BYTES = 256 << 20  # of rows that wait in memory for their files

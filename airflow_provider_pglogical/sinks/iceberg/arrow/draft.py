@@ -20,9 +20,8 @@ from pyiceberg.table.snapshots import Operation
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 
 from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.protocol.arrays import Ints
-from airflow_provider_pglogical.schema.layout import RESCUED
-from airflow_provider_pglogical.sinks import lake, leftovers
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import DataFiles, LiveFile
@@ -31,7 +30,8 @@ from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.iceberg.column_metrics import metrics_of_others
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit
-from airflow_provider_pglogical.sinks.watermarks import stamp
+from airflow_provider_pglogical.sinks.lake import frames, leftovers
+from airflow_provider_pglogical.sinks.lake.watermarks import stamp
 
 _UNPARSED = ("format-version",)  # given as a property, but stored apart from them
 
@@ -143,7 +143,7 @@ class Draft:
         if updates:
             self.metadata = u.update_table_metadata(base, tuple(updates))
         if old and not emptied:
-            self._rescued_names = lake.rescued_names(old, layout)
+            self._rescued_names = frames.rescued_names(old, layout)
 
     @cached_property
     def rows(self) -> RowFiles:

@@ -8,11 +8,11 @@ from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
 from pyiceberg.table.metadata import TableMetadata
 
+from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.schema.layout import RESCUED, Layout, wider
-from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.log.layout import RESCUED, Layout, wider
 from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.lake import column_types
+from airflow_provider_pglogical.sinks.lake.frames import column_types
 
 _PRIMITIVES = {
     "string": types.StringType(),

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil
 from pyiceberg.table.update import TableUpdate, update_table_metadata
 
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.locations import local_path
 from airflow_provider_pglogical.log.disk import flush
-from airflow_provider_pglogical.names import TableName
-from airflow_provider_pglogical.sinks import disk, folders, leftovers
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit, lost_race
-from airflow_provider_pglogical.sinks.locking import locked
+from airflow_provider_pglogical.sinks.lake import disk, folders, leftovers
+from airflow_provider_pglogical.sinks.lake.locking import locked
 
 _VERSION = re.compile(r"v(\d+)(\.gz)?\.metadata\.json(\.gz)?")
 _LOCAL = Storage({})

@@ -10,16 +10,16 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding.lake_types import arrow_type
+from airflow_provider_pglogical.kernel.lake_types import arrow_type
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.protocol.arrays import Ints
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.sinks import lake
 from airflow_provider_pglogical.sinks.iceberg.arrow import evolution, mending
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import DataFiles, LiveFile
 from airflow_provider_pglogical.sinks.iceberg.arrow.draft import Draft, RowFiles
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Write
+from airflow_provider_pglogical.sinks.lake import frames
 from airflow_provider_pglogical.spark import executors
 
 _FILE, _POSITION = "_cdc_file", "_cdc_place"
@@ -36,11 +36,12 @@ def changes(spark: SparkSession, draft: Draft, write: Write) -> FileChanges:
     if schema.unchanged or (edit.remove is not None and (theirs or not schema.keys)):
         files = within(draft, write.layout, edit.key_bounds)
         stored = partial(read, spark, rows.files, files, write.layout, theirs=theirs)
-        added = lake.rows_to_add(spark, write, stored)
+        added = frames.rows_to_add(spark, write, stored)
         parts += executors.consume(added, rows.add)
     elif edit.add is not None:
         parts += executors.consume(
-            edit.add, lambda batches: rows.add(lake.present_batch(each, schema) for each in batches)
+            edit.add,
+            lambda batches: rows.add(frames.present_batch(each, schema) for each in batches),
         )
     return FileChanges.joined(parts)
 
@@ -101,7 +102,7 @@ def read(
     theirs: Mapping[str, str] = {},
 ) -> DataFrame:
     """These files' live rows. With `names`, only those columns, beside each row's place."""
-    types = lake.column_types(layout) | {**theirs}
+    types = frames.column_types(layout) | {**theirs}
     chosen = list(names or types)
     kinds = [types[name] for name in chosen] + (["bigint", "bigint"] if names else [])
     labels = [f"c{index}" for index in range(len(kinds))]
@@ -142,9 +143,9 @@ def _delete(spark: SparkSession, draft: Draft, write: Write) -> list[FileChanges
         F.col("id").alias(_FILE), F.lit(-1)
     )
     if write.edit.remove is not None:
-        names = [field.name for field in layout.key_fields] or lake.column_names(layout)
+        names = [field.name for field in layout.key_fields] or frames.column_names(layout)
         stored = read(spark, rows, files, layout, names).alias("t")
-        removed, condition = lake.removal(write.edit)
+        removed, condition = frames.removal(write.edit)
         places = (
             stored.join(removed, F.expr(condition), "left_semi")
             .select(_FILE, _POSITION)
@@ -168,7 +169,7 @@ def _delete(spark: SparkSession, draft: Draft, write: Write) -> list[FileChanges
 def _their_columns(files: DataFiles, layout: Layout) -> dict[str, str]:
     """The types of the columns that someone else has added to the table."""
     types = {}
-    for name in files.fields.keys() - lake.column_types(layout).keys():
+    for name in files.fields.keys() - frames.column_types(layout).keys():
         kind = files.fields[name].field_type
         if not (kind.is_primitive and (spelling := evolution.lake_type(kind))):
             raise UnsupportedError(f"someone has added a column of type {kind}")

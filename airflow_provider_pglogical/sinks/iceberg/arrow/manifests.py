@@ -11,7 +11,7 @@ from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 
-from airflow_provider_pglogical.sinks import leftovers
+from airflow_provider_pglogical.sinks.lake import leftovers
 
 _Group = tuple[int, m.ManifestContent]  # a manifest holds one spec's data files, or its deletes
 

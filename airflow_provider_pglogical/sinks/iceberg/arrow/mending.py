@@ -5,9 +5,9 @@ import pyarrow.compute as pc
 from pyiceberg import transforms, types
 from pyiceberg.table.metadata import TableMetadata
 
-from airflow_provider_pglogical.sinks import leftovers
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import DataFiles, LiveFile
+from airflow_provider_pglogical.sinks.lake import leftovers
 
 _FLOATS = (types.FloatType, types.DoubleType)
 _TEXTS = (types.StringType, types.BinaryType)

@@ -8,20 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.decoding import records
-from airflow_provider_pglogical.decoding.matching import Matcher, row_ids
-from airflow_provider_pglogical.decoding.memory_fold import MemoryEdit
-from airflow_provider_pglogical.decoding.records import COPIES
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.matching import Matcher, row_ids
+from airflow_provider_pglogical.kernel.memory_fold import MemoryEdit
+from airflow_provider_pglogical.kernel.records import COPIES
+from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.arrays import Ints
-from airflow_provider_pglogical.schema.layout import RESCUED
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import LiveFile
 from airflow_provider_pglogical.sinks.iceberg.arrow.draft import Draft
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit, DivergedError
-from airflow_provider_pglogical.sinks.lake import column_names, present_batch
+from airflow_provider_pglogical.sinks.lake.frames import column_names, present_batch
 
 _Hits = list[tuple[LiveFile, Ints]]  # files, each with the positions of the rows that go
 

@@ -10,11 +10,11 @@ from typing import Any
 from pyarrow.fs import FileInfo, FileSelector
 from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
 
-from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.sinks.iceberg_properties import storage_obstacle
 from airflow_provider_pglogical.log.disk import flush, make_folder
-from airflow_provider_pglogical.sinks import disk
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-from airflow_provider_pglogical.sinks.iceberg.properties import storage_obstacle
+from airflow_provider_pglogical.sinks.lake import disk
 
 # A REST catalog may ask for these, and PyArrow would not obey.
 _DEFAULTS = {"s3.remote-signing-enabled": "false", "s3.sse.type": "none"}

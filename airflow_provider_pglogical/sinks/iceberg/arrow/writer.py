@@ -12,15 +12,14 @@ from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.table.snapshots import Operation
 from pyspark.sql import DataFrame, SparkSession
 
+from airflow_provider_pglogical.config.sinks.iceberg_properties import table_obstacle
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.sinks import disk, folders, lake
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, large, small
 from airflow_provider_pglogical.sinks.iceberg.arrow.draft import Draft
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import FileChanges
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Catalog, Table, Version
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-from airflow_provider_pglogical.sinks.iceberg.properties import table_obstacle
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
     LostRaceError,
@@ -31,7 +30,8 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
-from airflow_provider_pglogical.sinks.watermarks import STATE, clear_names, stamp, unstamp
+from airflow_provider_pglogical.sinks.lake import disk, folders, frames
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, clear_names, stamp, unstamp
 
 # One task reads the keys of so many rows in about the time that a Spark join takes to start.
 MAX_SMALL_ROWS = 30_000_000
@@ -67,7 +67,7 @@ class ArrowWriter(SinkWriter):
     def small_write(self, commit: Commit) -> SmallWrite | None:
         opened = self._open_for(commit)
         # Only a join keeps the values of the columns that someone else has added.
-        ours = len(lake.column_types((commit.previous or commit.watermark).layout))
+        ours = len(frames.column_types((commit.previous or commit.watermark).layout))
         if opened.columns > ours or opened.rows > MAX_SMALL_ROWS:
             return None
         stage = partial(small.stage, opened.version.for_task(), commit)

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterable
 
-from airflow_provider_pglogical.schema.layout import Layout
-from airflow_provider_pglogical.sinks import disk, lake, leftovers
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
+from airflow_provider_pglogical.sinks.lake import disk, frames, leftovers
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _LISTINGS = {"all_files": "file_path", "all_manifests": "path", "snapshots": "ma
 def may_be_faulty(table: IcebergTable, layout: Layout) -> bool:
     """Whether a file is from the Arrow writer of format 2, or has NaN or a column that is gone."""
     # A file has a size for each Parquet column: two for a map, and one for any other.
-    kinds = lake.column_types(layout).values()
+    kinds = frames.column_types(layout).values()
     columns = sum(1 + kind.startswith("map") for kind in kinds)
     condition = (
         f"file_path RLIKE '/[0-9a-f-]{{36}}[.]parquet$' OR size(column_sizes) > {columns} "
@@ -37,7 +37,7 @@ def delete_old_orphans(table: IcebergTable, location: str, *, in_cloud: bool) ->
     if ours:  # the procedure takes only those that begin with the table's spelling of its folder
         spelt = [(f"{location.rstrip('/')}/{path}",) for path in ours]
         rows = table.spark.createDataFrame(spelt, "file_path string")
-        with lake.view_of(rows.selectExpr("*", "timestamp_seconds(0) AS last_modified")) as view:
+        with frames.view_of(rows.selectExpr("*", "timestamp_seconds(0) AS last_modified")) as view:
             table.call("remove_orphan_files", f"file_list_view => '{view}'")
 
 

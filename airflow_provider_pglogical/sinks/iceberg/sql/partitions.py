@@ -7,9 +7,9 @@ from typing import TypeVar
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.schema.layout import Layout, lake_name
-from airflow_provider_pglogical.selection import Table
+from airflow_provider_pglogical.log.layout import Layout, lake_name
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable
 from airflow_provider_pglogical.spark.sql import quoted
 

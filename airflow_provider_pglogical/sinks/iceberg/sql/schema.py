@@ -1,10 +1,10 @@
 """Change an Iceberg table's columns. Every step can be taken twice."""
 
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.schema.layout import Layout, wider
-from airflow_provider_pglogical.sinks import lake
+from airflow_provider_pglogical.log.layout import Layout, wider
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.interface import DivergedError
+from airflow_provider_pglogical.sinks.lake import frames
 from airflow_provider_pglogical.spark.sql import quoted
 
 _PROMOTIONS = (("int", "bigint"), ("float", "double"))
@@ -38,7 +38,7 @@ def evolve(table: IcebergTable, old: Layout, new: Layout) -> None:
 
 def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
     """Let a table take rows of this layout in place of its own, which keep every value."""
-    actual, wanted = column_types(table), lake.column_types(layout)
+    actual, wanted = column_types(table), frames.column_types(layout)
     retyped = {name: kind for name, kind in wanted.items() if actual.get(name, kind) != kind}
     for name, kind in retyped.items():
         if not (wider(actual[name], kind) or (actual[name], kind) in _PROMOTIONS):
@@ -66,5 +66,5 @@ def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
 
 def drop_others(table: IcebergTable, layout: Layout) -> None:
     """Once its rows have been replaced, the table's other columns are empty."""
-    for name in column_types(table).keys() - lake.column_types(layout).keys():
+    for name in column_types(table).keys() - frames.column_types(layout).keys():
         table.alter(f"DROP COLUMN {quoted(name)}")

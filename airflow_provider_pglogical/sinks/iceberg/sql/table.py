@@ -8,12 +8,12 @@ from pyspark.errors import AnalysisException, UnsupportedOperationException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.names import TableName
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.interface import lost_race
-from airflow_provider_pglogical.sinks.lake import set_properties
-from airflow_provider_pglogical.sinks.watermarks import STATE, unstamp
+from airflow_provider_pglogical.sinks.lake.frames import set_properties
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, unstamp
 from airflow_provider_pglogical.spark.sql import condition, literal, quoted
 
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
@@ -92,14 +92,14 @@ class IcebergTable:
         return state if state.is_copied else replace(state, watermark=self._from_history(state))
 
     def _from_history(self, state: State) -> Watermark | None:
-        history = self.spark.table(f"{self.name}.snapshots").select(
+        table_log = self.spark.table(f"{self.name}.snapshots").select(
             "snapshot_id",
             "parent_id",
             "operation",
             F.unix_millis("committed_at").alias("millis"),
             F.try_element_at("summary", F.lit(STATE)).alias("state"),
         )
-        snapshots = {str(row[0]): marks.Ancestor(*row[1:]) for row in history.collect()}
+        snapshots = {str(row[0]): marks.Ancestor(*row[1:]) for row in table_log.collect()}
         return marks.from_history(
             self.name,
             state.snapshot,

@@ -8,14 +8,13 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, DataFrameWriterV2, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.decoding.records import RecordSchema
-from airflow_provider_pglogical.locations import local_path
+from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
+from airflow_provider_pglogical.kernel.records import RecordSchema
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.schema.layout import RESCUED
-from airflow_provider_pglogical.selection import Table
-from airflow_provider_pglogical.sinks import disk, folders, lake
+from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
-from airflow_provider_pglogical.sinks.iceberg.declaration import IcebergSink
 from airflow_provider_pglogical.sinks.iceberg.sql import bounds, files, partitions, schema
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable, State
 from airflow_provider_pglogical.sinks.interface import (
@@ -27,8 +26,9 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
-from airflow_provider_pglogical.sinks.locking import locked
-from airflow_provider_pglogical.sinks.watermarks import clear_names, stamp
+from airflow_provider_pglogical.sinks.lake import disk, folders, frames
+from airflow_provider_pglogical.sinks.lake.locking import locked
+from airflow_provider_pglogical.sinks.lake.watermarks import clear_names, stamp
 from airflow_provider_pglogical.spark.edit import Edit
 from airflow_provider_pglogical.spark.sql import quoted
 
@@ -69,7 +69,7 @@ class SqlWriter(SinkWriter):
             )
             flush()
             table.copy_watermark(write.watermark, snapshot, {**write.options.properties})
-            for clause in lake.comment_clauses(write):
+            for clause in frames.comment_clauses(write):
                 table.alter(clause)
             if state and write.edit.replace:
                 partitions.despite_old_specs(table, lambda: schema.drop_others(table, write.layout))
@@ -142,20 +142,20 @@ class SqlWriter(SinkWriter):
             self._stamped(rows, branch, write).overwrite(F.lit(True))
             return
         assert write.previous
-        if renamed := lake.renamed_rescued(write.previous.layout, write.layout):
+        if renamed := frames.renamed_rescued(write.previous.layout, write.layout):
             self._spark.sql(
                 f"UPDATE {branch} SET {RESCUED} = {renamed} WHERE {RESCUED} IS NOT NULL"
             )
         if edit.remove is not None:
-            source, condition = lake.removal(edit)
-            with lake.view_of(source) as view:
+            source, condition = frames.removal(edit)
+            with frames.view_of(source) as view:
                 self._spark.sql(
                     f"MERGE INTO {branch} t USING {view} ON {condition} WHEN MATCHED THEN DELETE"
                 )
         self._stamped(rows, branch, write).append()
 
     def _rows(self, table: IcebergTable, write: Write) -> DataFrame:
-        return lake.rows_to_add(self._spark, write, table.read)
+        return frames.rows_to_add(self._spark, write, table.read)
 
     def _stamped(self, rows: DataFrame, name: str, write: Write) -> DataFrameWriterV2:
         summary = {f"snapshot-property.{k}": v for k, v in stamp(write.watermark).items()}
@@ -172,7 +172,7 @@ class SqlWriter(SinkWriter):
             raise never_written(target)
         yield (
             state.watermark,
-            lake.narrowed(table.read_at(state.snapshot), state.watermark.layout, first_keys),
+            frames.narrowed(table.read_at(state.snapshot), state.watermark.layout, first_keys),
         )
 
     def clean_up_commit(self, watermark: Watermark) -> None:
@@ -270,5 +270,5 @@ def _needs_new_schema(table: IcebergTable, write: Write) -> bool:
     return (
         not write.previous
         or write.previous.layout.partition_by != write.layout.partition_by
-        or [*schema.column_types(table).items()] != [*lake.column_types(write.layout).items()]
+        or [*schema.column_types(table).items()] != [*frames.column_types(write.layout).items()]
     )

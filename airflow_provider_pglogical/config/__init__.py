@@ -1,0 +1,1 @@
+"""What the user declares: the pipeline, its tables and its sinks."""

@@ -1,0 +1,214 @@
+"""Which tables a pipeline follows, and with which options."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+
+from airflow_provider_pglogical.config import spelling
+from airflow_provider_pglogical.config.names import TableName, TablePattern
+from airflow_provider_pglogical.config.validation import (
+    freeze_lists,
+    require,
+    require_flags,
+    require_literal,
+    require_text_maps,
+    require_type,
+)
+
+EXCLUDE, HASH = "exclude_columns", "hash_columns"  # the options that protect a column
+COLUMN_OPTIONS = (EXCLUDE, HASH, "untracked_columns")  # each names columns
+_LISTS = (*COLUMN_OPTIONS, "partition_by")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A source table with options, for ``Pipeline(tables=...)`` or a sink's ``tables``.
+
+    :param name: The table as in SQL, such as ``public.orders``; or a pattern, in which ``*`` stands
+        for any characters, such as ``tenant_*.orders``. A table takes the options of the narrowest
+        entry that matches it, and otherwise of the first.
+    :param rename_to: Its name in every sink. For a pattern it has as many ``*``, and each takes the
+        text that its counterpart matched: ``tenant_*.orders`` to ``raw.orders_*``.
+    :param exclude_columns: Columns that are not copied. Those of a pattern stay out of every
+        matching table that has them, whichever entry gives it its other options.
+    :param column_types: Types in lake sinks that replace the usual ones, by column, such as
+        ``{"total": "decimal(20,4)"}``. A PostgreSQL sink ignores them.
+    :param partition_by: How lake sinks partition it: columns, and in Iceberg also ``year(c)``,
+        ``month(c)``, ``day(c)``, ``hour(c)`` and ``bucket(n, c)``.
+    :param properties: Table properties in lake sinks.
+    :param hash_columns: Columns that are stored as an HMAC-SHA256 of their text, under the key of
+        the pipeline's ``hash_conn_id``. Those of a pattern are hashed in every matching table that
+        has them.
+    :param untracked_columns: Columns that a history table changes in place, without a new version.
+    :param append_only: Copy only its inserts. It then needs no key and no replica identity.
+    :param where: An SQL condition, by which the source filters its rows (15+).
+    """
+
+    name: str
+    _: KW_ONLY
+    rename_to: str | None = None
+    exclude_columns: Sequence[str] = ()
+    column_types: Mapping[str, str] = field(default_factory=dict)
+    partition_by: Sequence[str] = ()
+    properties: Mapping[str, str] = field(default_factory=dict)
+    hash_columns: Sequence[str] = ()
+    untracked_columns: Sequence[str] = ()
+    append_only: bool = False
+    where: str | None = None
+
+    def __post_init__(self) -> None:
+        freeze_lists(self, *_LISTS)
+        require_flags(self, "append_only")
+        if self.where is not None:
+            require_literal(f"where of {self.name}", self.where)
+        require_text_maps(self, "column_types", "properties")
+        wildcards = self.pattern.wildcards
+        if self.rename_to is not None:
+            require(
+                TablePattern.parse(self.rename_to).wildcards == wildcards,
+                f"{self.name} cannot be renamed to {self.rename_to}. Give both names the same "
+                "number of *, as in tenant_*.orders and raw.orders_*, so that each table has a "
+                "name of its own.",
+            )
+        for option in _LISTS:
+            for column in getattr(self, option):
+                require_type(f"A column in {option} of {self.name}", column, str, "its name")
+        self.partitioning()
+        require(
+            not (self.is_pattern and self.column_types),
+            f"{self.name} has column_types, which needs one table. Add a Table(...) for it.",
+        )
+        types = {
+            column: spelling.lake_type(kind, f"column {column!r} of {self.name}")
+            for column, kind in self.column_types.items()
+        }
+        object.__setattr__(self, "column_types", types)
+        for column in self.hash_columns:
+            require(
+                types.get(column, "string") == "string",
+                f"Column {column!r} of {self.name} is hashed, and so is a string. Take it out of "
+                "column_types.",
+            )
+
+    @cached_property
+    def pattern(self) -> TablePattern:
+        return TablePattern.parse(self.name)
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether its name has a wildcard, and so may match any number of tables."""
+        return self.pattern.name is None
+
+    @cached_property
+    def protections(self) -> dict[str, str]:
+        """The option that protects each column. One that is in both is excluded."""
+        return dict.fromkeys(self.hash_columns, HASH) | dict.fromkeys(self.exclude_columns, EXCLUDE)
+
+    def is_wider_than(self, other: "Table") -> bool:
+        return self.pattern.matches(other.pattern) and not other.pattern.matches(self.pattern)
+
+    def target(self, name: TableName) -> TableName:
+        """What `rename_to` makes of a source table's name."""
+        if self.rename_to is None:
+            return name
+        target = self.pattern.renamed(name, TablePattern.parse(self.rename_to))
+        require(
+            all(target),
+            f"Renaming {self.name} to {self.rename_to} leaves {name} without a name. Add a "
+            "Table(...) for that table.",
+        )
+        return target
+
+    def partitioning(self) -> list[spelling.PartitionField]:
+        return [spelling.partition_field(text) for text in self.partition_by]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A pipeline's `tables`, and its other arguments that say what is copied of them."""
+
+    tables: tuple[Table, ...]
+    excluded: tuple[str, ...] = ()
+    type_map: Mapping[str, str] = field(default_factory=dict)
+    round_decimals: bool = False
+    generated_columns: bool = False
+    hash_conn_id: str | None = None
+
+    def entries(self, name: TableName, ancestors: Collection[str] = ()) -> list[Table]:
+        """All that match a selected table, or one of the tables that it inherits from."""
+        if self.options(name, ancestors) is None:
+            return []
+        lineage = (name, *map(TableName.parse, ancestors))
+        return list({e.name: e for table in lineage for e in self._matching(table)}.values())
+
+    def options(self, name: TableName, ancestors: Collection[str] = ()) -> Table | None:
+        """A table's first entry that has no narrower one beside it. None if it is not selected.
+
+        Without an entry, it goes by the nearest of `ancestors` that is selected or excluded.
+        """
+        for table in (name, *map(TableName.parse, ancestors)):
+            if any(pattern.matches(table) for pattern in self.excluded_patterns):
+                return None
+            if entries := self._matching(table):
+                best = min(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
+                return best if table == name else replace(best, rename_to=None)
+        return None
+
+    def options_of(self, name: str, ancestors: Collection[str] = ()) -> Table:
+        """The options of a table that the log has, which may have left the selection since."""
+        return self.options(TableName.parse(name), ancestors) or Table(name)
+
+    def excludes(self, name: TableName, ancestors: Collection[str] = ()) -> bool:
+        """Whether `exclude_tables` has a table, or one that it inherits from."""
+        lineage = (name, *map(TableName.parse, ancestors))
+        return any(each.matches(table) for table in lineage for each in self.excluded_patterns)
+
+    def protecting(self, name: TableName) -> list[Table]:
+        """The entries that hash or exclude columns of a table of this name, if it is copied."""
+        return [entry for entry in self._matching(name) if entry.protections]
+
+    def protections(
+        self, name: TableName, ancestors: Collection[str] = ()
+    ) -> dict[str, tuple[str, str]]:
+        """For each protected column of a table: its option, and the name that its entry matches."""
+        found: dict[str, tuple[str, str]] = {}
+        for table in (name, *map(TableName.parse, ancestors)):
+            for entry in self.protecting(table):
+                for column, option in entry.protections.items():
+                    if column not in found or (found[column][0], option) == (HASH, EXCLUDE):
+                        found[column] = option, str(table)
+        return found
+
+    @property
+    def protects(self) -> bool:
+        """Whether it keeps anything out, or hashes it."""
+        return bool(self.excluded) or any(entry.protections for entry in self.tables)
+
+    def _matching(self, name: TableName) -> list[Table]:
+        own = [self._by_name[name]] if name in self._by_name else []
+        return own + [table for table in self._with_wildcards if table.pattern.matches(name)]
+
+    @cached_property
+    def named(self) -> Collection[TableName]:
+        """The tables that are listed one by one, and so must exist."""
+        return dict.fromkeys(name for name in self._by_name if self.entries(name))
+
+    @property
+    def patterns(self) -> list[TablePattern]:
+        return [table.pattern for table in self.tables]
+
+    @cached_property
+    def excluded_patterns(self) -> list[TablePattern]:
+        return [TablePattern.parse(text) for text in self.excluded]
+
+    @cached_property
+    def _by_name(self) -> dict[TableName, Table]:
+        return {name: table for table in self.tables if (name := table.pattern.name)}
+
+    @cached_property
+    def _with_wildcards(self) -> list[Table]:
+        return [table for table in self.tables if table.is_pattern]
+
+
+def as_tables(entries: Sequence[str | Table]) -> tuple[Table, ...]:
+    return tuple(each if isinstance(each, Table) else Table(each) for each in entries)

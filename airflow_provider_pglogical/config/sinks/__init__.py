@@ -1,0 +1,1 @@
+"""The sinks, as the user declares them. Their writers are in `sinks`."""

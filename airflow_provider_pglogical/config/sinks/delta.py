@@ -1,0 +1,116 @@
+"""A Delta Lake sink, as the user declares it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from airflow_provider_pglogical.config.locations import folder
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.config.sinks.lake import LakeSink, escaped
+from airflow_provider_pglogical.config.sinks.sink import Sink, SparkRequirements
+from airflow_provider_pglogical.config.validation import (
+    checked_uri,
+    require,
+)
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from airflow_provider_pglogical.log.formats import Watermark
+    from airflow_provider_pglogical.log.log import Log
+    from airflow_provider_pglogical.plan.job_specs import Secrets
+    from airflow_provider_pglogical.sinks.interface import SinkWriter
+
+_PACKAGES = {  # by Spark's version
+    "3.5": "io.delta:delta-spark_2.12:3.3.3",
+    **{minor: f"io.delta:delta-spark_{minor}_2.13:4.4.1" for minor in ("4.0", "4.1", "4.2")},
+}
+_CONF = {
+    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+    # By default, each look at a table takes 50 tasks, and each VACUUM 10,000.
+    "spark.databricks.delta.snapshotPartitions": "4",
+    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "16",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaSink(LakeSink):
+    """Delta Lake tables, one for each source table.
+
+    :param warehouse: The path or URI below which each table has a folder ``<schema>/<table>``.
+    :param name: Tells it from the pipeline's other sinks, in task ids, assets and metrics.
+    :param mode: ``"mirror"`` keeps each table equal to the source. ``"changelog"`` keeps a table
+        ``<name>_changes`` with one row per change, and ``"history"`` a table ``<name>_history``
+        with each version of each row.
+    :param metadata: Give a mirror's rows their last change, and when that was written.
+    :param deletes: With ``"soft"``, a mirror has metadata, and keeps deleted rows, marked as such.
+    :param tables: Those of the pipeline's tables that it takes: names, patterns, or ``Table(...)``
+        with options of its own. By default, all.
+    :param namespace: The one schema that its tables go in. By default, each keeps its own.
+    """
+
+    warehouse: str
+    name: str = "delta"
+    kind: str = field(default="delta", init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "warehouse", checked_uri("warehouse", self.warehouse))
+
+    def column_names(self, names: list[str]) -> list[str]:
+        """Delta refuses some characters in names, and names that differ only in case."""
+        taken: dict[str, str] = {}
+        for usual in super().column_names(names):
+            name = escaped(r"[ ,;{}()\n\t=]", usual)
+            while name.lower() in taken:
+                name += "_"
+            taken[name.lower()] = name
+        return list(taken.values())
+
+    def require_options(self, options: Table) -> None:
+        unpartitioned = self.mode == "changelog"
+        require(
+            unpartitioned or not any(transform for transform, _, _ in options.partitioning()),
+            f"{options.name} is partitioned by {options.partition_by}, but a DeltaSink takes "
+            "plain columns only. Change its partition_by, or give this sink its own: "
+            "DeltaSink(tables=[Table(...), ...]).",
+        )
+
+    @property
+    def location(self) -> str:
+        return self.warehouse
+
+    @property
+    def address(self) -> object:
+        return self.warehouse
+
+    def shares_folders_with(self, other: Sink) -> bool:
+        # A Delta table is its folder, so two such sinks write the very same tables.
+        return super().shares_folders_with(other) and type(other) is not type(self)
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        from airflow_provider_pglogical.sinks.delta.commits import watermarks
+
+        # Only Spark has the credentials for another store than the log's.
+        warehouse = folder(self.warehouse) or ""
+        if warehouse.startswith("/") or warehouse.split(":")[0] == log_uri.split(":")[0]:
+            return watermarks(warehouse.rstrip("/"), secrets.storage, targets)
+        return {}
+
+    def spark_requirements(self, spark_version: str) -> SparkRequirements:
+        if spark_version in _PACKAGES:
+            return SparkRequirements([_PACKAGES[spark_version]], _CONF)
+        problem = (
+            f"Sink {self.name} needs Delta's JAR, which the provider knows for Spark "
+            f"{', '.join(_PACKAGES)}, and this is {spark_version}. Use one of those, or name your "
+            "own with SparkOptions(packages=[...], default_packages=False)."
+        )
+        return SparkRequirements(conf=_CONF, no_packages=problem)
+
+    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
+        from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
+
+        return DeltaWriter(spark, self)

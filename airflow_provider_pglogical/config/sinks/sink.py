@@ -1,0 +1,228 @@
+"""What the pipeline needs to know of a sink. The kinds of sink are in `sinks`."""
+
+import abc
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, Literal, get_args
+
+from airflow_provider_pglogical.config.locations import folder
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import Selection, Table, as_tables
+from airflow_provider_pglogical.config.validation import (
+    freeze_lists,
+    require,
+    require_choice,
+    require_flags,
+    require_literal,
+    require_name,
+    require_unique,
+)
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from airflow_provider_pglogical.log.definition import Definition
+    from airflow_provider_pglogical.log.formats import Watermark
+    from airflow_provider_pglogical.log.layout import Layout
+    from airflow_provider_pglogical.log.log import Log
+    from airflow_provider_pglogical.plan.job_specs import Secrets
+    from airflow_provider_pglogical.postgres.connection import Database
+    from airflow_provider_pglogical.sinks.interface import SinkWriter
+
+ModeName = Literal["mirror", "changelog", "history"]
+
+
+@dataclass(frozen=True)
+class SparkRequirements:
+    """What a Spark session must be started with, to write to a sink."""
+
+    packages: Sequence[str] = ()  # Maven coordinates
+    conf: dict[str, str] = field(default_factory=dict)
+    no_packages: str | None = None  # why that Spark can have none, and what to do
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sink(metaclass=abc.ABCMeta):
+    """A destination, as the user declares it.
+
+    A declaration is frozen, does no I/O when it is made, and is stored in the log for jobs to read.
+    A subclass therefore has only fields that `serialization` can store, and ends with a field
+    `kind`, whose constant value tells it from the others.
+    """
+
+    name: str
+    mode: ModeName = "mirror"
+    metadata: bool = False
+    deletes: Literal["hard", "soft"] = "hard"
+    tables: Sequence[str | Table] | None = None
+    namespace: str | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def kind(self) -> str: ...
+
+    typed: ClassVar[bool]  # values are converted to a lake's types, and do not stay text
+    needs_compaction: ClassVar[bool]  # `maintain` calls its writer's `compact`
+
+    def __post_init__(self) -> None:
+        require_name("A sink's name", self.name)
+        require_choice("mode", self.mode, *get_args(ModeName))
+        require_choice("deletes", self.deletes, "hard", "soft")
+        require_flags(self, "metadata")
+        require(
+            self.mode == "mirror" or not (self.metadata or self.deletes == "soft"),
+            f"Sink {self.name} has mode={self.mode!r}, which already tells when rows changed and "
+            "which were deleted. Leave out metadata= and deletes=, which are for mirrors.",
+        )
+        if self.namespace is not None:
+            require_literal("namespace", self.namespace)
+            require(
+                "." not in self.namespace or '"' in self.namespace,
+                f"namespace is {self.namespace!r}, but must be one schema's name, such as 'raw'.",
+            )
+            TableName.parse(f"{self.namespace}.t")
+        if self.tables is not None:
+            freeze_lists(self, "tables")
+            self._check_tables()
+
+    def _check_tables(self) -> None:
+        require(self.tables, f"tables of sink {self.name} is empty. Leave it out to take all.")
+        require_unique("table", self.picked.patterns, f"List it once in sink {self.name}.")
+        for table in self.picked.tables:
+            require(
+                not (table.where or table.append_only),
+                f"Sink {self.name} gives {table.name} a where or append_only, but those act on the "
+                "source, for all sinks. Move them to the pipeline's tables.",
+            )
+
+    @property
+    def variant(self) -> str:
+        """Its mode, refined by its options: the key of its rules in `planning.modes`."""
+        if self.deletes == "soft":
+            return "soft"
+        return "metadata" if self.metadata else self.mode
+
+    @property
+    def keeps_past(self) -> bool:
+        """Whether its tables hold changes that a new base cannot give again."""
+        return self.mode != "mirror" or self.deletes == "soft"
+
+    # Its tables
+
+    @cached_property
+    def picked(self) -> Selection:
+        """Its own `tables`."""
+        return Selection(as_tables(self.tables or ()))
+
+    def takes(self, name: str, ancestors: Collection[str] = ()) -> bool:
+        """Whether it gets this table, if the pipeline copies that."""
+        return self.tables is None or bool(self.picked.options(TableName.parse(name), ancestors))
+
+    def has_own_options(self, entry: Table) -> bool:
+        """Whether this one of its entries is a `Table(...)`, and not only a name."""
+        return any(
+            isinstance(each, Table) and each.name == entry.name for each in self.tables or ()
+        )
+
+    def require_fit(self, selection: Selection) -> None:
+        """Raise unless the pipeline has the tables that it picks, with options that it can obey."""
+        for own in self.picked.tables:
+            name = own.pattern.name
+            require(
+                name is None or selection.options(name),
+                f"Sink {self.name} takes {own.name}, which the pipeline does not copy. Correct "
+                "that name, or add it to the pipeline's tables.",
+            )
+            inherited = selection.options(name) if name and not self.has_own_options(own) else None
+            self.require_options(inherited or own)
+        for table in selection.tables if self.tables is None else ():
+            self.require_options(table)
+
+    @abc.abstractmethod
+    def table_name(self, wanted: TableName) -> TableName:
+        """The name under which it keeps a table. Raises `ConfigurationError` if it has none."""
+
+    @abc.abstractmethod
+    def layout(self, target: str, definition: "Definition", options: Table) -> "Layout":
+        """How it stores a source table's own columns, in the table named `target`."""
+
+    def fitted_comment(self, text: str, *, of_column: bool) -> str:
+        """A source's comment, as far as the sink can store it."""
+        return text
+
+    def require_options(self, options: Table) -> None:  # noqa: B027
+        """Raise `ConfigurationError` for options that it cannot obey, whatever the table."""
+
+    # Where it is
+
+    @property
+    def location(self) -> str | None:
+        """The path or URI below which it keeps a folder per table, if it does."""
+        return None
+
+    @property
+    @abc.abstractmethod
+    def address(self) -> object:
+        """What tells this destination from another of its kind, as plain data without secrets.
+
+        Its digest is stored in the sink's receipt, which is disregarded once that differs.
+        """
+
+    def catalog_entry(self, table: TableName) -> tuple[str, str] | None:
+        """A table's namespace and name in OpenLineage, if a catalog keeps it."""
+        return None
+
+    def shares_warehouse_with(self, other: "Sink") -> bool:
+        """Whether both keep their tables below the same folder."""
+        own = folder(self.location)
+        return own is not None and own == folder(other.location)
+
+    def shares_folders_with(self, other: "Sink") -> bool:
+        """Whether both would keep different tables in the same folders, whatever the tables."""
+        alike = (self.mode, self.namespace) == (other.mode, other.namespace)
+        return alike and self.shares_warehouse_with(other)
+
+    # Reaching it
+
+    @property
+    def database_conn_ids(self) -> Sequence[str]:
+        """The `postgres` connections that its jobs are given, in `Secrets.databases`."""
+        return ()
+
+    def with_secrets_of(self, declared: "Sink | None") -> "Sink":
+        """This sink, read from the log, with what the log leaves out of its declaration."""
+        return self
+
+    def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:
+        """What its jobs are given in `Secrets.catalog`."""
+        return {}
+
+    def problems(self, database: Callable[[str], "Database"]) -> Iterable[str]:
+        """What `check` should report, each with its fix. This must change nothing."""
+        return ()
+
+    def check_catalog(self, log_uri: str, secrets: "Secrets") -> None:  # noqa: B027
+        """Raise if its catalog, where it has one, cannot be opened. This must change nothing."""
+
+    def read_watermarks(
+        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
+    ) -> "dict[str, Watermark | None]":
+        """What its writer's `watermark` would give for these tables, read without Spark.
+
+        Those that it cannot tell of are left out, and a job then looks. Each run calls this.
+        """
+        return {}
+
+    def spark_requirements(self, spark_version: str) -> SparkRequirements:
+        """`spark_version` is a minor version, such as "4.1"."""
+        return SparkRequirements()
+
+    def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
+        """Whether only a surprise, such as another program's change to a table, calls for them."""
+        return False
+
+    @abc.abstractmethod
+    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
+        """Called in a Spark driver, once per job."""

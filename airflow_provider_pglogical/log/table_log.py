@@ -1,0 +1,245 @@
+"""One table's course through the log, as of one head."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.formats import (
+    Base,
+    Chunk,
+    LeafEvent,
+    Manifest,
+    StoredManifest,
+    TableEntry,
+    Truncation,
+)
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.protocol.startup import PGLOGICAL
+
+
+class LoggedChunk(NamedTuple):
+    """A chunk, with what its segment knows about it."""
+
+    chunk: Chunk
+    dialect: Dialect
+    definition: Definition
+
+
+@dataclass(frozen=True)
+class Span:
+    """A table's changes from `start` to `end`. The outer chunks may reach beyond these."""
+
+    start: Position
+    end: Position
+    chunks: tuple[LoggedChunk, ...] = ()
+    truncations: tuple[Truncation, ...] = ()  # of the whole table
+    leaf_events: tuple[LeafEvent, ...] = ()  # oldest first; each counts as lying at its `after`
+
+    def __bool__(self) -> bool:
+        return bool(self.chunks or self.truncations or self.leaf_events)
+
+    def starting_at(self, start: Position) -> "Span":
+        chunks = tuple(each for each in self.chunks if each.chunk.last_lsn >= start.lsn)
+        truncations = tuple(each for each in self.truncations if each.commit_lsn >= start.lsn)
+        events = tuple(event for event in self.leaf_events if event.earliest >= start)
+        return Span(start, self.end, chunks, truncations, events)
+
+    @property
+    def first(self) -> Position:
+        """Nothing changes before this."""
+        lsns = [c.chunk.first_lsn for c in self.chunks] + [t.commit_lsn for t in self.truncations]
+        lsns += [event.earliest.lsn for event in self.leaf_events]
+        return max(self.start, self.start.at(min(lsns))) if lsns else self.end
+
+
+class HeldLeaf(NamedTuple):
+    """The base that holds a partition, and when the partition was read from the source."""
+
+    base: Base
+    snapshot_position: Position
+
+
+@dataclass(frozen=True)
+class TableLog:
+    """A table's course through the log as of one head: its base, its breaks and its spans."""
+
+    log: Log
+    head: Manifest
+    floor: Manifest
+    name: str
+    newest_base: Base | None
+    partial_bases: tuple[Base, ...] = ()
+
+    @property
+    def entry(self) -> TableEntry:
+        entry = self.head.entry(self.name)
+        assert entry
+        return entry
+
+    @property
+    def departed(self) -> bool:
+        """It was dropped or renamed. Only a mode that is not `rebuildable` has work left on it."""
+        return self.name in self.head.departed
+
+    @property
+    def definition(self) -> Definition:
+        definition = self.entry.definition
+        return replace(definition, problem=None, misfit=None) if self.departed else definition
+
+    @property
+    def needs_snapshot(self) -> bool:
+        """No base is known to be later than the last thing that could not be followed."""
+        base = self.newest_base
+        return not (
+            base
+            and self.unbroken_since(base.snapshot_position, base.snapshot_digest)
+            and self.complete_since(base.snapshot_position)
+            and self.kept_since(base.position)
+        )
+
+    def unbroken_since(self, snapshot_position: Position, digest: str) -> bool:
+        """Whether the log names every row that changed since a snapshot saw this definition."""
+        last = self.entry.last_break
+        return snapshot_position >= last.earliest and (
+            snapshot_position >= last.latest or digest == last.definition_digest
+        )
+
+    def complete_since(self, start: Position) -> bool:
+        """Whether the changes from here on have all the table's columns."""
+        return not self.entry.last_omission or self.entry.last_omission.latest <= start
+
+    @property
+    def why_waiting(self) -> str:
+        """For people: what a table that is not whole waits for."""
+        last, omission = self.entry.last_break, self.entry.last_omission
+        if self.base is None:
+            last = omission if omission and omission.earliest > last.latest else last
+            return f"It needs a {'new ' if self.newest_base else ''}base, since {last.reason}."
+        if not self.lacking_leaves:
+            return "It needs another capture, since a partition has just left."
+        cause = next(filter(None, self.lacking_leaves.values()), None)
+        since = f", since {cause.reason}" if cause else ""
+        return f"It needs a copy of {len(self.lacking_leaves)} of its partitions{since}."
+
+    @property
+    def base(self) -> Base | None:
+        """The base from which the log rebuilds the table, once capture has passed it."""
+        base = self.newest_base
+        if base is None or self.definition.problem or self.needs_snapshot:
+            return None
+        return base if base.position <= self.head.end else None
+
+    def held_leaves(self, at: Position) -> dict[int, HeldLeaf]:
+        """The last copy of each partition that was taken by this position."""
+        held: dict[int, HeldLeaf] = {}
+        if (whole := self.base) is None or whole.leaves is None:
+            return held
+        for base in (*(b for b in self.partial_bases if self.kept_since(b.position)), whole):
+            for copy in base.leaves or ():
+                newest = held.get(copy.leaf) or whole
+                if newest.snapshot_position <= copy.snapshot_position <= at:
+                    held[copy.leaf] = HeldLeaf(base, copy.snapshot_position)
+        return held
+
+    @cached_property
+    def lacking_leaves(self) -> dict[int, LeafEvent | None]:
+        """The partitions that need a copy beside the base, each with the cause, if there is one."""
+        if (base := self.base) is None or base.leaves is None:
+            return {}
+        held, present = self.held_leaves(self.head.end), self.definition.leaves
+        lacking: dict[int, LeafEvent | None] = dict.fromkeys(set(base.lacks) - held.keys())
+        for event in (each for each in self.entry.leaf_breaks if each.needs_copy):
+            if event.leaf not in held or held[event.leaf].snapshot_position < event.latest:
+                lacking[event.leaf] = event
+        return {leaf.oid: lacking[leaf.oid] for leaf in present if leaf.oid in lacking}
+
+    @cached_property
+    def settled(self) -> Position:
+        """From here on, the table is known to consist of its present leaves.
+
+        DDL is not sent, so a mirror that stopped short of this might not equal the source.
+        """
+        assert self.base
+        held = self.held_leaves(self.head.end)
+        copies = (held[e.oid].snapshot_position for e in self.definition.leaves if e.oid in held)
+        removals = (event.latest for event in self.entry.leaf_breaks if event.kind == "removal")
+        return max([self.base.snapshot_position, *copies, *removals])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the log can give all the table's present rows."""
+        return self.base is not None and not self.lacking_leaves and self.settled <= self.head.end
+
+    def kept_since(self, start: Position) -> bool:
+        """Whether every change from here on is still in the log."""
+        pruned = self.floor.link(self.name)
+        return pruned is None or pruned.end <= start
+
+    def is_legible(self, logged: LoggedChunk, since: Position) -> bool:
+        """Whether a chunk can be read, though the table may have had a break since a position."""
+        # pglogical does not say which type a binary value has, and that may have changed.
+        untyped = self.log.identity.plugin == PGLOGICAL and self.entry.last_break.earliest >= since
+        return bool(logged.chunk.attnums) and not (untyped and logged.dialect.binary)
+
+    def next_change(self, start: Position) -> Position:
+        """The table has no change from `start` up to here."""
+        if not self.kept_since(start):
+            return start
+        return max(start, self.next_span(start, self.head.end).first)
+
+    def next_span(self, start: Position, end: Position) -> Span:
+        """The first changes in this range, as far as they lie in one epoch."""
+        segments = list(self.segments(start, end))
+        if not segments:
+            return Span(end, end)
+        last = next(each for each in segments if each.end.epoch == segments[-1].end.epoch)
+        span = self.span(max(start, segments[-1].start), min(end, last.end))
+        return span if span or last is segments[0] else self.next_span(last.end, end)
+
+    def span(self, start: Position, end: Position) -> Span:
+        """Both ends lie in one epoch."""
+        chunks: list[LoggedChunk] = []
+        truncations: list[Truncation] = []
+        events: list[LeafEvent] = []
+        for manifest in reversed(list(self.segments(start, end))):
+            assert manifest.agreement
+            changes, dialect = manifest.changes[self.name], manifest.agreement.dialect
+            definition = self.log.definition(manifest, changes.definition)
+            chunks += [
+                LoggedChunk(chunk, dialect, definition)
+                for chunk in changes.chunks
+                if chunk.last_lsn >= start.lsn and chunk.first_lsn < end.lsn
+            ]
+            truncations += [t for t in changes.truncations if start.lsn <= t.commit_lsn < end.lsn]
+            events += [event for event in changes.leaf_events if start <= event.earliest < end]
+        return Span(start, end, tuple(chunks), tuple(truncations), tuple(events))
+
+    def segments(self, start: Position, end: Position) -> Iterator[StoredManifest]:
+        """The kept segments in this range that change the table, newest first."""
+        link, floor = self.head.link(self.name), self.floor.number
+        if link and start < end < link.end:
+            link = self.log.search(self.head, lambda each: each.end >= end, floor).link(self.name)
+        while link and start < min(end, link.end) and link.number > floor:
+            manifest = self.log.stored(link.number)
+            yield manifest
+            link = manifest.changes[self.name].earlier
+
+
+def table_logs(log: Log) -> dict[str, TableLog]:
+    # Retention adds bases before it raises the floor, so the floor is read first.
+    floor = log.segment(log.floor())
+    current, head = bases.current(log), log.head()
+    newest = {base.definition.name: base for base in current if not base.partial}
+    partial = defaultdict(list)
+    for base in (each for each in current if each.partial):
+        partial[base.definition.name].append(base)
+    return {
+        name: TableLog(log, head, floor, name, newest.get(name), tuple(partial[name]))
+        for name in head.tables
+    }

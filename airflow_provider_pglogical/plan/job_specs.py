@@ -1,0 +1,230 @@
+"""A job and its result, as documents in the log. Secrets travel apart from both."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.log.formats import Base
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.plan.credentials import CredentialRefresh
+from airflow_provider_pglogical.postgres.connection import Database
+from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.source.snapshot.copying import Copying
+from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
+
+SECRETS_CONF, SECRETS_VARIABLE = "spark.pglogical.secrets", "PGLOGICAL_SECRETS"
+COUNTS = ("inserts", "updates", "deletes", "truncates", "repaired")
+_RESCUED = "rescued "
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    """What a job needs to reach the log, the databases and a catalog. It is never stored."""
+
+    storage: dict[str, Any] = field(default_factory=dict)  # obstore's options for the log
+    databases: dict[str, dict[str, Any]] = field(default_factory=dict)  # libpq's, by conn_id
+    catalog: dict[str, str] = field(default_factory=dict)  # more properties of a lake's catalog
+    renewal: CredentialRefresh | None = None  # of `databases`
+    hash_key: str | None = None
+
+    def database(self, conn_id: str) -> Database:
+        first, renewal = self.databases.get(conn_id, {}), self.renewal
+        if renewal is None:
+            return Database.fixed(conn_id, first)
+        store = self.store(renewal.log_uri)
+        login = partial(renewal.login, store, conn_id, first)
+        return Database(conn_id, login, renew=partial(renewal.ask, store))
+
+    def store(self, uri: str) -> Store:
+        return Store(uri, self.storage)
+
+
+@dataclass(frozen=True)
+class ApplyJob:
+    """Bring a sink's tables up to `end`. `start` only bounds a repair."""
+
+    sink: Sink
+    selection: Selection
+    start: Position
+    end: Position
+    tables: tuple[str, ...] | None = None
+    repair: bool = False  # the keys that the range touched
+    reload: bool = False  # whole tables
+    kind: str = field(default="apply", init=False)
+
+
+@dataclass(frozen=True)
+class SnapshotJob:
+    """Have executors copy ranges of an exported snapshot into the log."""
+
+    conn_id: str
+    copying: Copying
+    ranges: tuple[BlockRange, ...]
+    connections: int
+    kind: str = field(default="snapshot", init=False)
+
+
+@dataclass(frozen=True)
+class RebaseJob:
+    """Make newer bases of these tables."""
+
+    tables: tuple[str, ...]
+    end: Position
+    kind: str = field(default="fold", init=False)
+
+
+@dataclass(frozen=True)
+class VerifyJob:
+    """Apply up to the snapshots, and compare with them."""
+
+    apply: ApplyJob
+    snapshots: tuple[Base, ...]
+    kind: str = field(default="verify", init=False)
+
+
+@dataclass(frozen=True)
+class CompactJob:
+    """Compact these tables of a lake sink."""
+
+    sink: Sink
+    tables: tuple[str, ...]
+    only_mends: bool = False  # the faulty files of earlier releases; the rest is the user's to do
+    kind: str = field(default="compact", init=False)
+
+
+Job = ApplyJob | SnapshotJob | RebaseJob | VerifyJob | CompactJob
+
+
+@dataclass(frozen=True)
+class Description:
+    """The document `job.json`."""
+
+    job: Job
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as text, and whether a retry can mend it."""
+
+    message: str
+    transient: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """The document `result.json`: the job's report, or why it has none."""
+
+    value: Any = None
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class TableReport:
+    """What one job did to one table. A load counts the rows of the base as inserts."""
+
+    watermark: Position
+    loaded: bool = False
+    inserts: int = 0
+    updates: int = 0
+    deletes: int = 0
+    truncates: int = 0
+    repaired: int = 0  # changes whose keys were set right
+    rescued: dict[str, int] = field(default_factory=dict)
+    reason: str | None = None  # why it was loaded, or reconciled
+    rewritten: int = 0  # rows, by a repair or a reconciliation
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in COUNTS}
+
+    def add(self, later: "TableReport") -> None:
+        self.watermark, self.loaded = later.watermark, self.loaded or later.loaded
+        self.reason = later.reason or self.reason
+        self.rewritten += later.rewritten
+        for name, count in later.counts.items():
+            setattr(self, name, getattr(self, name) + count)
+        self.rescued = dict(Counter(self.rescued) + Counter(later.rescued))
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """As the flat counts that a receipt adds up."""
+        rescued = {_RESCUED + column: count for column, count in self.rescued.items()}
+        return {"loads": int(self.loaded), "rewritten": self.rewritten} | self.counts | rescued
+
+    @classmethod
+    def from_totals(cls, watermark: Position, totals: Counter[str]) -> "TableReport":
+        rescued = {k.removeprefix(_RESCUED): n for k, n in totals.items() if k.startswith(_RESCUED)}
+        counts = {name: totals[name] for name in (*COUNTS, "rewritten")}
+        return cls(watermark, totals["loads"] > 0, rescued=rescued, reason=None, **counts)
+
+
+@dataclass
+class ApplyReport:
+    """What an apply job did, and could not do, by source table."""
+
+    tables: dict[str, TableReport] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """How many keys differ in one way, and a few of them."""
+
+    count: int = 0
+    examples: tuple[str, ...] = ()  # row values: for a terminal, never for XCom or a log
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How a sink's table differs from the source's at one position."""
+
+    position: Position
+    rows: int
+    missing: Keys
+    extra: Keys
+    differing: Keys
+    columns: tuple[str, ...] = ()  # in which rows differ
+    log_differs: bool | None = None  # from the source too; None if that was not looked at
+    # By column: the values that only their rescued text has exactly, and of those, the numbers
+    # that are not merely rounded, but too large for the column, or NaN.
+    rescued: dict[str, int] = field(default_factory=dict)
+    out_of_range: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def kinds(self) -> dict[str, Keys]:
+        """The ways in which it does differ."""
+        kinds = {"missing": self.missing, "extra": self.extra, "differing": self.differing}
+        return {kind: keys for kind, keys in kinds.items() if keys.count}
+
+    @property
+    def equal(self) -> bool:
+        return not self.kinds
+
+
+@dataclass
+class VerifyReport:
+    """The comparisons of one sink, by source table."""
+
+    tables: dict[str, Comparison] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+    def without_values(self) -> "VerifyReport":
+        """With counts and column names only."""
+        tables = {
+            name: replace(each, **{kind: Keys(keys.count) for kind, keys in each.kinds.items()})  # type: ignore[arg-type]
+            for name, each in self.tables.items()
+        }
+        return replace(self, tables=tables)
+
+
+def result_path(job_path: str) -> str:
+    return job_path.removesuffix("job.json") + "result.json"
+
+
+def log_uri_of(job_uri: str) -> str:
+    """Empty if the URI is not that of a job."""
+    return job_uri.rpartition("/jobs/")[0]

@@ -1,0 +1,1 @@
+"""What Iceberg and Delta tables share."""

@@ -1,0 +1,1 @@
+"""Copy tables from the source into the log, as bases."""

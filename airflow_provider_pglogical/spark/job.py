@@ -1,0 +1,87 @@
+"""The one entry point of all Spark jobs: `spark-submit main.py JOB_URI`."""
+
+import logging
+import os
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.plan import job_specs, job_warnings
+from airflow_provider_pglogical.plan.failures import failure
+from airflow_provider_pglogical.spark import compact, executors, jars, rebase, session, verify
+from airflow_provider_pglogical.spark.apply import Apply
+
+logger = logging.getLogger("airflow_provider_pglogical")
+
+_JOB_ARGUMENT = re.compile(r"(?:--[\w-]+=)?(.+/jobs/[^/]+/job\.json)", re.DOTALL)
+
+
+def run(spark: SparkSession, job_uri: str, secrets: job_specs.Secrets) -> bool:
+    """Run the job, write its result beside it, and say whether all went well."""
+    log_uri = job_specs.log_uri_of(job_uri)
+    log, path = Log(secrets.store(log_uri)), job_uri.removeprefix(f"{log_uri}/")
+    description = log.read(job_specs.Description, path) if log_uri else None
+    if description is None:
+        raise ConfigurationError(
+            f"There is no job at {job_uri}. Spark must reach the log by the same URI as Airflow."
+        )
+    value, failed = None, None
+    with job_warnings.collected() as warnings:
+        try:
+            session.configure(spark)
+            value = _dispatch(spark, log, description.job, secrets)
+        except Exception as error:
+            failed = failure(error)
+    log.put(job_specs.result_path(path), job_specs.Result(value, failed, tuple(warnings)))
+    return not (failed or getattr(value, "failures", None))
+
+
+def _dispatch(spark: SparkSession, log: Log, job: job_specs.Job, secrets: job_specs.Secrets) -> Any:
+    match job:
+        case job_specs.SnapshotJob():
+            copying = replace(job.copying, hash_key=secrets.hash_key)
+            copy = partial(copying.copy, secrets.database(job.conn_id), log.store)
+            return executors.each(spark, job.ranges, copy, tasks=job.connections)
+        case job_specs.RebaseJob():
+            return rebase.run(spark, log, job, secrets.hash_key)
+        case job_specs.ApplyJob():
+            with job.sink.open_writer(spark, log, secrets) as writer:
+                return Apply(spark, log, job, writer, secrets.hash_key).run()
+        case job_specs.CompactJob():
+            with job.sink.open_writer(spark, log, secrets) as writer:
+                return compact.run(log, job, writer)
+        case job_specs.VerifyJob():
+            with job.apply.sink.open_writer(spark, log, secrets) as writer:
+                return verify.run(spark, log, job, writer, secrets.hash_key)
+
+
+def main(job_uri: str) -> int:
+    logging.basicConfig(stream=sys.stdout, format="pglogical: %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    spark = SparkSession.builder.getOrCreate()
+    try:
+        text = spark.conf.get(job_specs.SECRETS_CONF, None) or os.environ.get(
+            job_specs.SECRETS_VARIABLE, "{}"
+        )
+        return 0 if run(spark, job_uri, serialization.loads(job_specs.Secrets, text)) else 1
+    except jars.JarsNeeded:
+        logger.info(jars.STARTING_AGAIN)
+        return 1
+    finally:
+        spark.stop()
+
+
+def script(arguments: list[str]) -> None:
+    """Run the job that one of the arguments names. Glue, for one, adds many of its own."""
+    uris = [found[1] for each in arguments if (found := _JOB_ARGUMENT.fullmatch(each))]
+    if not uris:
+        sys.exit("No argument names a job. Pass the job's URI, which ends in /job.json.")
+    if status := main(uris[0]):  # Glue and Databricks take any SystemExit for a failure
+        sys.exit(status)
