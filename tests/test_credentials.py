@@ -22,6 +22,7 @@ from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log import store as stores
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.sinks.iceberg.access import IcebergAccess
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps import check, drop, setup
@@ -221,8 +222,8 @@ def test_nor_are_a_lakes(empty_s3, monkeypatch, storage, catalog, key, token):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "ambient")
     url = f"http://127.0.0.1:{empty_s3.server_port}"
     sink = IcebergSink(warehouse="s3://lake/w", catalog={"type": "glue", "s3.endpoint": url})
-    hidden = sink.hidden_properties("s3://lake/log", Secrets(storage=storage, catalog=catalog))
-    assert not Storage(hidden | sink.properties).new_input("s3://lake/w/x").exists()
+    access = IcebergAccess(sink, "s3://lake/log", Secrets(storage=storage, catalog=catalog))
+    assert not Storage(access.properties).new_input("s3://lake/w/x").exists()
     assert set(empty_s3.keys) == {key}
     assert re.findall(r"(?i)security-token: (\w+)", empty_s3.requests[0]) == [token] * bool(token)
 

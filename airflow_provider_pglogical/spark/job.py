@@ -15,6 +15,7 @@ from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import job_specs, job_warnings
 from airflow_provider_pglogical.plan.failures import failure
+from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.spark import compact, executors, jars, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
 
@@ -52,13 +53,15 @@ def _dispatch(spark: SparkSession, log: Log, job: job_specs.Job, secrets: job_sp
         case job_specs.RebaseJob():
             return rebase.run(spark, log, job, secrets.hash_key)
         case job_specs.ApplyJob():
-            with job.sink.open_writer(spark, log, secrets) as writer:
+            with access_to(job.sink, log.store.uri, secrets).open_writer(spark, log) as writer:
                 return Apply(spark, log, job, writer, secrets.hash_key).run()
         case job_specs.CompactJob():
-            with job.sink.open_writer(spark, log, secrets) as writer:
+            with access_to(job.sink, log.store.uri, secrets).open_writer(spark, log) as writer:
                 return compact.run(log, job, writer)
         case job_specs.VerifyJob():
-            with job.apply.sink.open_writer(spark, log, secrets) as writer:
+            with access_to(job.apply.sink, log.store.uri, secrets).open_writer(
+                spark, log
+            ) as writer:
                 return verify.run(spark, log, job, writer, secrets.hash_key)
 
 

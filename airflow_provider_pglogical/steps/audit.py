@@ -7,6 +7,7 @@ from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.job_specs import ApplyJob
+from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import some
 
@@ -31,7 +32,7 @@ def audit(bound: BoundPipeline, job: ApplyJob) -> None:
         return
     secrets, found = bound.secrets(job, sink), dict[str, Watermark | None]()
     try:
-        found = sink.read_watermarks(expected.keys(), log.store.uri, secrets)
+        found = access_to(sink, log.store.uri, secrets).read_watermarks(expected.keys())
     except Exception as error:  # Spark may have a way to the sink that this machine lacks
         reason = error if isinstance(error, PglogicalError) else type(error).__name__
         logger.info("Sink %s cannot be read from here, so Spark checks it: %s", sink.name, reason)

@@ -11,6 +11,7 @@ from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.postgres.connection import scalar
+from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.steps import setup, type_checks
 from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
@@ -75,14 +76,16 @@ def _warn_of_settings(bound: BoundPipeline) -> None:
 
 
 def _sink_problems(bound: BoundPipeline, sink: Sink) -> Iterator[str]:
-    yield from sink.problems(bound.database)
     if sink.location and not bound.launcher.remote:
         yield from _folder_problems(f"The warehouse of sink {sink.name}", sink.location)
     secrets = Secrets(
         storage=bound.storage_options(),
+        databases={each: bound.connections.postgres(each) for each in sink.database_conn_ids},
         catalog=sink.secret_properties(bound.connections.properties),
     )
-    sink.check_catalog(bound.pipeline.log_uri, secrets)
+    access = access_to(sink, bound.pipeline.log_uri, secrets)
+    yield from access.problems()
+    access.check_catalog()
 
 
 def _folder_problems(what: str, uri: str) -> Iterator[str]:

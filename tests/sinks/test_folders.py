@@ -6,6 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.plan.job_specs import Secrets
+from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.lake import folders
 
 
@@ -47,7 +48,7 @@ def test_creation_and_maintenance_are_refused(make_rig, kind):
     rig.configure(tables=["t"], sinks=[sink])
     rig.sync()
     session = rig.spark().newSession()
-    writer = sink.open_writer(session, rig.log, Secrets())
+    writer = access_to(sink, rig.log.store.uri, Secrets()).open_writer(session, rig.log)
     before = writer.watermark("public.t")
     writer.compact("public.t")
     assert writer.watermark("public.t") == before

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.sinks.iceberg.access import IcebergAccess
 from airflow_provider_pglogical.steps import freshness, problems, status, verify
 from tests.sinks import test_rollback as ways
 
@@ -62,7 +63,7 @@ def test_a_sink_that_only_spark_can_read_is_checked_in_each_run(rig, monkeypatch
         raise OSError("No route to host")
 
     rig.sync(TABLE)
-    monkeypatch.setattr(IcebergSink, "read_watermarks", unreachable)
+    monkeypatch.setattr(IcebergAccess, "read_watermarks", unreachable)
     assert (rig.sync(), rig.states()) == ({}, {"public.t": "current"})
     rig.tamper("DROP TABLE t")
     assert rig.check()["public.t"].loaded

@@ -1,10 +1,11 @@
-"""A sink is its declaration and its writer: nothing else has to know of it."""
+"""A sink is its declaration, its access and its writer: nothing else has to know of it."""
 
 import logging
 from dataclasses import dataclass, field, replace
 
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.layout import as_text
+from airflow_provider_pglogical.sinks.access import SinkAccess
 from airflow_provider_pglogical.sinks.interface import LostRaceError, SinkWriter
 from airflow_provider_pglogical.steps.check import check
 
@@ -44,7 +45,9 @@ class MemorySink(Sink):
     def layout(self, target, definition, options):
         return replace(as_text(definition), target=target)
 
-    def open_writer(self, spark, log, secrets):
+
+class MemoryAccess(SinkAccess, kind="memory"):
+    def open_writer(self, spark, log):
         return MemoryWriter()
 
 

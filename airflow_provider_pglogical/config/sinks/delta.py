@@ -1,10 +1,7 @@
 """A Delta Lake sink, as the user declares it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from airflow_provider_pglogical.config.locations import folder
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.lake import LakeSink, escaped
 from airflow_provider_pglogical.config.sinks.sink import Sink, SparkRequirements
@@ -12,14 +9,6 @@ from airflow_provider_pglogical.config.validation import (
     checked_uri,
     require,
 )
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from airflow_provider_pglogical.log.formats import Watermark
-    from airflow_provider_pglogical.log.log import Log
-    from airflow_provider_pglogical.plan.job_specs import Secrets
-    from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 _PACKAGES = {  # by Spark's version
     "3.5": "io.delta:delta-spark_2.12:3.3.3",
@@ -89,17 +78,6 @@ class DeltaSink(LakeSink):
         # A Delta table is its folder, so two such sinks write the very same tables.
         return super().shares_folders_with(other) and type(other) is not type(self)
 
-    def read_watermarks(
-        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
-    ) -> "dict[str, Watermark | None]":
-        from airflow_provider_pglogical.sinks.delta.commits import watermarks
-
-        # Only Spark has the credentials for another store than the log's.
-        warehouse = folder(self.warehouse) or ""
-        if warehouse.startswith("/") or warehouse.split(":")[0] == log_uri.split(":")[0]:
-            return watermarks(warehouse.rstrip("/"), secrets.storage, targets)
-        return {}
-
     def spark_requirements(self, spark_version: str) -> SparkRequirements:
         if spark_version in _PACKAGES:
             return SparkRequirements([_PACKAGES[spark_version]], _CONF)
@@ -109,8 +87,3 @@ class DeltaSink(LakeSink):
             "own with SparkOptions(packages=[...], default_packages=False)."
         )
         return SparkRequirements(conf=_CONF, no_packages=problem)
-
-    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
-        from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
-
-        return DeltaWriter(spark, self)

@@ -1,9 +1,9 @@
 """An Iceberg sink, as the user declares it."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.names import TableName
@@ -21,16 +21,6 @@ from airflow_provider_pglogical.config.validation import (
     require_text_maps,
     require_trimmed,
 )
-from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from airflow_provider_pglogical.log.formats import Watermark
-    from airflow_provider_pglogical.log.log import Log
-    from airflow_provider_pglogical.plan.job_specs import Secrets
-    from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 VERSION = "1.12.0"
 _RUNTIMES = {"3.5": "3.5_2.12", "4.0": "4.0_2.13", "4.1": "4.1_2.13"}  # by Spark's version
@@ -123,8 +113,11 @@ class IcebergSink(LakeSink):
                 f"The warehouse {where} has no catalog, and Iceberg's file-system catalog is safe "
                 "on local paths only. Add one: IcebergSink(catalog={'type': 'rest', 'uri': ...}).",
             )
-        if self.writer == "arrow" and self.needs_sql:
-            raise ConfigurationError(str(UnsupportedError(self.needs_sql)))
+        require(
+            not (self.writer == "arrow" and self.needs_sql),
+            f"The Arrow writer cannot write it, since {self.needs_sql}. "
+            "Use IcebergSink(writer='auto') or writer='spark'.",
+        )
 
     @property
     def properties(self) -> dict[str, str]:
@@ -218,29 +211,6 @@ class IcebergSink(LakeSink):
         secrets = {key: value for key, value in declared.catalog.items() if is_secret(key)}
         return replace(self, catalog={**self.catalog, **secrets})
 
-    def hidden_properties(self, log_uri: str, secrets: "Secrets") -> dict[str, str]:
-        """The rest of its catalog's properties. By default, S3 is reached as the log is."""
-        as_the_log = "aws" in self.clouds and not log_uri.startswith(("gs:", "az:", "abfs"))
-        defaults = known.of_storage(secrets.storage) if as_the_log else {}
-        if "s3.access-key-id" in secrets.catalog:
-            defaults.pop("s3.session-token", None)
-        return defaults | secrets.catalog
-
-    def check_catalog(self, log_uri: str, secrets: "Secrets") -> None:
-        from airflow_provider_pglogical.sinks.iceberg.arrow.catalog import check
-
-        what = f"The catalog's type in sink {self.name}"
-        require_choice(what, self.catalog_type or "rest", *known.TYPES)
-        if not self.file_system:
-            check(self, self.hidden_properties(log_uri, secrets) | self.properties)
-
-    def read_watermarks(
-        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
-    ) -> "dict[str, Watermark | None]":
-        from airflow_provider_pglogical.sinks.iceberg.stored_marks import watermarks
-
-        return watermarks(self, self.hidden_properties(log_uri, secrets) | self.properties, targets)
-
     def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
         return not (self.needs_sql or any(known.table_obstacle(t.properties) for t in tables))
 
@@ -270,8 +240,3 @@ class IcebergSink(LakeSink):
             f"Sink {self.name} needs the SQL writer, since {reason}. That needs Iceberg's JAR, "
             f"which this Spark {spark_version} lacks. {mend}"
         )
-
-    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
-        from airflow_provider_pglogical.sinks.iceberg.choice import open_writer
-
-        return open_writer(spark, self, self.hidden_properties(log.store.uri, secrets))

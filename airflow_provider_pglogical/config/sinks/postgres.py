@@ -1,8 +1,7 @@
 """A PostgreSQL sink, as the user declares it."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.selection import Table
@@ -10,15 +9,6 @@ from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.layout import Layout, as_text
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from airflow_provider_pglogical.log.formats import Watermark
-    from airflow_provider_pglogical.log.log import Log
-    from airflow_provider_pglogical.plan.job_specs import Secrets
-    from airflow_provider_pglogical.postgres.connection import Database
-    from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 _MAX_NAME_BYTES = 63
 
@@ -64,22 +54,3 @@ class PostgresSink(Sink):
     @property
     def database_conn_ids(self) -> Sequence[str]:
         return (self.conn_id,)
-
-    def problems(self, database: Callable[[str], "Database"]) -> Iterable[str]:
-        from airflow_provider_pglogical.sinks.postgres.privileges import role_problems
-
-        with database(self.conn_id).connect() as connection:
-            return list(role_problems(connection, self.name))
-
-    def read_watermarks(
-        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
-    ) -> "dict[str, Watermark | None]":
-        from airflow_provider_pglogical.sinks.postgres import watermarks
-
-        with secrets.database(self.conn_id).connect() as connection:
-            return watermarks.read_all(connection, targets)
-
-    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
-        from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
-
-        return PostgresWriter(spark, secrets.database(self.conn_id), log.head())

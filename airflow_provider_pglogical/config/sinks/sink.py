@@ -1,7 +1,7 @@
-"""What the pipeline needs to know of a sink. The kinds of sink are in `sinks`."""
+"""What the pipeline needs to know of a sink. `sinks.access` reaches it."""
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, get_args
@@ -20,15 +20,8 @@ from airflow_provider_pglogical.config.validation import (
 )
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
     from airflow_provider_pglogical.log.definition import Definition
-    from airflow_provider_pglogical.log.formats import Watermark
     from airflow_provider_pglogical.log.layout import Layout
-    from airflow_provider_pglogical.log.log import Log
-    from airflow_provider_pglogical.plan.job_specs import Secrets
-    from airflow_provider_pglogical.postgres.connection import Database
-    from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 ModeName = Literal["mirror", "changelog", "history"]
 
@@ -199,22 +192,6 @@ class Sink(metaclass=abc.ABCMeta):
         """What its jobs are given in `Secrets.catalog`."""
         return {}
 
-    def problems(self, database: Callable[[str], "Database"]) -> Iterable[str]:
-        """What `check` should report, each with its fix. This must change nothing."""
-        return ()
-
-    def check_catalog(self, log_uri: str, secrets: "Secrets") -> None:  # noqa: B027
-        """Raise if its catalog, where it has one, cannot be opened. This must change nothing."""
-
-    def read_watermarks(
-        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
-    ) -> "dict[str, Watermark | None]":
-        """What its writer's `watermark` would give for these tables, read without Spark.
-
-        Those that it cannot tell of are left out, and a job then looks. Each run calls this.
-        """
-        return {}
-
     def spark_requirements(self, spark_version: str) -> SparkRequirements:
         """`spark_version` is a minor version, such as "4.1"."""
         return SparkRequirements()
@@ -222,7 +199,3 @@ class Sink(metaclass=abc.ABCMeta):
     def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
         """Whether only a surprise, such as another program's change to a table, calls for them."""
         return False
-
-    @abc.abstractmethod
-    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
-        """Called in a Spark driver, once per job."""
