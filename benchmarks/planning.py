@@ -7,10 +7,10 @@ from pathlib import Path
 from unittest import mock
 
 from airflow_provider_pglogical.cli.loading import load_pipeline
+from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState
-from airflow_provider_pglogical.spark.launchers.launcher import bind
 from airflow_provider_pglogical.steps import apply, ranges
 
 

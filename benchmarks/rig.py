@@ -14,9 +14,9 @@ from psycopg.conninfo import conninfo_to_dict
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, Pipeline, PostgresSink
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.steps import sync
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from benchmarks import report, timing
 from benchmarks.report import Figure
 from benchmarks.sizes import Sizes
@@ -72,6 +72,9 @@ class _Connections:
 
     def properties(self, conn_id: str) -> dict[str, str]:
         return {}
+
+    def spark(self, conn_id: str) -> None:
+        return None
 
 
 class Rig:

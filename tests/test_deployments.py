@@ -12,9 +12,9 @@ from pyiceberg.table import StaticTable
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError, SparkOptions
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.spark.launchers.launcher import bind
 from airflow_provider_pglogical.steps import setup
 from dev import environments, services, yarn
 from dev.process import free_port, wait_for

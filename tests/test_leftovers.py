@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_pglogical import SparkOptions
-from airflow_provider_pglogical.spark.launchers.launcher import bind
+from airflow_provider_pglogical.hooks.binding import bind
 from dev.process import Guarded
 from dev.services import SPARK_HOME
 from tests.support.airflow import environment, write_file

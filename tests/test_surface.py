@@ -37,8 +37,6 @@ def surface():
             if "__init__" in vars(base):
                 yield from signature(name, base.__init__)
         yield from (f"{name} renders {field}" for field in getattr(item, "template_fields", ()))
-        if hasattr(item, "launch"):
-            yield from signature(f"{name}.launch", item.launch)
     for command in commands()[0].subcommands:
         for argument in command.args:
             action = argument.kwargs.get("action", "store")

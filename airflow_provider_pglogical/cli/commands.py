@@ -5,12 +5,14 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli import durations, text
 from airflow_provider_pglogical.cli.terminal import command, working
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.validation import require_trimmed
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
+from airflow_provider_pglogical.plan.failures import raise_failures
 from airflow_provider_pglogical.spark.launchers import dependencies
 from airflow_provider_pglogical.steps import check as checking
 from airflow_provider_pglogical.steps import drop as dropping
@@ -19,7 +21,6 @@ from airflow_provider_pglogical.steps import problems
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, raise_failures
 from airflow_provider_pglogical.steps.ranges import parse_edge
 from airflow_provider_pglogical.steps.wording import counted, duration, some, with_file
 

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipeline
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.log import snapshot_progress
-from airflow_provider_pglogical.spark.launchers.launcher import bind
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import with_file
 
 _console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)

@@ -80,6 +80,9 @@ class AirflowConnections:
             }
         return self._masked({key: str(value) for key, value in given.items() if value is not None})
 
+    def spark(self, conn_id: str) -> Connection:
+        return self.get(conn_id)
+
     def mask(self, secret: str) -> None:
         mask_secret(secret)
 

@@ -17,7 +17,7 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.layout import RESCUED, Layout
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 

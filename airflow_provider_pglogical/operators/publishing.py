@@ -18,7 +18,7 @@ from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.ui.link import FAILURE_KEY, STATUS_KEY, WINDOWS_KEY
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.step_operator import JobOperator
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
     from airflow_provider_pglogical.steps.ranges import Request
 
 
@@ -147,7 +147,7 @@ class VerifyOperator(JobOperator):
         self.sink, self.tables = sink and self.pipeline.sink(sink).name, tables
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
-        from airflow_provider_pglogical.steps.bound_pipeline import raise_failures
+        from airflow_provider_pglogical.plan.failures import raise_failures
         from airflow_provider_pglogical.steps.verify import findings, verify
 
         reports = verify(bound, self.sink, trigger_form.names(self.tables))

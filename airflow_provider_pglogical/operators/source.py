@@ -11,7 +11,7 @@ from airflow_provider_pglogical.operators.step_operator import JobOperator, Pipe
 from airflow_provider_pglogical.protocol.lsn import LSN
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 
 
 class CreateSlotOperator(PipelineOperator):

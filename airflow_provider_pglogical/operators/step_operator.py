@@ -15,8 +15,7 @@ from airflow_provider_pglogical.operators.spark_job import JobLauncher
 from airflow_provider_pglogical.ui.link import StatusLink, Use
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.operators.operator_launcher import OperatorLauncher
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 
 
 class PipelineOperator(BaseOperator):
@@ -77,13 +76,13 @@ class PipelineOperator(BaseOperator):
             publishing.windows(context, bound)
 
     def _bound(self, context: Context) -> "BoundPipeline":
-        from airflow_provider_pglogical.spark.launchers.launcher import bind
+        from airflow_provider_pglogical.hooks.binding import bind
 
         return bind(self.pipeline)
 
     def fail_for_tables(self, context: Context, report: Any) -> None:
         """Fail if any table did, and keep the report of the others in XCom."""
-        from airflow_provider_pglogical.steps.bound_pipeline import raise_failures
+        from airflow_provider_pglogical.plan.failures import raise_failures
 
         if failures := report.failures:
             context["ti"].xcom_push("return_value", serialization.plain(report))
@@ -93,7 +92,7 @@ class PipelineOperator(BaseOperator):
 class JobOperator(PipelineOperator):
     """An operator whose step may start Spark jobs."""
 
-    _launcher: "OperatorLauncher | None" = None  # while the task runs
+    _running: "BoundPipeline | None" = None  # while the task runs
 
     def __init__(self, *, launcher: JobLauncher | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -107,30 +106,17 @@ class JobOperator(PipelineOperator):
         try:
             return super().execute(context)
         finally:
-            self._launcher = None
-
-    def launch(self, job_uri: str, context: Context) -> None:
-        """Run a Spark job to its end. Overriding this is an alternative to ``launcher``.
-
-        :param job_uri: The one argument of the job's script, ``jobs/main.py`` in this package.
-        :param context: The task's context.
-        """
-        assert self._launcher
-        self._launcher.launch_as_usual(job_uri)
+            self._running = None
 
     def on_kill(self) -> None:
         """Stop the Spark job. The server ends the task's queries when their connections go."""
-        if self._launcher:
-            self._launcher.kill()
+        if self._running:
+            self._running.kill_job()
 
     def _bound(self, context: Context) -> "BoundPipeline":
-        from airflow_provider_pglogical.operators.operator_launcher import (
-            OperatorLauncher,
-            UsersLauncher,
-        )
+        from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
 
-        bound = super()._bound(context)
+        self._running = bound = super()._bound(context)
         if self.launcher:
             bound.launcher = UsersLauncher(self.launcher, self.pipeline, context)
-        bound.launcher = self._launcher = OperatorLauncher(self, context, bound.launcher)
         return bound

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
 from airflow_provider_pglogical.steps.wording import some
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 
 _SECTION = "Replication"
 _TEXT, _LIST = ["null", "string"], ["null", "array"]

@@ -3,8 +3,9 @@
 import logging
 import re
 import traceback
+from collections.abc import Mapping
 
-from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.errors import PglogicalError, TransientError, raise_all
 from airflow_provider_pglogical.plan.job_specs import Failure
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,14 @@ def failure(error: Exception) -> Failure:
         return Failure(f"{message} {advice}")
     advice = "The job's output has the details. Check that Spark and the sink are well, and retry."
     return Failure(f"{message} {advice}", transient=True)
+
+
+def raise_failures(failures: Mapping[str, Failure]) -> None:
+    """Raise one error for these tables, if any. It is transient if any of theirs is."""
+    raise_all(
+        (f"{name}: {failure.message}" for name, failure in failures.items()),
+        transient=any(failure.transient for failure in failures.values()),
+    )
 
 
 def _is_refusal(error: Exception, message: str) -> bool:

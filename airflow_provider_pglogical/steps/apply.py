@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import PglogicalError
@@ -23,7 +24,6 @@ from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.steps import ranges, taken_out
 from airflow_provider_pglogical.steps.audit import audit
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import counted
 
 logger = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline, open_log
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.log.log import IDENTITY, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.source import continuity, slot, table_reader
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline, open_log
 
 logger = logging.getLogger(__name__)
 

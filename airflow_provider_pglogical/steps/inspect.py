@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import PgLogical
 from airflow_provider_pglogical.errors import ConfigurationError
@@ -26,7 +27,6 @@ from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.masking import Masker
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.steps import ranges
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 Change = dict[str, Any]
 UNCHANGED = {"unchanged": True}

@@ -2,11 +2,11 @@
 
 import logging
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.log.formats import Negotiation
 from airflow_provider_pglogical.log.log import AGREEMENT
 from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.source import continuity, negotiation, slot, table_reader
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 

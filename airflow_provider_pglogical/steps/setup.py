@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import psycopg
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError, raise_all
 from airflow_provider_pglogical.log.formats import Identity, Manifest
 from airflow_provider_pglogical.log.log import IDENTITY
@@ -32,7 +33,6 @@ from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.capture import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.checks import Findings
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import capture
 
 logger = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.log import bases, resnapshots, snapshot_progress
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, SnapshotPlan
@@ -24,7 +25,6 @@ from airflow_provider_pglogical.source.snapshot import (
 )
 from airflow_provider_pglogical.source.snapshot.copier import Copier, Need
 from airflow_provider_pglogical.steps import setup
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import DISCARDED, capture
 
 logger = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention, snapshot_progress
@@ -15,7 +16,6 @@ from airflow_provider_pglogical.plan.pins import oldest_pin
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.wording import duration
 from airflow_provider_pglogical.threads import side_by_side
 

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 
 import psycopg
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.layout import Layout
@@ -14,7 +15,6 @@ from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.postgres.connection import Connection, one_snapshot, scalar
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.source import table_reader
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import ConfigurationError
@@ -18,7 +19,6 @@ from airflow_provider_pglogical.plan.job_specs import (
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.audit import audit
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.ranges import Request
 from airflow_provider_pglogical.steps.wording import counted, some

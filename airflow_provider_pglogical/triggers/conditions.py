@@ -15,9 +15,9 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.steps.wording import duration, moment, size
 
 if TYPE_CHECKING:
+    from airflow_provider_pglogical.config.connections import Connections
     from airflow_provider_pglogical.postgres.connection import Database
     from airflow_provider_pglogical.source.backlog import Backlog
-    from airflow_provider_pglogical.steps.bound_pipeline import Connections
 
 Finding = dict[str, Any]
 
@@ -138,8 +138,8 @@ class Fresh:
     kind: str = field(default="fresh", init=False)
 
     def check(self, connections: "Connections") -> Reading:
+        from airflow_provider_pglogical.bound_pipeline import open_log
         from airflow_provider_pglogical.steps import freshness
-        from airflow_provider_pglogical.steps.bound_pipeline import open_log
         from airflow_provider_pglogical.steps.ranges import parse_edge
 
         target = parse_edge(self.target, "target")

@@ -13,7 +13,7 @@ import pytest
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.cli import durations
 from airflow_provider_pglogical.cli.loading import load_pipeline
-from airflow_provider_pglogical.spark.launchers.launcher import bind
+from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 from tests.support.airflow import command, environment, write_file
 

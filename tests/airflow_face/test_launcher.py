@@ -13,7 +13,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow_provider_pglogical import IcebergSink, Pipeline, SparkOptions
 from airflow_provider_pglogical.cli import commands
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.operators.operator_launcher import UsersLauncher
+from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.spark.launchers import dependencies
 from dev import environments

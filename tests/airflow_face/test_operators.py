@@ -228,24 +228,6 @@ def _dags_of(file):
     return bag.dags.values()
 
 
-def test_another_launcher_can_be_handed_the_job(rig, dags):
-    rig.start(TABLES)
-    dags.define("""
-        class Elsewhere(ApplyOperator):
-            def launch(self, job_uri, context):
-                from pyspark.sql import SparkSession
-                from airflow_provider_pglogical.jobs import main
-                from airflow_provider_pglogical.plan.job_specs import Secrets
-                main.run(SparkSession.builder.getOrCreate().newSession(), job_uri, Secrets())
-
-        Elsewhere(task_id="apply", pipeline=pipeline)
-    """)
-    rig.spark()
-    assert dags.run().xcom("apply")["tables"]["public.t"]["inserts"] == 5
-    assert rig.launcher.jobs == 0
-    rig.assert_equal()
-
-
 @pytest.mark.slow
 def test_each_change_is_announced_whatever_else_fails(rig, dags):
     seen = []

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import bases, snapshot_progress
@@ -25,7 +26,6 @@ from airflow_provider_pglogical.source import checks, slot
 from airflow_provider_pglogical.source.snapshot import copying
 from airflow_provider_pglogical.source.snapshot.copying import Copied, Copying, Export
 from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.wording import counted
 from airflow_provider_pglogical.threads import side_by_side
