@@ -19,8 +19,6 @@ import pyarrow.compute as pc
 from airflow_provider_pglogical.kernel import money, nearest
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, binary, oids
-from airflow_provider_pglogical.protocol.arrays import Octets
-from airflow_provider_pglogical.protocol.messages import BINARY
 
 _Parser = Callable[[pa.LargeBinaryArray], pa.Array]
 _ARROW_TYPES = {
@@ -59,25 +57,6 @@ def arrow_type(kind: str) -> pa.DataType:
     if kind.startswith("decimal("):
         return pa.decimal128(*map(int, kind[8:-1].split(",")))
     return _ARROW_TYPES[kind]
-
-
-def to_text(
-    values: pa.LargeBinaryArray, kinds: Octets, column: Column, encoding: str
-) -> pa.LargeBinaryArray:
-    """A stream's values as a snapshot has them: text, in UTF-8."""
-    is_binary = kinds == BINARY
-    if not is_binary.any():
-        return _transcoded(values, encoding)
-    if is_binary.sum() == len(values) - values.null_count:
-        return binary.to_text(values, column.base_oid)
-    printed = binary.to_text(pc.if_else(is_binary, values, None), column.base_oid)
-    return pc.coalesce(printed, _transcoded(pc.if_else(is_binary, None, values), encoding))
-
-
-def _transcoded(values: pa.LargeBinaryArray, encoding: str) -> pa.LargeBinaryArray:
-    if encoding == "utf-8" or arrays.buffers(values)[0].max(initial=0) < 128:
-        return values
-    return arrays.pack([v and v.decode(encoding).encode() for v in values.to_pylist()])
 
 
 def untyped(text: pa.LargeBinaryArray) -> Converted:

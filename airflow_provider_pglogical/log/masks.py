@@ -13,10 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.log import bases, hashing
 from airflow_provider_pglogical.log.definition import Column
-from airflow_provider_pglogical.protocol import arrays, columnar
+from airflow_provider_pglogical.protocol import arrays, binary, columnar
 from airflow_provider_pglogical.protocol.arrays import Ints, among
 from airflow_provider_pglogical.protocol.columnar import Cells, Rows
 from airflow_provider_pglogical.protocol.dialect import Dialect
@@ -81,7 +80,8 @@ def _replacements(
                     yield cells, pc.if_else(shown, withheld, None)
             elif index in mask.hashed and (clear := among(cells.kinds, b"tb")).any():
                 values = pc.if_else(clear, rows.values(cells), None)
-                text = lake_types.to_text(values, cells.kinds, mask.hashed[index], dialect.encoding)
+                type_oid = mask.hashed[index].base_oid
+                text = binary.as_copied(values, cells.kinds, type_oid, dialect.encoding)
                 digests = hashing.digests(text, key)
                 yield cells, pc.binary_join_element_wise(header, digests, _NOTHING)
 
@@ -92,7 +92,7 @@ def text_of(
     """A field's values as text, in UTF-8. With `hashed`, those that are in clear are hashed now."""
     values, stored = rows.values(cells), cells.kinds == HASHED
     clear = pc.if_else(stored, None, values) if stored.any() else values
-    text = lake_types.to_text(clear, cells.kinds, column, encoding)
+    text = binary.as_copied(clear, cells.kinds, column.base_oid, encoding)
     text = hashing.digests(text, key) if hashed else text
     if not stored.any():
         return text

@@ -19,12 +19,31 @@ import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import ProtocolError
 from airflow_provider_pglogical.protocol import arrays, oids
-from airflow_provider_pglogical.protocol.messages import UNIX_OFFSET
+from airflow_provider_pglogical.protocol.messages import BINARY, UNIX_OFFSET
 
 _DAY = 86_400_000_000
 _EPOCH = date(2000, 1, 1).toordinal()
 _FIRST_DAY, _LAST_DAY = date.min.toordinal() - _EPOCH, date.max.toordinal() - _EPOCH
 _ERA = 146_097  # days in 400 years, after which the calendar repeats
+
+
+def as_copied(
+    values: pa.LargeBinaryArray, kinds: arrays.Octets, type_oid: int, encoding: str
+) -> pa.LargeBinaryArray:
+    """A stream's values, whether text or binary, as a snapshot has them: text, in UTF-8."""
+    is_binary = kinds == BINARY
+    if not is_binary.any():
+        return _in_utf8(values, encoding)
+    if is_binary.sum() == len(values) - values.null_count:
+        return to_text(values, type_oid)
+    printed = to_text(pc.if_else(is_binary, values, None), type_oid)
+    return pc.coalesce(printed, _in_utf8(pc.if_else(is_binary, None, values), encoding))
+
+
+def _in_utf8(values: pa.LargeBinaryArray, encoding: str) -> pa.LargeBinaryArray:
+    if encoding == "utf-8" or arrays.buffers(values)[0].max(initial=0) < 128:
+        return values
+    return arrays.pack([v and v.decode(encoding).encode() for v in values.to_pylist()])
 
 
 def to_text(values: pa.LargeBinaryArray, type_oid: int) -> pa.LargeBinaryArray:

@@ -2,21 +2,22 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import records
-from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
-from airflow_provider_pglogical.log import bases, data_files
+from airflow_provider_pglogical.errors import ProtocolError
+from airflow_provider_pglogical.log import bases, data_files, masks
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import BasePart
-from airflow_provider_pglogical.log.layout import as_text
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.log.table_log import TableLog
-from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.log.table_log import LoggedChunk, TableLog
+from airflow_provider_pglogical.protocol import columnar
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.protocol.messages import DELETE
 
 
 class TouchedKeys:
@@ -28,18 +29,10 @@ class TouchedKeys:
 
     def read(self, table_log: TableLog, end: Position) -> None:
         """Go on up to here."""
-        table, layout = table_log.definition, as_text(table_log.definition)
-        decoder = Decoder(table_log.log.store, table, layout.identifying)
         for logged in table_log.span(self._end, end).chunks:
-            chunk = logged.chunk
-            if chunk.attnums is None:  # its leaf has a break, and is copied again
-                continue
-            changes = ChunkSlice(
-                chunk.extent, chunk.attnums, logged.dialect, self._end.lsn, end.lsn
-            )
-            for columns in decoder.decode(changes):
-                keys = _joined([columns[records.value(attnum)] for attnum in table.key])
-                self._by_relation[chunk.leaf].update(keys)
+            if logged.chunk.attnums:  # or else its leaf has a break, and is copied again
+                keys = _keys(table_log, logged, self._end.lsn, end.lsn)
+                self._by_relation[logged.chunk.leaf].update(keys)
         self._end = max(self._end, end)
 
     def of(self, table: Definition, leaf: int) -> set[bytes]:
@@ -82,6 +75,30 @@ def batches(keys: Iterable[bytes], size: int) -> list[list[bytes]]:
     """Neighbours stay together, so that a batch reads few pages and its part has narrow bounds."""
     ordered = sorted(keys, key=lambda key: (len(key), key))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+def _keys(table_log: TableLog, logged: LoggedChunk, start: LSN, end: LSN) -> Iterator[bytes]:
+    """The old and the new keys of a chunk's changes that committed in this range."""
+    table, attnums, dialect = table_log.definition, logged.chunk.attnums or (), logged.dialect
+    batch = data_files.read(table_log.log.store, logged.chunk.extent)
+    first, stop = batch["commit_lsn"].to_numpy().searchsorted([start, end])
+    batch = batch[first:stop]
+    lsns = batch["commit_lsn"].to_numpy()
+    rows = columnar.decode(batch["message"], len(attnums), dialect, lsns)
+    old = dict(zip(attnums, rows.old, strict=True))
+    new = {n: cells.completed_by(old[n]) for n, cells in zip(attnums, rows.new, strict=True)}
+    for tuples, present in ((old, rows.has_old), (new, rows.operations != DELETE)):
+        chosen, texts = np.flatnonzero(present), []
+        for column in map(table.by_attnum.__getitem__, table.key):
+            cells = tuples[column.attnum].pick(chosen)
+            if masks.unusable(rows, cells, None).any():
+                raise masks.MaskedError(column.name)
+            if not cells.sent.all():
+                row = chosen[cells.sent.argmin()]
+                problem = f"column {column.name!r} identifies the row, but was not sent"
+                raise ProtocolError(problem, bytes([rows.operations[row]]), 0, LSN(lsns[row]))
+            texts.append(masks.text_of(rows, cells, column, dialect.encoding, None, hashed=False))
+        yield from _joined(texts)
 
 
 def _joined(columns: Sequence[pa.Array]) -> list[bytes]:
