@@ -26,6 +26,7 @@ os.environ |= standalone.environment(HOME, HOME / "dags") | {
     "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+os.fsync = lambda descriptor: None  # tests end processes, and never the machine
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -37,12 +37,13 @@ class Rig:
         self.spark, self.launcher = spark, InProcess(spark)
         self.uris = {"source": server.uri(self.name), "target": server.uri(f"{self.name}_target")}
         self.storage_options, self.hash_key = {}, "a key"
-        for database in [self.name] + [f"{self.name}_target"] * ("postgres" in sinks):
-            server.query(f"CREATE DATABASE {database} TEMPLATE template0 ENCODING {encoding}")
-            for key, value in UNFRIENDLY.items():
-                server.query(f"ALTER DATABASE {database} SET {key} = '{value}'")
+        with server.connect() as admin:
+            for database in [self.name] + [f"{self.name}_target"] * ("postgres" in sinks):
+                admin.execute(f"CREATE DATABASE {database} TEMPLATE template0 ENCODING {encoding}")
+                for key, value in UNFRIENDLY.items():
+                    admin.execute(f"ALTER DATABASE {database} SET {key} = '{value}'")
         if isinstance(options.get("plugin"), PgLogical):
-            self.sql("CREATE EXTENSION pglogical")
+            self.query("CREATE EXTENSION pglogical")
         known = {
             "iceberg": IcebergSink(warehouse=str(folder / "lake")),
             "iceberg-sql": IcebergSink(warehouse=str(folder / "lake"), writer="spark"),
@@ -68,7 +69,8 @@ class Rig:
     # The source and the target
 
     def sql(self, script):
-        self.server.script(script, self.name)
+        if script:
+            self.server.script(script, self.name)
 
     def query(self, text, *values):
         return self.server.query(text, *values, database=self.name)
@@ -202,6 +204,7 @@ class Rig:
                     self.spark().sql(statement.replace(" t ", name))
 
     def assert_equal(self, *only, there=None, **how):
+        assert self.pipeline.sinks, "there is no sink to compare with the source"
         with self.connect() as source:
             tables = [t for t in source.execute(oracle.TABLES) if not only or t[1] in only]
             assert tables
