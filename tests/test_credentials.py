@@ -16,6 +16,7 @@ import pytest
 from airflow.sdk import Connection
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical.bound_pipeline import open_log
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.log import clients
@@ -26,7 +27,6 @@ from airflow_provider_pglogical.sinks.iceberg.access import IcebergAccess
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.steps import check, drop, setup
-from airflow_provider_pglogical.steps.bound_pipeline import open_log
 from dev import catalogs, environments, services, tools
 from dev.postgres import Server
 from tests.sinks.test_contract import SWAP, TOASTED

@@ -10,7 +10,7 @@ import pytest
 
 import airflow_provider_pglogical as public
 from airflow_provider_pglogical.cli.definition import commands
-from airflow_provider_pglogical.operators.operator_launcher import OperatorLauncher, UsersLauncher
+from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.spark.launchers.dependencies import write_code
 
@@ -95,16 +95,3 @@ def test_the_sample_for_a_managed_spark_hands_over_the_job(monkeypatch, tmp_path
     assert arguments["job_driver"]["sparkSubmit"]["entryPointArguments"] == ["/log/job.json"]
     assert "iceberg-spark-runtime-3.5" in str(arguments["configuration_overrides"])
     assert all(f"/{file.name}'" in str(arguments) for file in write_code(tmp_path))
-
-
-def test_a_subclass_may_launch_its_own_jobs():
-    seen, sinks = [], [public.PostgresSink(conn_id="target")]
-
-    class Elsewhere(public.ApplyOperator):
-        def launch(self, job_uri, context):
-            seen.append((job_uri, context))
-
-    pipeline = public.Pipeline(name="p", conn_id="c", tables=["t"], log_uri="/log", sinks=sinks)
-    operator = Elsewhere(task_id="apply", pipeline=pipeline)
-    OperatorLauncher(operator, {"run_id": "r"}, usual=None).launch("/log/job.json", Secrets(), None)
-    assert seen == [("/log/job.json", {"run_id": "r"})]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
@@ -13,7 +14,6 @@ from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.postgres.connection import scalar
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.steps import setup, type_checks
-from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
 
 logger = logging.getLogger(__name__)
 
