@@ -4,6 +4,7 @@
 threads, once as the block ends and again as the process does, however long they hang.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -32,6 +33,28 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T], at_once: int) -> It
     finally:
         for _, future in calls:
             future.cancel()
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], object], *, every: float, join: float) -> Iterator[None]:
+    """Call `work` on a thread `every` so many seconds, until it returns true or the block ends.
+
+    The block's end waits at most `join` seconds for a call that is under way.
+    """
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(every):
+            if work():
+                return
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(join)
 
 
 def _start(calls: Iterator[tuple[Callable[[], R], Future[R]]]) -> None:

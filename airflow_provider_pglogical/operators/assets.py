@@ -33,7 +33,7 @@ def sink_alias(pipeline: Pipeline, sink: str) -> AssetAlias:
     return AssetAlias(f"pglogical.{pipeline.name}.{sink}")
 
 
-def prepare_announcing(operator: BaseOperator, pipeline: Pipeline, sinks: Iterable[str]) -> None:
+def add_outlets(operator: BaseOperator, pipeline: Pipeline, sinks: Iterable[str]) -> None:
     """Give an operator the outlets through which `announce` sends these sinks' events."""
     operator.outlets = [*operator.outlets, *(sink_alias(pipeline, sink) for sink in sinks)]
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
-from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators import assets, metrics, trigger_form
+from airflow_provider_pglogical.operators.dates import interval
 from airflow_provider_pglogical.operators.step_operator import JobOperator
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class ApplyOperator(JobOperator):
         self.sink = self.pipeline.sink(sink).name
         self.range_start, self.range_end = range_start, range_end
         self.tables, self.repair = tables, repair
-        assets.prepare_announcing(self, self.pipeline, [self.sink])
+        assets.add_outlets(self, self.pipeline, [self.sink])
         trigger_form.offer(self, "range_start", "range_end", "tables", "repair")
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
@@ -64,13 +64,12 @@ class ApplyOperator(JobOperator):
         for count in COUNTS:
             total = sum(table.counts[count] for table in report.tables.values())
             metrics.count(self.pipeline, f"apply.{self.sink}.{count}", total)
-        self.fail_for_tables(context, report)
+        self.fail_for_tables(context, report, report.failures)
         span = {"start": str(report.start), "end": str(report.end)}
         assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(self.sink), span)
         return report
 
     def _request(self, context: Context) -> "Request":
-        from airflow_provider_pglogical.operators.dates import interval
         from airflow_provider_pglogical.steps.ranges import Request, parse_edge
 
         def chosen(name: str) -> Any:
@@ -118,7 +117,7 @@ class MaintainOperator(JobOperator):
         from airflow_provider_pglogical.steps.maintain import maintain
 
         report = maintain(bound)
-        self.fail_for_tables(context, report)
+        self.fail_for_tables(context, report, report.failures)
         return report
 
 
@@ -147,12 +146,9 @@ class VerifyOperator(JobOperator):
         self.sink, self.tables = sink and self.pipeline.sink(sink).name, tables
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
-        from airflow_provider_pglogical.plan.failures import raise_failures
         from airflow_provider_pglogical.steps.verify import findings, verify
 
         reports = verify(bound, self.sink, trigger_form.names(self.tables))
         reports = {name: report.without_values() for name, report in reports.items()}
-        if failures := findings(reports):
-            context["ti"].xcom_push("return_value", serialization.plain(reports))
-            raise_failures(failures)
+        self.fail_for_tables(context, reports, findings(reports))
         return reports

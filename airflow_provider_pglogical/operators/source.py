@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context
 
 from airflow_provider_pglogical.config.validation import require_count
-from airflow_provider_pglogical.operators import metrics, publishing, trigger_form
+from airflow_provider_pglogical.operators import metrics, trigger_form
 from airflow_provider_pglogical.operators.step_operator import JobOperator, PipelineOperator
 from airflow_provider_pglogical.protocol.lsn import LSN
 
@@ -116,13 +116,14 @@ class SnapshotOperator(JobOperator):
         trigger_form.offer(self, "resnapshot")
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
+        from airflow_provider_pglogical.operators.reporting import status_meanwhile
         from airflow_provider_pglogical.steps.snapshot import take_missing
 
         again = trigger_form.names(self.resnapshot or trigger_form.given(context, "resnapshot"))
-        with publishing.status_meanwhile(context, bound):
+        with status_meanwhile(context, bound):
             report = take_missing(bound, again)
         metrics.count(self.pipeline, "snapshot.rows", sum(report.rows.values()))
-        self.fail_for_tables(context, report)
+        self.fail_for_tables(context, report, report.failures)
         return report
 
 

@@ -1,15 +1,15 @@
 """What all operators share."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator, Context
+from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.validation import require
-from airflow_provider_pglogical.hooks.failing import failing_for_good
-from airflow_provider_pglogical.operators import assets, lineage, metrics, publishing, trigger_form
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.dates import pinned_at
 from airflow_provider_pglogical.operators.spark_job import JobLauncher
 from airflow_provider_pglogical.ui.link import StatusLink, Use
@@ -27,72 +27,67 @@ class PipelineOperator(BaseOperator):
     ui_color = "#d6e4f0"
     operator_extra_links = (StatusLink(),)
     step: ClassVar[str]
-    announces: ClassVar[bool] = False  # the changes that no asset event has told of yet
-    captures: ClassVar[bool] = False  # so it has windows for the status page
-    prepares: ClassVar[bool] = False  # only, so its success is no news for the status page
+    announces: ClassVar[bool] = False  # it sends the asset events that are still due, of any sink
+    captures: ClassVar[bool] = False  # it may add windows, which the status page shows
+    prepares: ClassVar[bool] = False  # its success changes nothing on the status page
 
-    _flows: "Sequence[lineage.Flow]" = ()  # once the step has run
+    launcher: JobLauncher | None = None
+    _running: "BoundPipeline | None" = None
+    _lineage: Any = None
 
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pipeline = pipeline
         StatusLink.attach(self, Use(pipeline.name, self.step))
         if self.announces:
-            assets.prepare_announcing(self, pipeline, [sink.name for sink in pipeline.sinks])
+            assets.add_outlets(self, pipeline, [sink.name for sink in pipeline.sinks])
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         """Run the step, and return its report for XCom."""
         raise NotImplementedError
 
     def execute(self, context: Context) -> Any:
-        bound = self._bound(context)
+        from airflow_provider_pglogical.hooks.binding import bind
+        from airflow_provider_pglogical.operators import reporting
+        from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
+
+        self._running = bound = bind(self.pipeline)
+        if self.launcher:
+            bound.launcher = UsersLauncher(self.launcher, self.pipeline, context)
         try:
-            with failing_for_good(), metrics.timed(self.pipeline, self.step):
-                report = self._work(bound, context)
-        except publishing.ERRORS as error:
-            publishing.failure(context, error)
-            self._publish(bound, context)
+            with metrics.timed(self.pipeline, self.step):
+                bound.declared_at = min(bound.declared_at, pinned_at(context) or bound.declared_at)
+                trigger_form.check(context, bound)
+                report = self.run_step(bound, context)
+            self._lineage = reporting.lineage(bound, self.step, getattr(self, "sink", None), report)
+            for sink in self.pipeline.sinks if self.announces else ():
+                assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(sink.name))
+        except reporting.ERRORS as error:
+            reporting.failure(context, error)
+            reporting.status(context, bound, windows=self.captures)
+            if isinstance(error, PglogicalError) and not isinstance(error, TransientError):
+                raise AirflowFailException(str(error)) from None  # which skips the retries
             raise
+        finally:
+            self._running = None
         if not self.prepares:
-            self._publish(bound, context)
+            reporting.status(context, bound, windows=self.captures)
         return serialization.plain(report)
+
+    def on_kill(self) -> None:
+        """Stop the Spark job. The server ends the task's queries when their connections go."""
+        if self._running:
+            self._running.kill_job()
 
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         """What the task has moved. Airflow's OpenLineage provider calls this, if installed."""
-        return lineage.facets(self._flows)
+        from airflow.providers.openlineage.extractors import OperatorLineage
 
-    def _work(self, bound: "BoundPipeline", context: Context) -> object:
-        bound.declared_at = min(bound.declared_at, pinned_at(context) or bound.declared_at)
-        trigger_form.check(context, bound)
-        report = self.run_step(bound, context)
-        self._flows = lineage.gather(bound, self.step, getattr(self, "sink", None), report)
-        for sink in self.pipeline.sinks if self.announces else ():
-            assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(sink.name))
-        return report
-
-    def _publish(self, bound: "BoundPipeline", context: Context) -> None:
-        publishing.status(context, bound)
-        if self.captures:
-            publishing.windows(context, bound)
-
-    def _bound(self, context: Context) -> "BoundPipeline":
-        from airflow_provider_pglogical.hooks.binding import bind
-
-        return bind(self.pipeline)
-
-    def fail_for_tables(self, context: Context, report: Any) -> None:
-        """Fail if any table did, and keep the report of the others in XCom."""
-        from airflow_provider_pglogical.plan.failures import raise_failures
-
-        if failures := report.failures:
-            context["ti"].xcom_push("return_value", serialization.plain(report))
-            raise_failures(failures)
+        return self._lineage or OperatorLineage()
 
 
 class JobOperator(PipelineOperator):
     """An operator whose step may start Spark jobs."""
-
-    _running: "BoundPipeline | None" = None  # while the task runs
 
     def __init__(self, *, launcher: JobLauncher | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -102,21 +97,10 @@ class JobOperator(PipelineOperator):
         )
         self.launcher = launcher
 
-    def execute(self, context: Context) -> Any:
-        try:
-            return super().execute(context)
-        finally:
-            self._running = None
+    def fail_for_tables(self, context: Context, report: object, failures: Any) -> None:
+        """Fail if any table did, and keep the report of the others in XCom."""
+        from airflow_provider_pglogical.plan.failures import raise_failures
 
-    def on_kill(self) -> None:
-        """Stop the Spark job. The server ends the task's queries when their connections go."""
-        if self._running:
-            self._running.kill_job()
-
-    def _bound(self, context: Context) -> "BoundPipeline":
-        from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
-
-        self._running = bound = super()._bound(context)
-        if self.launcher:
-            bound.launcher = UsersLauncher(self.launcher, self.pipeline, context)
-        return bound
+        if failures:
+            context["ti"].xcom_push("return_value", serialization.plain(report))
+            raise_failures(failures)

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.sdk.log import mask_secret
 from airflow.utils.session import create_session
 
-from airflow_provider_pglogical.operators import publishing
+from airflow_provider_pglogical.operators import reporting
 from airflow_provider_pglogical.steps import capture, snapshot, status
 from airflow_provider_pglogical.ui import facts as known
 from airflow_provider_pglogical.ui import page
@@ -216,7 +216,7 @@ def test_a_long_snapshot_keeps_the_page_up_to_date(rig, dags, monkeypatch):
         return snapshot.SnapshotReport()
 
     rig.start(TABLE)
-    monkeypatch.setattr(publishing, "_SECONDS_BETWEEN_UPDATES", 0.5)
+    monkeypatch.setattr(reporting, "_SECONDS_BETWEEN_UPDATES", 0.5)
     monkeypatch.setattr(snapshot, "take_missing", slow)
     dags.define('SnapshotOperator(task_id="snapshot", pipeline=pipeline)')
     assert dags.run().states == {"snapshot": "success"}
