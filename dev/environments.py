@@ -19,7 +19,17 @@ PROVIDERS = {"amazon": "9.39.0", "cncf-kubernetes": "12.0.0", "openlineage": "2.
 # The oldest Airflow that the package allows. It runs no task with the newest Cadwyn and FastAPI,
 # both of which its whole constraints pin.
 OLDEST_AIRFLOW = ("apache-airflow==3.2.1", "cadwyn==7.0.0", "fastapi==0.136.3")
-ON_EXECUTORS = ("numpy", "pandas", "pyarrow", "obstore", "psycopg", "psycopg-binary")
+ON_EXECUTORS = (
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "obstore",
+    "psycopg",
+    "psycopg-binary",
+    "cryptography",
+    "pydantic",
+    "tenacity",
+)
 
 
 def python(minor: str | None = None) -> Path:

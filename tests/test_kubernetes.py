@@ -8,7 +8,6 @@ import subprocess
 import threading
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.metadata import version
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -53,7 +52,7 @@ class Api(ThreadingHTTPServer):
         (mount := self.folder / name).mkdir()
         for file, data in self.secrets[name]["data"].items():
             (mount / file).write_bytes(base64.b64decode(data))
-        python = environments.executor_python(f"cryptography=={version('cryptography')}")
+        python = environments.executor_python()
         env = {key: os.environ[key] for key in ("PATH", "JAVA_TOOL_OPTIONS", "SPARK_LOCAL_IP")}
         env |= {"SPARK_HOME": str(SPARK_HOME), "PYSPARK_PYTHON": str(python)}
         env |= {"SPARK_SCALA_VERSION": "2.13", "SPARK_WORKER_DIR": str(self.folder / "work")}

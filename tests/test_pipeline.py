@@ -1,6 +1,8 @@
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
@@ -33,6 +35,13 @@ GOOD = {"name": "shop", "conn_id": "db", "tables": ["orders"], "log_uri": "/log"
         ({"retention": timedelta(0)}, "longer than zero"),
         ({"compact_every": 0}, "1 or more"),
         ({"snapshot_connections": None}, "is None, but must be a whole number"),
+        ({"failover": 1}, "failover is 1, but must be True or False"),
+        ({"tables": ["a", 2]}, r"tables\[1\] is 2, but must be a string or Table"),
+        ({"plugin": "pgoutput"}, r"must be PgOutput\(...\) or PgLogical"),
+        ({"spark": {}}, "must be SparkOptions"),
+        ({"sinks": [{"kind": "delta"}]}, "must be a sink"),
+        ({"storage_conn_id": 1}, "must be a string"),
+        ({"type_map": [("a", "b")]}, "must be a dict"),
         ({"auto_resnapshot_max_bytes": "10GB"}, "a whole number"),
         ({"log_uri": "hdfs://node/log"}, "on HDFS"),
         (
@@ -64,6 +73,17 @@ def test_a_bad_pipeline_is_refused_when_declared(change, message):
 def test_other_bad_arguments(declare, message):
     with pytest.raises(PglogicalError, match=message):
         declare()
+
+
+def test_paths_and_mappings_of_other_classes_are_taken():
+    sinks = [DeltaSink(warehouse=Path("/a")), IcebergSink(warehouse=Path("/b"))]
+    given = {
+        "log_uri": Path("/log"),
+        "type_map": MappingProxyType({"date": "text"}),
+        "sinks": sinks,
+    }
+    pipeline = Pipeline(**GOOD | given)
+    assert (pipeline.locations, pipeline.type_map) == (["/log", "/a", "/b"], {"date": "string"})
 
 
 @pytest.mark.parametrize(

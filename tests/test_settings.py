@@ -21,9 +21,12 @@ REST = {"type": "rest", "uri": "https://catalog.example.com"}
         "s3.session-token",
         "gcs.oauth2.token",
         "hadoop.fs.s3a.secret.key",
+        "header.Authorization",
+        "s3.sse.key",
+        "adls.connection-string.lake",
     ],
 )
-def test_a_key_that_names_a_secret_is_refused(key):
+def test_a_key_of_a_secret_is_refused(key):
     with pytest.raises(PglogicalError, match="holds a secret"):
         IcebergSink(catalog=REST | {key: "x"})
 
@@ -41,12 +44,10 @@ def test_a_key_that_only_mentions_one_is_stored(key):
     assert serialization.plain(IcebergSink(catalog=REST | {key: "x"}))["catalog"][key] == "x"
 
 
-@pytest.mark.parametrize(
-    "key", ["header.Authorization", "s3.sse.key", "adls.connection-string.lake"]
-)
-def test_other_secrets_reach_the_job_but_not_the_log(make_rig, key):
-    sink, seen = IcebergSink(catalog=REST | {key: "pl4nted"}), []
+def test_a_catalogs_secrets_reach_the_job_but_not_the_log(make_rig):
+    sink, seen = IcebergSink(catalog=REST, conn_id="catalog"), []
     rig = make_rig(sinks=[sink])
+    rig.properties = lambda conn_id: {"header.Authorization": "pl4nted"}
 
     def launch(job_uri, secrets, _):
         seen.append(secrets.catalog)
@@ -56,7 +57,7 @@ def test_other_secrets_reach_the_job_but_not_the_log(make_rig, key):
     rig.launcher.launch = launch
     with pytest.raises(PglogicalError, match="without a result"):
         apply.apply(rig.bound, sink, Request())
-    assert seen == [{key: "pl4nted"}]
+    assert seen == [{"header.Authorization": "pl4nted"}]
 
 
 @pytest.mark.parametrize(

@@ -4,32 +4,32 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
 
 from airflow_provider_pglogical.config import spelling
 from airflow_provider_pglogical.config.locations import folder
 from airflow_provider_pglogical.config.names import TableName, TablePattern
 from airflow_provider_pglogical.config.selection import Selection, Table, as_tables
+from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import (
+    check_types,
     checked_uri,
-    freeze_lists,
     require,
-    require_choice,
-    require_count,
-    require_flags,
     require_literal,
     require_name,
-    require_no_false_text,
-    require_text_maps,
-    require_type,
     require_unique,
 )
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL, PGOUTPUT
 
+Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[timedelta, Field(gt=timedelta(0))]
+
 
 @dataclass(frozen=True, kw_only=True)
-class PgOutput:
+class PgOutput(Tagged):
     """PostgreSQL's built-in output plugin, for ``Pipeline(plugin=...)``.
 
     An option that the server is too old for is turned off, with a warning.
@@ -54,13 +54,11 @@ class PgOutput:
     kind: str = field(default=PGOUTPUT, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "publications")
-        require_no_false_text(self, "streaming", "two_phase", "binary", "messages")
-        require_choice("origin", self.origin, "any", "none")
+        check_types(self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PgLogical:
+class PgLogical(Tagged):
     """The output plugin of the pglogical 2 extension, for ``Pipeline(plugin=...)``.
 
     :param replication_sets: Sets that a DBA maintains. By default, the pipeline uses the one of its
@@ -75,9 +73,7 @@ class PgLogical:
     kind: str = field(default=PGLOGICAL, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "replication_sets")
-        require_no_false_text(self, "binary")
-        require_choice("origin", self.origin, "any", "none")
+        check_types(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +96,7 @@ class SparkOptions:
     default_packages: bool = True
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "jars", "packages")
-        require_no_false_text(self, "default_packages")
-        require_text_maps(self, "conf")
+        check_types(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,44 +162,33 @@ class Pipeline:
     storage_conn_id: str | None = None
     spark_conn_id: str | None = None
     spark: SparkOptions = field(default_factory=SparkOptions)
-    retention: timedelta = timedelta(days=7)
-    compact_every: int | None = 24
-    snapshot_connections: int = 4
-    snapshot_lock_timeout: timedelta = timedelta(minutes=5)
-    auto_resnapshot_max_bytes: int | None = None
-    max_age: timedelta | None = None
+    retention: Duration = timedelta(days=7)
+    compact_every: Count | None = 24
+    snapshot_connections: Count = 4
+    snapshot_lock_timeout: Duration = timedelta(minutes=5)
+    auto_resnapshot_max_bytes: NonNegativeInt | None = None
+    max_age: Duration | None = None
     hash_conn_id: str | None = None
     type_map: Mapping[str, str] = field(default_factory=dict)
     round_decimals: bool = False
     generated_columns: bool = False
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "tables", "sinks", "exclude_tables")
+        object.__setattr__(self, "log_uri", checked_uri("log_uri", self.log_uri))
+        check_types(self)
         require_name("name", self.name)
         require_name("slot_name", self.slot)
         require_literal("conn_id", self.conn_id)
-        object.__setattr__(self, "log_uri", checked_uri("log_uri", self.log_uri))
         require(
             not self.log_uri.startswith("hdfs:"),
             "log_uri is on HDFS, which the log does not support. Use object storage, or a path.",
         )
-        require_choice("transport", self.transport, "auto", "sql", "stream")
-        require_type("plugin", self.plugin, PgOutput | PgLogical, "PgOutput() or PgLogical()")
-        require_type("spark", self.spark, SparkOptions, "SparkOptions(...)")
-        optional = () if self.max_age is None else ("max_age",)
-        for name in ("retention", "snapshot_lock_timeout", *optional):
-            require_type(name, getattr(self, name), timedelta, "a timedelta")
-            require(getattr(self, name) > timedelta(0), f"{name} must be longer than zero.")
-        require_count("snapshot_connections", self.snapshot_connections, optional=False)
-        require_count("compact_every", self.compact_every)
-        require_count("auto_resnapshot_max_bytes", self.auto_resnapshot_max_bytes, least=0)
         require(self.tables, "tables is empty. List at least one, such as ['public.orders'].")
-        require_unique("table", [table.pattern for table in self.selection.tables], "List it once.")
+        require_unique(
+            "table", [table.pattern for table in as_tables(self.tables)], "List it once."
+        )
         for text in self.exclude_tables:
             TablePattern.parse(text)
-        require_no_false_text(self, "adopt_slot", "failover")
-        require_flags(self, "round_decimals", "generated_columns")
-        require_text_maps(self, "type_map")
         types = {
             source: spelling.lake_type(kind, f"{source!r} in type_map")
             for source, kind in self.type_map.items()
@@ -227,7 +210,6 @@ class Pipeline:
 
     def _check_sinks(self) -> None:
         for sink in self.sinks:
-            require_type("A sink", sink, Sink, "a sink, such as IcebergSink(...)")
             sink.require_fit(self.selection)
         require_unique("sink", [sink.name for sink in self.sinks], "Give each its own name=.")
         for one, other in itertools.combinations(self.sinks, 2):

@@ -23,10 +23,8 @@ SPARK_REDACTION = "(?i)secret|password|token|credential$|access[._-]?key|account
 
 
 def is_secret(key: str) -> bool:
-    return is_named_secret(key) or key.lower() in _KEYS or key.lower().startswith(_PREFIXES)
-
-
-def is_named_secret(key: str) -> bool:
-    """Whether the key itself says so, as `jdbc.password` does and `token-expires-in-ms` doesn't."""
-    letters = re.sub("[^a-z]", "", key.lower())
-    return letters.endswith(_LAST_WORDS) or any(phrase in letters for phrase in _PHRASES)
+    """True of `jdbc.password` and `s3.sse.key`, and not of `token-expires-in-ms`."""
+    key = key.lower()
+    letters = re.sub("[^a-z]", "", key)
+    named = letters.endswith(_LAST_WORDS) or any(phrase in letters for phrase in _PHRASES)
+    return named or key in _KEYS or key.startswith(_PREFIXES)

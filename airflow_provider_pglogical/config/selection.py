@@ -6,18 +6,10 @@ from functools import cached_property
 
 from airflow_provider_pglogical.config import spelling
 from airflow_provider_pglogical.config.names import TableName, TablePattern
-from airflow_provider_pglogical.config.validation import (
-    freeze_lists,
-    require,
-    require_flags,
-    require_literal,
-    require_text_maps,
-    require_type,
-)
+from airflow_provider_pglogical.config.validation import check_types, require, require_literal
 
 EXCLUDE, HASH = "exclude_columns", "hash_columns"  # the options that protect a column
 COLUMN_OPTIONS = (EXCLUDE, HASH, "untracked_columns")  # each names columns
-_LISTS = (*COLUMN_OPTIONS, "partition_by")
 
 
 @dataclass(frozen=True)
@@ -57,11 +49,9 @@ class Table:
     where: str | None = None
 
     def __post_init__(self) -> None:
-        freeze_lists(self, *_LISTS)
-        require_flags(self, "append_only")
+        check_types(self)
         if self.where is not None:
             require_literal(f"where of {self.name}", self.where)
-        require_text_maps(self, "column_types", "properties")
         wildcards = self.pattern.wildcards
         if self.rename_to is not None:
             require(
@@ -70,9 +60,6 @@ class Table:
                 "number of *, as in tenant_*.orders and raw.orders_*, so that each table has a "
                 "name of its own.",
             )
-        for option in _LISTS:
-            for column in getattr(self, option):
-                require_type(f"A column in {option} of {self.name}", column, str, "its name")
         self.partitioning()
         require(
             not (self.is_pattern and self.column_types),

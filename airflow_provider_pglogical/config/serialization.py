@@ -1,6 +1,7 @@
 """Dataclasses to JSON and back.
 
-No library does this for us, since the bytes must never change: digests of them are stored.
+pydantic reads them. They are written here, since the bytes must never change: digests of them are
+stored.
 """
 
 import dataclasses
@@ -8,30 +9,57 @@ import functools
 import hashlib
 import inspect
 import json
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, core_schema
+
+from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
 T = TypeVar("T")
-_Reader = Callable[[Any], Any]
-# A week of manifests repeats the same names, paths and positions, so equal ones become one object.
-_shared = functools.lru_cache(maxsize=4096)
-_text = _shared(str)
-_FROM_TEXT: dict[Any, _Reader] = {
-    str: lambda value: _text(value) if isinstance(value, str) else value,
-    LSN: _shared(LSN.parse),
-    Position: _shared(Position.parse),
-    datetime: datetime.fromisoformat,
-}
+_adapter = functools.cache(TypeAdapter[Any])
+_first_seen = functools.lru_cache(maxsize=4096)(str)
+
+
+class Tagged:
+    """A dataclass that is told from the others of a union or an abstract base by its `kind`.
+
+    That is a field with a constant value: `kind: str = field(default="apply", init=False)`.
+    """
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        if inspect.isabstract(cls):  # not a union, as a subclass may be defined later
+            read: CoreSchema = core_schema.no_info_plain_validator_function(
+                lambda stored: _adapter(cls._class_of(stored)).validate_python(stored)
+            )
+        else:
+            read = core_schema.no_info_before_validator_function(
+                lambda stored: cls._class_of(stored) and stored, handler(source)
+            )
+        return core_schema.lax_or_strict_schema(read, core_schema.is_instance_schema(cls))
+
+    @classmethod
+    def _class_of(cls, stored: dict[str, Any]) -> Any:
+        for each in concrete_classes(cls):
+            if each.kind == stored["kind"]:
+                return each
+        raise ValueError(f"no {cls.__name__} is of the kind {stored['kind']!r}")
+
+
+def concrete_classes(kind: Any) -> list[Any]:
+    """An abstract class's nearest descendants that are not abstract. Any other class itself."""
+    if not inspect.isabstract(kind):
+        return [kind]
+    return [each for subclass in kind.__subclasses__() for each in concrete_classes(subclass)]
 
 
 def stored_as(name: str) -> dict[str, str]:
     """Metadata for a dataclass field whose stored name is not its name in the code."""
-    return {"stored_as": name}
+    return {"alias": name}
 
 
 def stored_through(convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -45,7 +73,7 @@ def _stored_value(owner: Any, field: dataclasses.Field[Any]) -> Any:
 
 
 def _stored_name(field: dataclasses.Field[Any]) -> str:
-    return str(field.metadata.get("stored_as", field.name))
+    return str(field.metadata.get("alias", field.name))
 
 
 def plain(value: Any) -> Any:
@@ -65,7 +93,26 @@ def plain(value: Any) -> Any:
 
 def restore(kind: type[T], value: Any) -> T:
     """The inverse of `plain`. Unknown fields are skipped and absent ones take their default."""
-    return typing.cast(T, _reader(typing.cast(Any, kind))(value))
+    try:
+        return cast(T, _adapter(cast(Any, kind)).validate_python(_sharing_strings(value)))
+    except ValidationError as error:
+        first = error.errors()[0]  # the error's own text would quote the value, which may be secret
+        raise ConfigurationError(
+            f"A stored {error.title} cannot be read at {'.'.join(map(str, first['loc']))}: "
+            f"{first['msg'].rstrip('.')}. Check that Airflow and Spark run one release of the "
+            "provider, and none older than that which stored it."
+        ) from None
+
+
+def _sharing_strings(value: Any) -> Any:
+    """A week of manifests repeats the same names and paths, so equal ones become one object."""
+    if type(value) is str:
+        return _first_seen(value)
+    if type(value) is dict:
+        return {_first_seen(key): _sharing_strings(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_sharing_strings(item) for item in value]
+    return value
 
 
 def dumps(value: Any) -> bytes:
@@ -78,55 +125,3 @@ def loads(kind: type[T], data: bytes | str) -> T:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(dumps(value)).hexdigest()[:20]
-
-
-@functools.cache
-def _reader(kind: Any) -> _Reader:
-    if kind in _FROM_TEXT:
-        return _FROM_TEXT[kind]
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return _union_reader([option for option in arguments if option is not types.NoneType])
-    if origin in (tuple, list, Sequence):
-        read, collect = _reader(arguments[0]), list if origin is list else tuple
-        return lambda value: collect(map(read, value))
-    if origin in (dict, Mapping):
-        read = _reader(arguments[1])
-        return lambda value: {_text(key): read(item) for key, item in value.items()}
-    if inspect.isabstract(kind):
-        return lambda value: _by_kind(concrete_classes(kind), value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        fields = {_stored_name(f): f.name for f in dataclasses.fields(kind) if f.init}
-        readers = {key: _reader(hints[name]) for key, name in fields.items()}
-        return lambda value: kind(
-            **{fields[k]: readers[k](v) for k, v in value.items() if k in fields}
-        )
-    return lambda value: value
-
-
-def _union_reader(options: list[Any]) -> _Reader:
-    others = [option for option in options if option is not str] or options
-
-    def read(value: Any) -> Any:
-        if value is None:
-            return None
-        if isinstance(value, str) and str in options:
-            return _text(value)
-        if len(others) == 1:
-            return _reader(others[0])(value)
-        return _by_kind(others, value)
-
-    return read
-
-
-def _by_kind(options: list[Any], value: Any) -> Any:
-    """The dataclasses of a union, or below an abstract one, are told apart by the field `kind`."""
-    return _reader({option.kind: option for option in options}[value["kind"]])(value)
-
-
-def concrete_classes(kind: Any) -> list[Any]:
-    """An abstract class's nearest descendants that are not abstract."""
-    if not inspect.isabstract(kind):
-        return [kind]
-    return [each for subclass in kind.__subclasses__() for each in concrete_classes(subclass)]

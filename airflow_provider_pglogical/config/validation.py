@@ -1,12 +1,70 @@
 """Checks of what users declare. Each raises `ConfigurationError` while the DAG is parsed."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+import typing
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from airflow_provider_pglogical.config.locations import decoded, local_path
 from airflow_provider_pglogical.errors import ConfigurationError
+
+# What a value must be, by the type of pydantic's error, or by the class that this names.
+_NEEDED = {
+    "bool_type": "True or False",
+    "int_type": "a whole number",
+    "greater_than_equal": "{ge} or more",
+    "string_type": "a string",
+    "literal_error": "one of {expected}",
+    "time_delta_type": "a timedelta",
+    "greater_than": "longer than zero",
+    "dict_type": "a dict",
+    "sequence_str": "a list",
+    "Sequence": "a list",
+    "Sink": "a sink, such as IcebergSink(...)",
+}
+
+
+def check_types(declaration: Any) -> None:
+    """Hold each field of a frozen dataclass to its annotation, and copy its list or dict."""
+    for name, adapter in _adapters(declaration.__class__).items():
+        value = getattr(declaration, name)
+        value = dict(value) if isinstance(value, Mapping) else value
+        try:
+            adapter.validate_python(value, strict=True)
+        except ValidationError as error:
+            raise ConfigurationError(_misfit(name, value, error.errors())) from None
+        object.__setattr__(declaration, name, tuple(value) if isinstance(value, list) else value)
+
+
+@functools.cache
+def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {field.name: TypeAdapter(hints[field.name]) for field in fields(kind)}
+
+
+def _misfit(name: str, value: object, errors: list[ErrorDetails]) -> str:
+    """Of the first wrong value. A union has an error for each of its members."""
+    found, place = errors[0]["input"], errors[0]["loc"]
+    if found is not value:
+        name = f"{name}[{place[0]!r}]"
+        if isinstance(value, Mapping):  # its values may be secrets
+            return f"{name} is not a string. Put it in quotes."
+    needed = dict.fromkeys(_needed(error) for error in errors if error["input"] is found)
+    return f"{name} is {found!r}, but must be {' or '.join(needed)}."
+
+
+def _needed(error: ErrorDetails) -> str:
+    details = error.get("ctx", {})
+    if kind := details.get("class") or details.get("class_name"):
+        return _NEEDED.get(kind, f"{kind}(...)")
+    return _NEEDED.get(error["type"], error["msg"]).format_map(details)
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -25,34 +83,18 @@ def require_count(what: str, value: int | None, least: int = 1, *, optional: boo
     )
 
 
-def require_flags(declaration: object, *fields: str) -> None:
-    """Text such as "false" would count as true."""
-    for name in fields:
-        require_type(name, getattr(declaration, name), bool, "True or False")
-
-
-def require_no_false_text(declaration: object, *fields: str) -> None:
-    """For flags that have always taken any value, and so must go on taking 1 or "yes"."""
-    for name in fields:
-        value = getattr(declaration, name)
-        require(
-            not (isinstance(value, str) and value.strip().lower() in ("false", "no", "off", "0")),
-            f"{name} is the text {value!r}, which would count as true. Give True or False.",
-        )
-
-
 def require_choice(what: str, value: str, *allowed: str) -> None:
     require(value in allowed, f"{what} is {value!r}, but must be one of {allowed}.")
 
 
-def require_unique(what: str, values: Sequence[object], fix: str) -> None:
-    for value in values:
-        require(values.count(value) == 1, f"Found the {what} {value} twice. {fix}")
+def require_unique(what: str, values: Iterable[object], fix: str) -> None:
+    for value, count in Counter(values).items():
+        require(count == 1, f"Found the {what} {value} twice. {fix}")
 
 
 def require_literal(what: str, text: str) -> None:
     """A string that is not empty, and is not meant as a Jinja template."""
-    require(isinstance(text, str) and text, f"{what} is {text!r}, but must be a non-empty string.")
+    require(text, f"{what} is {text!r}, but must be a non-empty string.")
     require(
         "{{" not in text and "{%" not in text,
         f"{what} is {text!r}, but a Pipeline is not templated. Compute the value in Python.",
@@ -66,21 +108,6 @@ def require_name(what: str, text: str) -> None:
         re.fullmatch(r"[a-z0-9_]{1,63}", text),
         f"{what} is {text!r}. Use 1 to 63 lower-case letters, digits and underscores.",
     )
-
-
-def require_text_maps(declaration: object, *fields: str) -> None:
-    for name in fields:
-        require_type(name, mapping := getattr(declaration, name), Mapping, "a dict")
-        for key, value in mapping.items():
-            require(isinstance(value, str), f"{name}[{key!r}] is not a string. Put it in quotes.")
-
-
-def freeze_lists(declaration: object, *fields: str) -> None:
-    """Turn these fields of a frozen dataclass into tuples. A lone string is not a list."""
-    for name in fields:
-        value = getattr(declaration, name)
-        require_type(name, value, list | tuple, "a list")
-        object.__setattr__(declaration, name, tuple(value))
 
 
 def require_trimmed(what: str, text: str) -> None:

@@ -62,7 +62,7 @@ def _read(log: Log, path: str) -> _Dated | None:
 def _updated(pipeline: Pipeline, newer: Declaration) -> Pipeline:
     """A sink that only the older one has stays if it still fits: that run has a task for it."""
     own = {sink.name: sink for sink in pipeline.sinks}
-    sinks = {sink.name: sink.with_secrets_of(own.get(sink.name)) for sink in newer.sinks}
+    sinks = {sink.name: sink for sink in newer.sinks}
     updated = replace(
         pipeline,
         tables=newer.selection.tables,

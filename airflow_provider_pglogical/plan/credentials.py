@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from airflow_provider_pglogical.errors import PglogicalError
+from cryptography.fernet import Fernet
+
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.waiting import wait_until
 
@@ -27,7 +28,7 @@ _POLL_SECONDS, _PATIENCE_SECONDS = 1, 60
 
 @dataclass(frozen=True, repr=False)
 class CredentialRefresh:
-    """The way between one job and its task."""
+    """The folder and the key through which one job asks its task for logins."""
 
     log_uri: str
     folder: str
@@ -35,8 +36,6 @@ class CredentialRefresh:
 
     @classmethod
     def new(cls, log_uri: str, folder: str) -> Self:
-        from cryptography.fernet import Fernet
-
         return cls(log_uri, folder, Fernet.generate_key().decode())
 
     # On Spark's nodes
@@ -45,7 +44,7 @@ class CredentialRefresh:
         """The newest login that the task has given."""
         if (answer := store.get(f"{self.folder}/{_ANSWER}")) is None:
             return first
-        logins: _Logins = json.loads(self._cipher().decrypt(answer))
+        logins: _Logins = json.loads(Fernet(self.key).decrypt(answer))
         return logins[conn_id]
 
     def ask(self, store: Store) -> None:
@@ -67,7 +66,7 @@ class CredentialRefresh:
                 try:
                     if (request := store.get(f"{self.folder}/{_REQUEST}")) != answered:
                         logger.info("The job's login was refused, so it is given a new one")
-                        answer = self._cipher().encrypt(json.dumps(logins()).encode())
+                        answer = Fernet(self.key).encrypt(json.dumps(logins()).encode())
                         store.put(f"{self.folder}/{_ANSWER}", answer)
                         answered = request
                 except Exception as error:
@@ -80,13 +79,3 @@ class CredentialRefresh:
         finally:
             done.set()
             server.join(10)
-
-    def _cipher(self) -> Any:
-        try:
-            from cryptography.fernet import Fernet
-        except ImportError:
-            raise PglogicalError(
-                "A database refused the job's login, and this Spark node cannot read a newer one. "
-                "If the login expires or rotates, install cryptography on every node."
-            ) from None
-        return Fernet(self.key)

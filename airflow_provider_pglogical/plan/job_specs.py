@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.formats import Base
 from airflow_provider_pglogical.log.store import Store
@@ -43,7 +44,7 @@ class Secrets:
 
 
 @dataclass(frozen=True)
-class ApplyJob:
+class ApplyJob(Tagged):
     """Bring a sink's tables up to `end`. `start` only bounds a repair."""
 
     sink: Sink
@@ -57,7 +58,7 @@ class ApplyJob:
 
 
 @dataclass(frozen=True)
-class SnapshotJob:
+class SnapshotJob(Tagged):
     """Have executors copy ranges of an exported snapshot into the log."""
 
     conn_id: str
@@ -68,7 +69,7 @@ class SnapshotJob:
 
 
 @dataclass(frozen=True)
-class RebaseJob:
+class RebaseJob(Tagged):
     """Make newer bases of these tables."""
 
     tables: tuple[str, ...]
@@ -77,7 +78,7 @@ class RebaseJob:
 
 
 @dataclass(frozen=True)
-class VerifyJob:
+class VerifyJob(Tagged):
     """Apply up to the snapshots, and compare with them."""
 
     apply: ApplyJob
@@ -86,7 +87,7 @@ class VerifyJob:
 
 
 @dataclass(frozen=True)
-class CompactJob:
+class CompactJob(Tagged):
     """Compact these tables of a lake sink."""
 
     sink: Sink

@@ -1,9 +1,19 @@
 """Places in the write-ahead log."""
 
+import functools
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic_core import CoreSchema, core_schema
 
 from airflow_provider_pglogical.errors import ConfigurationError
+
+
+@functools.cache
+def _shared(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Manifests repeat the same places, so equal ones are read as one object."""
+    return functools.lru_cache(maxsize=4096)(parse)
 
 
 class LSN(int):
@@ -20,6 +30,10 @@ class LSN(int):
                 "around a slash, such as 0/16B3748."
             )
         return cls(int(halves[1], 16) << 32 | int(halves[2], 16))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(_shared(cls.parse))
 
     def __repr__(self) -> str:
         return f"{self >> 32:X}/{self & 0xFFFFFFFF:X}"
@@ -38,6 +52,10 @@ class Position(NamedTuple):
     def parse(cls, text: str) -> "Position":
         epoch, lsn = text.split(":", 1)
         return cls(int(epoch), LSN.parse(lsn))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(_shared(cls.parse))
 
     def at(self, lsn: int) -> "Position":
         return Position(self.epoch, LSN(lsn))

@@ -54,7 +54,7 @@ class WatchedSlot:
 
 
 @dataclass(frozen=True)
-class Lag:
+class Lag(serialization.Tagged):
     """The condition of `SlotLagSensor`."""
 
     slot: WatchedSlot
@@ -99,7 +99,7 @@ class Lag:
 
 
 @dataclass(frozen=True)
-class Unhealthy:
+class Unhealthy(serialization.Tagged):
     """The condition of `SlotHealthSensor`."""
 
     slot: WatchedSlot
@@ -127,7 +127,7 @@ class Unhealthy:
 
 
 @dataclass(frozen=True)
-class Fresh:
+class Fresh(serialization.Tagged):
     """The condition of `FreshnessSensor`."""
 
     log_uri: str

@@ -53,7 +53,7 @@ def lines(path, kind, seen):
     if dataclasses.is_dataclass(kind) and kind not in seen:
         seen.add(kind)
         path += f"[{kind.kind}]" if isinstance(getattr(kind, "kind", None), str) else ""
-        names = {f.name: f.metadata.get("stored_as", f.name) for f in dataclasses.fields(kind)}
+        names = {f.name: f.metadata.get("alias", f.name) for f in dataclasses.fields(kind)}
         yield f"{path}: {' '.join(names.values())}"
         hints = typing.get_type_hints(kind)
         for name, stored in names.items():

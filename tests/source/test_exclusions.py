@@ -106,19 +106,14 @@ def test_an_older_declaration_obeys_the_newer_until_it_is_declared_again(make_ri
     assert rig.query(published) == [("t", "{id,ssn}")]
 
 
-def test_an_older_run_keeps_its_secrets_and_drops_a_sink_that_no_longer_fits(make_rig):
-    catalog = {"type": "rest", "uri": "http://127.0.0.1:1", "header.Authorization": "Bearer 1"}
+def test_an_older_run_drops_a_sink_that_no_longer_fits(make_rig):
+    catalog = {"type": "rest", "uri": "http://127.0.0.1:1"}
     lake, picky = IcebergSink(catalog=catalog), PostgresSink(conn_id="target", tables=["u"])
     rig = make_rig(sinks=[lake, picky], tables=["t", "u"])
     rig.start("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY)")
-    old, older = rig.bound, rig.bound
+    old = rig.bound
     rig.configure(tables=["t"], sinks=[lake], type_map={"date": "string"})
     rig.bound.obey_newest_declaration()
     with pytest.raises(PglogicalError, match="Sink postgres has been removed"):
         apply.apply(old, picky, Request())
     assert (old.pipeline.sinks, old.pipeline.type_map) == ((lake,), {"date": "string"})
-
-    rig.configure(sinks=[IcebergSink(catalog=catalog | {"uri": "http://127.0.0.1:2"})])
-    rig.bound.obey_newest_declaration()
-    older.obey_newest_declaration()
-    assert "header.Authorization" not in older.pipeline.sinks[0].catalog

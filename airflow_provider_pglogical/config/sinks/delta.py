@@ -44,8 +44,8 @@ class DeltaSink(LakeSink):
     kind: str = field(default="delta", init=False, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         object.__setattr__(self, "warehouse", checked_uri("warehouse", self.warehouse))
+        super().__post_init__()
 
     def column_names(self, names: list[str]) -> list[str]:
         """Delta refuses some characters in names, and names that differ only in case."""

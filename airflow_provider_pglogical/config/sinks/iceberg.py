@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.names import TableName
-from airflow_provider_pglogical.config.secret_keys import is_named_secret, is_secret
+from airflow_provider_pglogical.config.secret_keys import is_secret
 from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.config.serialization import stored_through
 from airflow_provider_pglogical.config.sinks import iceberg_properties as known
 from airflow_provider_pglogical.config.sinks.lake import LakeSink, escaped
 from airflow_provider_pglogical.config.sinks.sink import Sink, SparkRequirements
@@ -17,8 +16,6 @@ from airflow_provider_pglogical.config.validation import (
     checked_location,
     checked_uri,
     require,
-    require_choice,
-    require_text_maps,
     require_trimmed,
 )
 
@@ -39,10 +36,6 @@ _CLOUD_VALUES = {
 }
 
 
-def _without_secrets(properties: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in properties.items() if not is_secret(key)}
-
-
 @dataclass(frozen=True, kw_only=True)
 class IcebergSink(LakeSink):
     """Apache Iceberg tables, one for each source table.
@@ -50,8 +43,7 @@ class IcebergSink(LakeSink):
     :param warehouse: Where the tables lie. With no ``catalog``, it must be a local path, and
         becomes a file-system catalog.
     :param catalog: Iceberg's catalog properties, such as ``{"type": "rest", "uri": ...}``.
-        Passwords, tokens and access keys are refused here. Other secrets, such as
-        ``header.Authorization``, are kept out of the log. Sinks that are to share a JDBC catalog
+        Secrets are refused here: they go in ``conn_id``. Sinks that are to share a JDBC catalog
         give the same ``catalog-name``, which by default is the sink's ``name``.
     :param conn_id: An Airflow connection with the catalog's secrets: a ``postgres`` connection's
         login for a JDBC catalog, an ``aws`` connection's keys, or any other connection's extra as
@@ -71,18 +63,16 @@ class IcebergSink(LakeSink):
     """
 
     warehouse: str | None = None
-    catalog: Mapping[str, str] = field(
-        default_factory=dict, metadata=stored_through(_without_secrets)
-    )
+    catalog: Mapping[str, str] = field(default_factory=dict)
     conn_id: str | None = None
     name: str = "iceberg"
     writer: Literal["auto", "arrow", "spark"] = "auto"
     kind: str = field(default="iceberg", init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.warehouse is not None:
+            object.__setattr__(self, "warehouse", checked_location("warehouse", self.warehouse))
         super().__post_init__()
-        require_text_maps(self, "catalog")
-        require_choice("writer", self.writer, "auto", "arrow", "spark")
         require(
             "uri" not in self.catalog or not self.file_system,
             "The catalog has a uri but no type. Add one, as in {'type': 'rest', 'uri': ...}.",
@@ -93,12 +83,10 @@ class IcebergSink(LakeSink):
         )
         for key, value in self.catalog.items():
             require(
-                not is_named_secret(key) and "password=" not in value.lower(),
+                not is_secret(key) and "password=" not in value.lower(),
                 f"The catalog property {key!r} holds a secret, which a DAG must not. Put it in "
                 "the extra of an Airflow connection, and pass that as IcebergSink(conn_id=...).",
             )
-        if self.warehouse is not None:
-            object.__setattr__(self, "warehouse", checked_location("warehouse", self.warehouse))
         if given := self.catalog.get("warehouse"):
             warehouse = checked_location("The catalog's warehouse", given)
             object.__setattr__(self, "catalog", {**self.catalog, "warehouse": warehouse})
@@ -181,7 +169,7 @@ class IcebergSink(LakeSink):
 
     @property
     def address(self) -> object:
-        return sorted(_without_secrets(self.properties).items())
+        return sorted(self.properties.items())
 
     def catalog_entry(self, table: TableName) -> tuple[str, str] | None:
         if self.file_system:
@@ -201,15 +189,7 @@ class IcebergSink(LakeSink):
         return super().shares_folders_with(other) and not one_catalog
 
     def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:
-        declared = {key: value for key, value in self.catalog.items() if is_secret(key)}
-        return (of_connection(self.conn_id) if self.conn_id else {}) | declared
-
-    def with_secrets_of(self, declared: Sink | None) -> Sink:
-        # Secrets are for the catalog that they were declared with.
-        if not (isinstance(declared, IcebergSink) and declared.address == self.address):
-            return self
-        secrets = {key: value for key, value in declared.catalog.items() if is_secret(key)}
-        return replace(self, catalog={**self.catalog, **secrets})
+        return of_connection(self.conn_id) if self.conn_id else {}
 
     def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
         return not (self.needs_sql or any(known.table_obstacle(t.properties) for t in tables))

@@ -4,16 +4,15 @@ import abc
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from airflow_provider_pglogical.config.locations import folder
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.selection import Selection, Table, as_tables
+from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.validation import (
-    freeze_lists,
+    check_types,
     require,
-    require_choice,
-    require_flags,
     require_literal,
     require_name,
     require_unique,
@@ -36,7 +35,7 @@ class SparkRequirements:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sink(metaclass=abc.ABCMeta):
+class Sink(Tagged, metaclass=abc.ABCMeta):
     """A destination, as the user declares it.
 
     A declaration is frozen, does no I/O when it is made, and is stored in the log for jobs to read.
@@ -60,10 +59,8 @@ class Sink(metaclass=abc.ABCMeta):
     needs_compaction: ClassVar[bool]  # `maintain` calls its writer's `compact`
 
     def __post_init__(self) -> None:
+        check_types(self)
         require_name("A sink's name", self.name)
-        require_choice("mode", self.mode, *get_args(ModeName))
-        require_choice("deletes", self.deletes, "hard", "soft")
-        require_flags(self, "metadata")
         require(
             self.mode == "mirror" or not (self.metadata or self.deletes == "soft"),
             f"Sink {self.name} has mode={self.mode!r}, which already tells when rows changed and "
@@ -77,7 +74,6 @@ class Sink(metaclass=abc.ABCMeta):
             )
             TableName.parse(f"{self.namespace}.t")
         if self.tables is not None:
-            freeze_lists(self, "tables")
             self._check_tables()
 
     def _check_tables(self) -> None:
@@ -92,7 +88,7 @@ class Sink(metaclass=abc.ABCMeta):
 
     @property
     def variant(self) -> str:
-        """Its mode, refined by its options: the key of its rules in `planning.modes`."""
+        """Its mode, refined by its options: the key of its rules in `plan.modes`."""
         if self.deletes == "soft":
             return "soft"
         return "metadata" if self.metadata else self.mode
@@ -145,7 +141,7 @@ class Sink(metaclass=abc.ABCMeta):
         """A source's comment, as far as the sink can store it."""
         return text
 
-    def require_options(self, options: Table) -> None:  # noqa: B027
+    def require_options(self, options: Table) -> None:
         """Raise `ConfigurationError` for options that it cannot obey, whatever the table."""
 
     # Where it is
@@ -183,10 +179,6 @@ class Sink(metaclass=abc.ABCMeta):
     def database_conn_ids(self) -> Sequence[str]:
         """The `postgres` connections that its jobs are given, in `Secrets.databases`."""
         return ()
-
-    def with_secrets_of(self, declared: "Sink | None") -> "Sink":
-        """This sink, read from the log, with what the log leaves out of its declaration."""
-        return self
 
     def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:
         """What its jobs are given in `Secrets.catalog`."""
