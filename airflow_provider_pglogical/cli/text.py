@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from airflow_provider_pglogical import status_text
 from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.plan.job_specs import VerifyReport
 from airflow_provider_pglogical.steps.inspect import UNCHANGED, Change
@@ -32,14 +33,14 @@ def _problem(problem: Problem) -> str:
 
 def _facts(report: Status) -> list[tuple[str, str]]:
     slot, log = report.slot, report.log
-    place = f"at {slot.confirmed_lsn}" if slot.state == "ok" else f"is {slot.state}"
-    sizes = {
-        "lag": slot.lag_bytes,
-        "retained WAL": slot.retained_bytes,
-        "headroom": slot.headroom_bytes,
-    }
-    facts = [("slot", f"{slot.name} {place}")]
-    facts += [(label, size(number)) for label, number in sizes.items() if number is not None]
+    facts = [("slot", f"{slot.name} is {slot.state}")]
+    if slot.state == "ok":
+        facts = [
+            ("slot", f"{slot.name} at {slot.confirmed_lsn}"),
+            ("lag", size(slot.lag_bytes or 0)),
+            ("retained WAL", status_text.retained(slot)),
+            ("headroom", status_text.headroom(slot)),
+        ]
     if log is None:
         return [*facts, ("log", "not started")]
     oldest = f"{log.oldest.lsn} of {moment(log.oldest_at)}"
@@ -54,12 +55,10 @@ def _facts(report: Status) -> list[tuple[str, str]]:
 
 
 def _row(report: Status, table: TableStatus) -> tuple[str, ...]:
-    time = table.complete_at
-    age, complete = (duration(report.at - time), moment(time)) if time else ("-", "-")
-    watermark = str(table.watermark.lsn) if table.watermark else "-"
+    progress = status_text.progress(table.watermark, table.complete_at, report.at)
     # The cause of a stop is among the problems already.
     detail = "" if table.state == "stopped" else table.detail or ""
-    return table.sink, table.table, age, complete, watermark, table.state, detail
+    return table.sink, table.table, *(cell or "-" for cell in progress), table.state, detail
 
 
 def differing_keys(reports: Mapping[str, VerifyReport]) -> Iterator[str]:

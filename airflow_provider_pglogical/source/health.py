@@ -24,17 +24,6 @@ class Health:
     pinned_by: str | None = None
     pinned_since: datetime | None = None
 
-    def problems(self, max_retained: int | None, min_headroom: int | None) -> list[str]:
-        problems = [self.detail] if self.detail else []
-        if max_retained is not None and (self.retained_bytes or 0) > max_retained:
-            problems.append(f"Slot {self.name} retains {self.retained_bytes:,} bytes of WAL.")
-        headroom = self.headroom_bytes
-        if min_headroom is not None and headroom is not None and headroom < min_headroom:
-            problems.append(f"Slot {self.name} will be lost after {headroom:,} more bytes of WAL.")
-        if problems and self.pinned_by:
-            problems.append(f"Its restart_lsn cannot pass {self.pinned_by}.")
-        return problems
-
 
 def read(database: Database, name: str) -> Health:
     """A slot is unreachable for whatever reason it cannot be read, a refused login included."""

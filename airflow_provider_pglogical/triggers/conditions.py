@@ -8,14 +8,14 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from airflow_provider_pglogical import status_text
 from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.connections import Connections
 from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput, Pipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.steps.wording import duration, moment, size
 
 if TYPE_CHECKING:
-    from airflow_provider_pglogical.config.connections import Connections
     from airflow_provider_pglogical.postgres.connection import Database
     from airflow_provider_pglogical.source.backlog import Backlog
 
@@ -42,12 +42,12 @@ class WatchedSlot:
     def of(cls, pipeline: Pipeline) -> "WatchedSlot":
         return cls(pipeline.name, pipeline.conn_id, pipeline.slot, pipeline.plugin)
 
-    def database(self, connections: "Connections") -> "Database":
+    def database(self, connections: Connections) -> "Database":
         from airflow_provider_pglogical.postgres.connection import Database
 
         return Database(self.conn_id, partial(connections.postgres, self.conn_id))
 
-    def backlog(self, connections: "Connections") -> "Backlog":
+    def backlog(self, connections: Connections) -> "Backlog":
         from airflow_provider_pglogical.source import backlog
 
         return backlog.find(self.database(connections), self.pipeline, self.name, self.plugin)
@@ -67,7 +67,7 @@ class Lag(serialization.Tagged):
     def conn_id(self) -> str:
         return self.slot.conn_id
 
-    def check(self, connections: "Connections") -> Reading:
+    def check(self, connections: Connections) -> Reading:
         try:
             return self._measure(connections)
         except PglogicalError as error:
@@ -77,24 +77,22 @@ class Lag(serialization.Tagged):
             ages = {} if self.age_seconds is None else {"age_seconds": None}
             return Reading({"lag_bytes": None, **ages, "message": str(error)}, str(error))
 
-    def _measure(self, connections: "Connections") -> Reading:
+    def _measure(self, connections: Connections) -> Reading:
         backlog = self.slot.backlog(connections)
         lag: Finding = {"lag_bytes": backlog.slot.lag_bytes}
         exceeded = self.lag_bytes is not None and backlog.slot.lag_bytes > self.lag_bytes
-        text = f"Slot {self.slot.name} lags by {size(backlog.slot.lag_bytes)} of WAL"
-        text += f"{_threshold('lag_bytes', self.lag_bytes)}."
+        text = status_text.lag(self.slot.name, backlog.slot.lag_bytes, self.lag_bytes)
         if self.age_seconds is not None:
             try:
                 _, oldest = backlog.count(enough=1)
-            except TransientError:  # an alert must not wait for a free slot
-                if exceeded and self.above:
-                    return Reading(lag | {"message": text}, text)
-                raise
-            age = datetime.now(UTC) - oldest if oldest else timedelta(0)
-            lag["age_seconds"] = age.total_seconds()
-            exceeded |= lag["age_seconds"] > self.age_seconds
-            text += f" Its oldest change is {duration(age)} old" if oldest else " No change waits"
-            text += f" (threshold age: {duration(timedelta(seconds=self.age_seconds))})."
+            except TransientError:
+                if not (exceeded and self.above):  # an alert must not wait for a free slot
+                    raise
+            else:
+                age = datetime.now(UTC) - oldest if oldest else None
+                lag["age_seconds"] = (age or timedelta(0)).total_seconds()
+                exceeded |= lag["age_seconds"] > self.age_seconds
+                text += f" {status_text.oldest_change(age, timedelta(seconds=self.age_seconds))}"
         return Reading(lag | {"message": text} if exceeded == self.above else None, text)
 
 
@@ -111,19 +109,14 @@ class Unhealthy(serialization.Tagged):
     def conn_id(self) -> str:
         return self.slot.conn_id
 
-    def check(self, connections: "Connections") -> Reading:
+    def check(self, connections: Connections) -> Reading:
         from airflow_provider_pglogical.source import health
 
         slot = health.read(self.slot.database(connections), self.slot.name)
-        problems = slot.problems(self.max_retained_bytes, self.min_headroom_bytes)
-        headroom = "unlimited" if slot.headroom_bytes is None else size(slot.headroom_bytes)
-        text = slot.detail or (
-            f"Slot {slot.name} retains {size(slot.retained_bytes or 0)} of WAL"
-            f"{_threshold('max_retained_bytes', self.max_retained_bytes)}. Its headroom is "
-            f"{headroom}{_threshold('min_headroom_bytes', self.min_headroom_bytes)}."
-        )
+        limits = self.max_retained_bytes, self.min_headroom_bytes
+        problems = status_text.troubles(slot, *limits)
         finding = serialization.plain(slot) | {"problems": problems, "message": " ".join(problems)}
-        return Reading(finding if problems else None, text)
+        return Reading(finding if problems else None, status_text.health(slot, *limits))
 
 
 @dataclass(frozen=True)
@@ -137,7 +130,7 @@ class Fresh(serialization.Tagged):
     target: str  # an LSN or a time
     kind: str = field(default="fresh", init=False)
 
-    def check(self, connections: "Connections") -> Reading:
+    def check(self, connections: Connections) -> Reading:
         from airflow_provider_pglogical.bound_pipeline import open_log
         from airflow_provider_pglogical.steps import freshness
         from airflow_provider_pglogical.steps.ranges import parse_edge
@@ -145,18 +138,10 @@ class Fresh(serialization.Tagged):
         target = parse_edge(self.target, "target")
         log = open_log(self.log_uri, self.conn_id, connections)
         reached, watermark, time = freshness.measure(log, self.sink, self.table, target)
-        state = f"has the watermark {watermark.lsn}" if watermark else "is not loaded yet"
-        if time:
-            age = duration(datetime.now(UTC) - time)
-            state = f"is complete up to {moment(time)}, {age} ago, and {state}"
-        wanted = moment(target) if isinstance(target, datetime) else target
+        progress = status_text.progress(watermark, time, datetime.now(UTC))
         finding = serialization.plain({"watermark": watermark, "complete_at": time})
-        text = f"{self.table} in {self.sink.name} {state} (target: {wanted})."
+        text = status_text.freshness(self.table, self.sink.name, progress, target)
         return Reading(finding if reached else None, text)
-
-
-def _threshold(name: str, count: int | None) -> str:
-    return "" if count is None else f" (threshold {name}: {size(count)})"
 
 
 Condition = Lag | Unhealthy | Fresh

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from airflow_provider_pglogical import status_text
 from airflow_provider_pglogical.steps import problems, wording
 from airflow_provider_pglogical.steps.status import Status, TableStatus, Window
 from airflow_provider_pglogical.ui import verdict
@@ -45,7 +46,8 @@ _templates = jinja2.Environment(
 _templates.filters.update(
     moment=wording.moment,
     duration=wording.duration,
-    size=wording.size,
+    retained=status_text.retained,
+    headroom=status_text.headroom,
     counted=wording.counted,
     number="{:,}".format,
     with_code=_with_code,
@@ -58,6 +60,7 @@ class Row(NamedTuple):
 
     table: TableStatus
     state: str
+    progress: status_text.Progress
 
 
 class Bar(NamedTuple):
@@ -114,7 +117,14 @@ def _message(title: str, text: str, nonce: str) -> str:
 
 def _section(facts: Facts, status: Status, now: datetime) -> Section:
     due, rule = verdict.deadline(facts, status, now)
-    rows = [Row(table, _state(table, status, due)) for table in status.tables]
+    rows = [
+        Row(
+            each,
+            _state(each, status, due),
+            status_text.progress(each.watermark, each.complete_at, now),
+        )
+        for each in status.tables
+    ]
     rows.sort(key=lambda row: (_STATES.index(row.state), row.table.table, row.table.sink))
     windows = facts.windows.get(status.pipeline, []) if status.log else []
     return Section(status, rule, rows, _bars(windows, now))

@@ -14,6 +14,14 @@ from airflow_provider_pglogical.ui.facts import Facts, Try
 
 _TIME_FOR_A_RUN = timedelta(minutes=15)
 _UNSCHEDULED_MAX_AGE = timedelta(hours=1)
+_PAUSED = Problem(
+    "dag",
+    "warning",
+    "Paused",
+    "The DAG is paused",
+    None,
+    "Unpause the DAG. The next run catches up.",
+)
 
 
 class Deadline(NamedTuple):
@@ -53,74 +61,65 @@ def deadline(facts: Facts, status: Status, now: datetime) -> Deadline:
 
 
 def judge(facts: Facts, now: datetime) -> Verdict:
-    failures, causes, effects = _standing(facts.failures), [], []
+    """Among problems that are equally grave, causes come first, then failed tasks, then effects."""
+    # Each task's last failure, unless the task has succeeded since.
+    failures = list({t.task_id: t for t in facts.failures[::-1] if not t.superseded}.values())
+    causes, effects = [], []
     for status in facts.statuses:
         due = deadline(facts, status, now).due
         for problem in problems.of(status, due):
-            if problem.kind == "sink" and failures:
-                continue  # the task tells more, and whether it will be retried
             if problem.kind in ("capture", "apply"):
-                silent = status.at < due
-                effects.append(_stall(problem, status, facts, failed=bool(failures), silent=silent))
-            else:
-                causes.append(Item(problem, _witness(problem, status, facts), status.pipeline))
+                explained = _explained(problem, facts, bool(failures), silent=status.at < due)
+                task = None if facts.paused else facts.longest_active
+                effects.append(Item(explained, task, status.pipeline))
+            elif problem.kind == "load":
+                causes.append(Item(problem, facts.longest_active, status.pipeline))
+            elif problem.kind != "sink" or not failures:  # a failed task tells more of its sink
+                causes.append(Item(problem, _failed_of(problem, status, failures), status.pipeline))
     told = [item.task for item in causes]
-    items = [
-        *causes,
-        *(Item(_failed(each), each) for each in failures if each not in told),
-        *effects,
-    ]
+    items = [*causes, *(Item(_failed(t), t) for t in failures if t not in told), *effects]
     items += _of_the_dag(facts, items)
     items.sort(key=lambda item: LEVELS.index(item.problem.level))
-    if not items and facts.shared:
+    if items:
+        return Verdict(items[0].problem.level, items[0].problem.verdict, items)
+    if facts.shared:
         return Verdict("notice", "Replicated elsewhere", [])
-    if not items:
-        return Verdict("ok", "Fresh", [])
-    return Verdict(items[0].problem.level, items[0].problem.verdict, items)
+    return Verdict("ok", "Fresh", [])
 
 
-def _standing(failures: list[Try]) -> list[Try]:
-    """Each task's last failure, unless the task has succeeded since."""
-    return list({each.task_id: each for each in failures[::-1] if not each.superseded}.values())
-
-
-def _witness(problem: Problem, status: Status, facts: Facts) -> Try | None:
-    """The task whose log tells more. If it failed of this problem, it is none of its own."""
-    if problem.kind == "load":
-        return facts.longest_active
+def _failed_of(problem: Problem, status: Status, failures: list[Try]) -> Try | None:
+    """A task that failed because of this problem. It is shown with it, not as a second one."""
     if problem.level != "error" or not problem.cause:
         return None
     gone = problem.kind == "slot" and status.slot.state != "unreachable"
     sign = f"slot {status.slot.name}" if gone else problem.cause.lower()
-    failures = _standing(facts.failures)
     return next((each for each in failures if sign in (each.cause or "").lower()), None)
 
 
-def _stall(problem: Problem, status: Status, facts: Facts, *, failed: bool, silent: bool) -> Item:
-    """The status shows that data is late, and Airflow knows why."""
-    active = None if facts.paused else facts.longest_active
+def _explained(late: Problem, facts: Facts, failed: bool, *, silent: bool) -> Problem:
+    """Add to a problem of late data what Airflow knows of its cause.
+
+    `silent` says that no task has reported since the data was due.
+    """
     if facts.paused:
-        action = "Unpause the DAG. The next run catches up."
-        problem = replace(problem, verdict="Paused", title="The DAG is paused", action=action)
-    elif active and active.state == "queued":
-        problem = replace(
-            problem, action="See that the workers are up, and have room for the task."
-        )
-    elif active:
+        return replace(late, verdict=_PAUSED.verdict, title=_PAUSED.title, action=_PAUSED.action)
+    if facts.longest_active and facts.longest_active.state == "queued":
+        return replace(late, action="See that the workers are up, and have room for the task.")
+    if facts.longest_active:
         action = (
             "Read the task's log. If it hangs, mark it failed, and the next run catches up. An "
             "`execution_timeout` does that for you."
         )
-        problem = replace(problem, action=action)
-    elif failed:
-        problem = replace(problem, action="Mend the task's failure. The next run catches up.")
-    elif silent:
+        return replace(late, action=action)
+    if failed:
+        return replace(late, action="Mend the task's failure. The next run catches up.")
+    if silent:
         action = (
             "See that the scheduler runs, that the DAG has no import error, and that old runs do "
             "not use up its `max_active_runs`. Trigger a run to catch up now."
         )
-        problem = replace(problem, title="Runs have stopped coming", action=action)
-    return Item(problem, active, status.pipeline)
+        return replace(late, title="Runs have stopped coming", action=action)
+    return late
 
 
 def _failed(task: Try) -> Problem:
@@ -138,11 +137,9 @@ def _failed(task: Try) -> Problem:
 def _of_the_dag(facts: Facts, items: list[Item]) -> list[Item]:
     if facts.shared:
         return []
-    if facts.paused and not any(item.problem.verdict == "Paused" for item in items):
+    if facts.paused and not any(item.problem.verdict == _PAUSED.verdict for item in items):
         wal = ", and the source keeps all its WAL for the slot" if facts.captures else ""
-        cause = f"No run starts, so the data ages{wal}."
-        action = "Unpause the DAG. The next run catches up."
-        return [Item(Problem("dag", "warning", "Paused", "The DAG is paused", cause, action))]
+        return [Item(replace(_PAUSED, cause=f"No run starts, so the data ages{wal}."))]
     if not (facts.statuses or items):
         action = "Wait for the first run, or trigger one."
         waiting = Problem("dag", "notice", "Not started", "No task has reported yet", None, action)

@@ -83,7 +83,7 @@ def test_a_sensor_that_finds_nothing_logs_what_it_measured(rig, poke, caplog, mo
     for measured in [
         " of WAL (threshold lag_bytes: 1.0 GB). No change waits (threshold age: 30 min).",
         " of WAL (threshold max_retained_bytes: 10.0 GB).",
-        "Its headroom is unlimited (threshold min_headroom_bytes: 1.0 MB).",
+        "Headroom: no limit (threshold min_headroom_bytes: 1.0 MB).",
         "public.t in iceberg is not loaded yet (target: 2026-01-31 12:00:00 UTC).",
     ]:
         assert measured in caplog.text
