@@ -5,6 +5,9 @@ from functools import cached_property
 
 from airflow_provider_pglogical.log.currency import Currency
 
+# What people are told after a `Definition.problem`.
+DISCARDED = "Until then its changes are lost: a mirror needs a new base, a changelog gets a gap."
+
 
 @dataclass(frozen=True)
 class Column:

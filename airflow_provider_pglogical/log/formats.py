@@ -415,49 +415,6 @@ class BaseIndex:
 
 
 @dataclass(frozen=True)
-class LeafRanges:
-    """How a snapshot divides one leaf: into `count` ranges of `step` blocks each."""
-
-    leaf: int
-    size: int  # bytes on the source's disk, large values included
-    count: int = 1
-    step: int | None = None  # None for a leaf that is read whole
-
-
-@dataclass(frozen=True)
-class SnapshotPlan:
-    """A snapshot of a large table that is under way. See `under_way`."""
-
-    definition: Definition  # as it was at `start`
-    start: Position  # every range is read after this
-    attempt: str
-    leaves: tuple[LeafRanges, ...]
-    partial: bool = False  # of some partitions only
-    resumable: bool = True  # or else its finished ranges only count towards its progress
-    rows_before: int = 0  # in the partitions that have a base already
-    size_before: int = 0
-
-
-@dataclass(frozen=True)
-class Moment:
-    """Where the source stood when something had been read from it."""
-
-    server: str  # differs after every restart, crash or failover
-    lsn: LSN  # what was read had committed before this
-    confirmed: LSN  # the log had all that committed before this
-
-
-@dataclass(frozen=True)
-class CopiedRange:
-    """A finished range of a snapshot that is under way."""
-
-    leaf: int
-    number: int
-    parts: tuple[BasePart, ...]
-    moment: Moment
-
-
-@dataclass(frozen=True)
 class ClearColumn:
     """A source column whose clear values a sink's table has been given, under one name."""
 

@@ -12,11 +12,56 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from airflow_provider_pglogical.log.data_files import Attempt
-from airflow_provider_pglogical.log.formats import CopiedRange, SnapshotPlan
+from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.formats import BasePart
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.threads import side_by_side
 
 _RECENT_RANGES = 64  # from which the pace is taken
+
+
+@dataclass(frozen=True)
+class LeafRanges:
+    """How a snapshot divides one leaf: into `count` ranges of `step` blocks each."""
+
+    leaf: int
+    size: int  # bytes on the source's disk, large values included
+    count: int = 1
+    step: int | None = None  # None for a leaf that is read whole
+
+
+@dataclass(frozen=True)
+class SnapshotPlan:
+    """A snapshot of a large table that is under way."""
+
+    definition: Definition  # as it was at `start`
+    start: Position  # every range is read after this
+    attempt: str
+    leaves: tuple[LeafRanges, ...]
+    partial: bool = False  # of some partitions only
+    resumable: bool = True  # or else its finished ranges only count towards its progress
+    rows_before: int = 0  # in the partitions that have a base already
+    size_before: int = 0
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where the source stood when something had been read from it."""
+
+    server: str  # its incarnation, which differs after every restart, crash or failover
+    lsn: LSN  # what was read had committed before this
+    confirmed: LSN  # the log had all that committed before this
+
+
+@dataclass(frozen=True)
+class CopiedRange:
+    """A finished range of a snapshot that is under way."""
+
+    leaf: int
+    number: int
+    parts: tuple[BasePart, ...]
+    moment: Moment
 
 
 @dataclass(frozen=True)
@@ -85,7 +130,8 @@ def attempt_of(plan: SnapshotPlan) -> Attempt:
 
 
 def begin(log: Log, plan: SnapshotPlan) -> None:
-    """Its attempt has begun already, and keeps the changes since its start from being pruned."""
+    """Its attempt keeps the changes since its start from being pruned."""
+    attempt_of(plan).begin(log)
     log.put(_plan_path(plan.attempt), plan)
 
 
@@ -113,6 +159,11 @@ def end(log: Log, attempt: str) -> None:
     """Forget a snapshot, whether it has become a base or not. Its data files are its attempt's."""
     log.store.delete([_plan_path(attempt)])
     log.store.delete_folder(f"snapshots/{attempt}")
+
+
+def discard(log: Log, plan: SnapshotPlan) -> None:
+    end(log, plan.attempt)
+    attempt_of(plan).discard(log)
 
 
 def sweep(log: Log) -> None:

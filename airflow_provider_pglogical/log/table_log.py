@@ -83,6 +83,11 @@ class TableLog:
         return entry
 
     @property
+    def stored_bases(self) -> list[Base]:
+        """Its newest base and its partial ones, whether they can be used or not."""
+        return [*filter(None, [self.newest_base]), *self.partial_bases]
+
+    @property
     def departed(self) -> bool:
         """It was dropped or renamed. Only a mode that is not `rebuildable` has work left on it."""
         return self.name in self.head.departed

@@ -24,7 +24,7 @@ from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.steps import ranges, taken_out
 from airflow_provider_pglogical.steps.audit import audit
-from airflow_provider_pglogical.steps.wording import counted
+from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.job_specs import ApplyJob
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.steps.bound_pipeline import BoundPipeline
-from airflow_provider_pglogical.steps.wording import some
+from airflow_provider_pglogical.wording import some
 
 logger = logging.getLogger(__name__)
 

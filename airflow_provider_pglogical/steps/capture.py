@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+from airflow_provider_pglogical.log.definition import DISCARDED
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.capture import Bounds, Capture
 
 logger = logging.getLogger(__name__)
-DISCARDED = "Until then its changes are lost: a mirror needs a new base, a changelog gets a gap."
 
 
 @dataclass(frozen=True)

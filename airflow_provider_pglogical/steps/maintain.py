@@ -16,7 +16,7 @@ from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure, RebaseJob
 from airflow_provider_pglogical.plan.pins import oldest_pin
-from airflow_provider_pglogical.steps.wording import counted
+from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from airflow_provider_pglogical.steps.status import Status, TableStatus
-from airflow_provider_pglogical.steps.wording import counted, duration, moment, size, some
+from airflow_provider_pglogical.wording import counted, duration, moment, size, some
 
 Level = Literal["error", "warning", "notice"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "notice")  # the gravest first

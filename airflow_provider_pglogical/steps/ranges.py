@@ -12,7 +12,7 @@ from airflow_provider_pglogical.log.cuts import PrunedError, cut
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.times import time_of
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.steps.wording import moment
+from airflow_provider_pglogical.wording import moment
 
 Edge = Position | LSN | datetime | None
 

@@ -16,8 +16,8 @@ from airflow_provider_pglogical.plan.pins import oldest_pin
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
-from airflow_provider_pglogical.steps.wording import duration
 from airflow_provider_pglogical.threads import side_by_side
+from airflow_provider_pglogical.wording import duration
 
 _READS_AT_ONCE = 8
 

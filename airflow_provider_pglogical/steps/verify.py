@@ -21,7 +21,7 @@ from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.ranges import Request
-from airflow_provider_pglogical.steps.wording import counted, some
+from airflow_provider_pglogical.wording import counted, some
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def verify(
         names, Failure("It cannot be read. Run `airflow pglogical check FILE`.")
     )
     with bound.source.connect() as connection:
-        taken = snapshot.take(bound, connection, names, failures, temporary=True)
+        taken = snapshot.take(bound, connection, names, failures)
     snapshots = tuple(base for base, _ in taken)
     reports = {sink.name: VerifyReport() for sink in sinks}
     try:

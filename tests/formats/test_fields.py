@@ -9,7 +9,7 @@ import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.log import data_files, formats, receipts
+from airflow_provider_pglogical.log import data_files, formats, receipts, snapshot_progress
 from airflow_provider_pglogical.log.leases import Lease
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.resnapshots import Resnapshot
@@ -25,8 +25,8 @@ DOCUMENTS = {
     "definitions": formats.Definitions,
     "base": formats.Base,
     "base_index": formats.BaseIndex,
-    "snapshot_plan": formats.SnapshotPlan,
-    "copied_range": formats.CopiedRange,
+    "snapshot_plan": snapshot_progress.SnapshotPlan,
+    "copied_range": snapshot_progress.CopiedRange,
     "relisted": formats.Relisted,
     "receipt": formats.Receipt,
     "announced": formats.Announced,

@@ -15,8 +15,8 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.kernel import memory_fold
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.source.snapshot.copier import Copier
 from airflow_provider_pglogical.source.snapshot.copying import Copying
+from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import setup
 from dev import tools
 
@@ -56,14 +56,14 @@ def test_each_statement_costs_its_partition_at_most(any_sink):
 
 def test_a_base_that_does_not_know_its_partitions_is_replaced_once(make_rig, monkeypatch):
     """As one of format 1."""
-    rig, base = make_rig(sinks=["postgres"]), Copier.base
+    rig, base = make_rig(sinks=["postgres"]), Snapshotter.base
 
     def without_leaves(*arguments):
         new = base(*arguments)
         return replace(new, leaves=None, parts=tuple(replace(p, leaf=None) for p in new.parts))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Copier, "base", without_leaves)
+        patch.setattr(Snapshotter, "base", without_leaves)
         rig.sync(PARTED)
     assert not rig.check("UPDATE t SET v = '' WHERE id = 1")["public.t"].loaded
     assert rig.check("DROP TABLE t_1")["public.t"].loaded

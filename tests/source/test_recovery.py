@@ -13,7 +13,7 @@ from airflow_provider_pglogical.log.formats import FORMAT
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.source import slot
-from airflow_provider_pglogical.source.snapshot.copier import Copier
+from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import snapshot, sync
 from airflow_provider_pglogical.steps.check import check
 from airflow_provider_pglogical.steps.drop import drop
@@ -439,7 +439,7 @@ def test_a_base_beyond_the_fork_is_not_kept(make_rig, monkeypatch, as_in_format_
         rig.sql("INSERT INTO t VALUES (-1, 'only on the old primary')")
         with monkeypatch.context() as patch, rig.bound.source.connect() as connection:
             if as_in_format_1:
-                patch.setattr(Copier, "anchor", lambda *_: None)
+                patch.setattr(Snapshotter, "capture_past", lambda *_: None)
             for base, attempt in snapshot.take(rig.bound, connection, ["public.t"], {}):
                 bases.add(rig.log, base, attempt)
         primary.stop()

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import resnapshots
-from airflow_provider_pglogical.source.snapshot.copier import Copier
+from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 
 TABLES = "".join(
     f"CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} VALUES (1);" for name in "ab"
@@ -15,16 +15,16 @@ TABLES = "".join(
 
 def fail_after_one_table(rig, monkeypatch):
     """Return the table that is left."""
-    publish, published = Copier.publish, []
+    publish, published = Snapshotter.publish, []
 
-    def publish_once(self, base, attempt):
+    def publish_once(self, base):
         if published:
             raise TransientError("The log is full.")
         published.append(base.definition.name)
-        return publish(self, base, attempt)
+        return publish(self, base)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Copier, "publish", publish_once)
+        patch.setattr(Snapshotter, "publish", publish_once)
         with pytest.raises(TransientError, match="The log is full"):
             rig.snapshot("*")
     return {"public.a", "public.b"} - set(published)

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput
-from airflow_provider_pglogical.source.snapshot.copier import Copier
+from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.check import check
 from dev import tools
@@ -100,11 +100,11 @@ def test_a_table_is_published_beside_an_open_writer_on_an_old_minor_version(
         rig.sql("CREATE TABLE late (id serial PRIMARY KEY)")
         insert, release = "INSERT INTO late DEFAULT VALUES", threading.Event()
 
-        def write_just_after_the_snapshot(*arguments, anchor=Copier.anchor):
+        def write_just_after_the_snapshot(*arguments, real=Snapshotter.capture_past):
             rig.sql(insert)
-            anchor(*arguments)
+            real(*arguments)
 
-        monkeypatch.setattr(Copier, "anchor", write_just_after_the_snapshot)
+        monkeypatch.setattr(Snapshotter, "capture_past", write_just_after_the_snapshot)
         waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'transactionid'"
         with rig.connect(autocommit=False) as writer:
             writer.execute(insert)

@@ -1,8 +1,6 @@
 """Read tables from the source into the log: under an exported snapshot, or range by range."""
 
-import contextlib
-import uuid
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -11,26 +9,25 @@ import pyarrow as pa
 from psycopg.rows import tuple_row
 
 from airflow_provider_pglogical.config.names import TableName, quote
-from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.serialization import stored_through
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import bases, masks, snapshot_progress
 from airflow_provider_pglogical.log.definition import Definition, Leaf
-from airflow_provider_pglogical.log.formats import BasePart, CopiedRange, Moment, Source
+from airflow_provider_pglogical.log.formats import BasePart
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.snapshot_progress import CopiedRange, Moment
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     Database,
     answer,
-    one_snapshot,
     raw_encoding,
     scalar,
     set_lock_timeout,
 )
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.source import continuity, slot, table_reader
+from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.source.snapshot.lookup import Lookup
 from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
 
@@ -39,20 +36,9 @@ _ROW_FILTER = """
     FROM pg_publication_rel WHERE oid = ANY(%s::oid[]) HAVING count(*) = %s
 """
 # The postmaster outlives a backend's crash, but the statistics do not.
-_SERVER = (
+_INCARNATION = (
     "SELECT format('%s %s', pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time())"
 )
-
-
-@dataclass(frozen=True)
-class Export:
-    """An exported snapshot. It holds exactly the transactions with `commit_lsn < lsn`."""
-
-    name: str
-    lsn: LSN
-    definitions: dict[str, Definition]
-    source: Source
-    server: str  # as in `Moment`
 
 
 @dataclass(frozen=True)
@@ -65,32 +51,9 @@ class Copied:
     transient: bool = False
 
 
-@contextlib.contextmanager
-def exported(
-    database: Database,
-    pipeline: Pipeline,
-    log: Log,
-    names: Container[str],
-    hash_key: str | None = None,
-) -> Iterator[Export]:
-    """A temporary slot ties a snapshot to an LSN. It goes at once, so that it retains no WAL."""
-    create = f"CREATE_REPLICATION_SLOT snapshot_{uuid.uuid4().hex} TEMPORARY LOGICAL pgoutput"
-    with database.connect() as holder, contextlib.ExitStack() as transaction:
-        with database.connect(replication=True) as sender:
-            source = continuity.source_of(sender, pipeline.slot)
-            with slot.awaiting_writers(sender, holder, pipeline.snapshot_lock_timeout):
-                temporary, lsn, name, _ = sender.execute(f"{create} EXPORT_SNAPSHOT").fetchall()[0]
-            transaction.enter_context(one_snapshot(holder, name))
-            sender.execute(f"DROP_REPLICATION_SLOT {temporary}")
-        name = scalar(holder, "SELECT pg_export_snapshot()")
-        cover = table_reader.publisher(holder, pipeline, log).cover()
-        definitions = table_reader.read(holder, pipeline, log, cover, hash_key).definitions
-        wanted = {n: table for n, table in definitions.items() if n in names and not table.problem}
-        yield Export(name, LSN.parse(lsn), wanted, source, server(holder))
-
-
-def server(connection: Connection) -> str:
-    return str(scalar(connection, _SERVER))
+def incarnation(connection: Connection) -> str:
+    """Text that differs after every restart, crash or failover of the server."""
+    return str(scalar(connection, _INCARNATION))
 
 
 @dataclass(frozen=True)
@@ -101,7 +64,7 @@ class Copying:
     attempts: dict[str, str]
     lock_seconds: float
     snapshot: str | None  # an exported one; or else each range has a transaction of its own
-    record_for_slot: str | None = None  # have each range recorded, as `under_way` describes
+    record_for_slot: str | None = None  # have each range recorded in `snapshot_progress`
     # A job's description leaves it out, and the job takes it from its secrets.
     hash_key: str | None = field(default=None, repr=False, metadata=stored_through(lambda _: None))
 
@@ -160,7 +123,7 @@ class Copying:
 def _moment(connection: Connection, slot_name: str) -> Moment:
     own = slot.read(connection, slot_name)
     confirmed = own.confirmed_lsn if own else LSN(0)
-    return Moment(server(connection), slot.inserted_lsn(connection), confirmed)
+    return Moment(incarnation(connection), slot.inserted_lsn(connection), confirmed)
 
 
 def _explaining(rows: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

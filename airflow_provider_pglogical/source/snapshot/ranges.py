@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
 import psycopg
 
-from airflow_provider_pglogical.log.formats import LeafRanges
+from airflow_provider_pglogical.log.snapshot_progress import LeafRanges, SnapshotPlan
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, major, set_lock_timeout
 
@@ -68,10 +68,10 @@ def divide(connection: Connection, leaves: Collection[int]) -> list[LeafRanges]:
     return divided
 
 
-def of(table: str, leaves: Iterable[LeafRanges]) -> list[BlockRange]:
+def of(plan: SnapshotPlan) -> list[BlockRange]:
     return [
-        BlockRange(table, each.leaf, _condition(each.step, number), number)
-        for each in leaves
+        BlockRange(plan.definition.name, each.leaf, _condition(each.step, number), number)
+        for each in plan.leaves
         for number in range(each.count)
     ]
 

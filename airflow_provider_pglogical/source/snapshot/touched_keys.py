@@ -19,6 +19,8 @@ from airflow_provider_pglogical.protocol import columnar
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import DELETE
 
+_KEYS_PER_QUERY = 50_000
+
 
 class TouchedKeys:
     """Old and new keys of all changes since a start. A key is its columns' texts, joined by NUL."""
@@ -28,7 +30,7 @@ class TouchedKeys:
         self._by_relation: dict[int | None, set[bytes]] = defaultdict(set)
 
     def read(self, table_log: TableLog, end: Position) -> None:
-        """Go on up to here."""
+        """Add the keys of the changes up to this position."""
         for logged in table_log.span(self._end, end).chunks:
             if logged.chunk.attnums:  # or else its leaf has a break, and is copied again
                 keys = _keys(table_log, logged, self._end.lsn, end.lsn)
@@ -42,26 +44,27 @@ class TouchedKeys:
         return first.union(*others) if others else first
 
 
-class Sieve:
-    """Takes the rows with certain keys out of parts."""
+class KeyFilter:
+    """Takes the rows with certain keys out of parts, and writes the rest as an attempt's files."""
 
-    def __init__(self, table: Definition, keys: set[bytes]) -> None:
+    def __init__(self, store: Store, attempt: str, table: Definition, keys: set[bytes]) -> None:
+        self._store, self._attempt = store, attempt
         self._columns, self._keys = [str(attnum) for attnum in table.key], keys
         integers = bases.integer_key(table) is not None
         self._firsts = sorted(int(key.partition(b"\0")[0]) for key in keys) if integers else []
 
-    def sift(self, store: Store, attempt: str, part: BasePart) -> BasePart | None:
-        """The part as a file of this attempt. It is itself if it was one, and has no such row."""
-        own = part.extent.file.startswith(f"{data_files.folder(attempt)}/")
+    def of(self, part: BasePart) -> BasePart | None:
+        """What is left of a part. That is itself, if it is the attempt's and has no such row."""
+        own = part.extent.file.startswith(f"{data_files.folder(self._attempt)}/")
         if own and not self._may_have(part):
             return part
-        batch = data_files.read(store, part.extent)
+        batch = data_files.read(self._store, part.extent)
         keys = _joined([batch[name] for name in self._columns])
         if own and self._keys.isdisjoint(keys):
             return part
         if not len(kept := batch.filter(pa.array([key not in self._keys for key in keys]))):
             return None
-        (extent,) = data_files.write(store, attempt, [pa.table(kept)])
+        (extent,) = data_files.write(self._store, self._attempt, [pa.table(kept)])
         return replace(part, extent=extent)
 
     def _may_have(self, part: BasePart) -> bool:
@@ -71,10 +74,10 @@ class Sieve:
         return bisect.bisect_left(firsts, part.low) < bisect.bisect_right(firsts, part.high)
 
 
-def batches(keys: Iterable[bytes], size: int) -> list[list[bytes]]:
+def batches(keys: Iterable[bytes]) -> list[list[bytes]]:
     """Neighbours stay together, so that a batch reads few pages and its part has narrow bounds."""
     ordered = sorted(keys, key=lambda key: (len(key), key))
-    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+    return [ordered[at : at + _KEYS_PER_QUERY] for at in range(0, len(ordered), _KEYS_PER_QUERY)]
 
 
 def _keys(table_log: TableLog, logged: LoggedChunk, start: LSN, end: LSN) -> Iterator[bytes]:
