@@ -5,18 +5,18 @@ refused leaves a request in the job's folder, and the task answers there. The an
 with a key that travels with the job's secrets, and is never stored.
 """
 
-import contextlib
 import json
 import logging
-import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
 from cryptography.fernet import Fernet
 
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.threads import meanwhile
 from airflow_provider_pglogical.waiting import wait_until
 
 logger = logging.getLogger(__name__)
@@ -56,26 +56,21 @@ class CredentialRefresh:
 
     # In the task
 
-    @contextlib.contextmanager
-    def answering(self, store: Store, logins: Callable[[], _Logins]) -> Iterator[None]:
-        done = threading.Event()
+    def answering(
+        self, store: Store, logins: Callable[[], _Logins]
+    ) -> AbstractContextManager[None]:
+        """Answer each request with `logins`, while the block lasts."""
+        answered = None
 
-        def serve() -> None:
-            answered = None
-            while not done.wait(_POLL_SECONDS):
-                try:
-                    if (request := store.get(f"{self.folder}/{_REQUEST}")) != answered:
-                        logger.info("The job's login was refused, so it is given a new one")
-                        answer = Fernet(self.key).encrypt(json.dumps(logins()).encode())
-                        store.put(f"{self.folder}/{_ANSWER}", answer)
-                        answered = request
-                except Exception as error:
-                    logger.warning("Could not renew the job's logins: %s", error)
+        def answer() -> None:
+            nonlocal answered
+            try:
+                if (request := store.get(f"{self.folder}/{_REQUEST}")) != answered:
+                    logger.info("The job's login was refused, so it is given a new one")
+                    encrypted = Fernet(self.key).encrypt(json.dumps(logins()).encode())
+                    store.put(f"{self.folder}/{_ANSWER}", encrypted)
+                    answered = request
+            except Exception as error:
+                logger.warning("Could not renew the job's logins: %s", error)
 
-        server = threading.Thread(target=serve, daemon=True)
-        server.start()
-        try:
-            yield
-        finally:
-            done.set()
-            server.join(10)
+        return meanwhile(answer, every=_POLL_SECONDS, join=10)
