@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pendulum
 import pytest
@@ -41,7 +40,7 @@ def test_the_hook_still_calls_what_we_override(name):
 def test_a_connect_client_takes_our_retry_policy():
     # It connects on first use. Left open, it would call its server when Python exits, and retry.
     with contextlib.closing(SparkConnectClient("sc://127.0.0.1:1")) as client:
-        limit_retries(SimpleNamespace(client=client))
+        limit_retries(client)
         assert [policy.max_retries for policy in client.get_retry_policies()] == [5]
 
 

@@ -28,8 +28,8 @@ class _Token:
     keeps_keys: bool = False  # a job has opened a catalog, which reads its keys only once
 
 
-class Lease:
-    """One job's sole use of a session: the last job's if that is free, or else a new one.
+class SharedSession:
+    """A session that one job has to itself: the last job's if that is free, or else a new one.
 
     `fixed` is all that a session cannot change, so jobs that differ in it never share one. Nor do
     those with other `keys`, where a session keeps them. A job that is killed leaves its session in
@@ -80,7 +80,7 @@ class Lease:
         session = SparkSession.builder.remote(url).create()
         _never_collected.append(session)
         try:
-            limit_retries(session)
+            limit_retries(session.client)
             session.conf.set(_PLAN_CACHE, "false")
             session.range(0).createTempView(_IN_USE)
         except BaseException:
@@ -95,11 +95,11 @@ def _disconnect(session: Any) -> None:
     session.stop()
 
 
-def limit_retries(session: Any) -> None:
+def limit_retries(client: Any) -> None:
     """By default the client tries for a quarter of an hour. Airflow's retries do that better.
 
     PySpark has no public way to say so. `tests/test_private_apis.py` pins this one.
     """
     from pyspark.sql.connect.client.retries import DefaultPolicy
 
-    session.client.set_retry_policies([DefaultPolicy(max_retries=5)])
+    client.set_retry_policies([DefaultPolicy(max_retries=5)])

@@ -7,9 +7,9 @@ import base64
 import contextlib
 import importlib.util
 import logging
-import threading
 from collections.abc import Container, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
 from airflow_provider_pglogical.plan.job_specs import SECRETS_VARIABLE
 from airflow_provider_pglogical.spark.launchers import dependencies
 from airflow_provider_pglogical.spark.launchers.settings import PY_FILES
+from airflow_provider_pglogical.threads import meanwhile
 
 logger = logging.getLogger(__name__)
 
@@ -42,119 +43,106 @@ def check() -> None:
         )
 
 
-@contextlib.contextmanager
-def mounted(
-    master: str, conf: Mapping[str, str], secrets: str, folder: Path
-) -> Iterator[dict[str, str]]:
-    """Yields the settings with which the pods find both. The Secret is named as the folder is."""
-    name, namespace = folder.name, _namespace(conf)
-    script, archive = dependencies.write_code(folder)
-    files = {file.name: file.read_bytes() for file in (script, archive)}
-    files["secrets"] = secrets.encode()
-    body = {
-        "metadata": {"name": name, "labels": {_MANAGER: "pglogical"}},
-        "data": {key: base64.b64encode(data).decode() for key, data in files.items()},
-    }
-    remove_unused(master, conf)
-    api = _api(master, conf)
-    try:
-        api.create_namespaced_secret(namespace, body, _request_timeout=_TIMEOUT)
-    except Exception as error:
-        refused = getattr(error, "status", None) in (401, 403, 404)
-        raise (PglogicalError if refused else TransientError)(
-            f"Could not create a Secret in namespace {namespace} of {master}: "
-            f"{getattr(error, 'reason', error)}. The job's code and logins travel in one. Check "
-            "that the account which submits may create and delete secrets there."
-        ) from None
-    ended = threading.Event()
-    adoption = threading.Thread(
-        target=_give_to_pod, args=(api, namespace, name, ended), daemon=True
-    )
-    adoption.start()
-    code = f"{_MOUNT}/{archive.name}"
-    try:
-        yield {
-            f"spark.kubernetes.driver.secrets.{name}": _MOUNT,
-            f"spark.kubernetes.executor.secrets.{name}": _MOUNT,
-            f"spark.kubernetes.driver.secretKeyRef.{SECRETS_VARIABLE}": f"{name}:secrets",
-            f"spark.kubernetes.driver.label.{_POD_LABEL}": name,
-            PY_FILES: f"local://{code}",
-            # Spark puts a local:// archive on the driver's path, but not on the executors'.
-            _EXECUTOR_PATH: ":".join(filter(None, [code, conf.get(_EXECUTOR_PATH)])),
+class Namespace:
+    """The Secrets of jobs in the namespace that a job's settings name."""
+
+    def __init__(self, master: str, conf: Mapping[str, str]) -> None:
+        self._master, self._conf = master, conf
+        self._name = conf.get("spark.kubernetes.namespace", "default")
+
+    @contextlib.contextmanager
+    def mounted(self, secrets: str, folder: Path) -> Iterator[dict[str, str]]:
+        """Yields the settings with which pods find both. The Secret is named as the folder is."""
+        script, archive = dependencies.write_code(folder)
+        name, code = folder.name, f"{_MOUNT}/{archive.name}"
+        files = {file.name: file.read_bytes() for file in (script, archive)}
+        self.remove_unused()
+        self._create(name, files | {"secrets": secrets.encode()})
+        try:
+            with meanwhile(partial(self._give_to_pod, name), every=0.5, join=_TIMEOUT):
+                yield {
+                    f"spark.kubernetes.driver.secrets.{name}": _MOUNT,
+                    f"spark.kubernetes.executor.secrets.{name}": _MOUNT,
+                    f"spark.kubernetes.driver.secretKeyRef.{SECRETS_VARIABLE}": f"{name}:secrets",
+                    f"spark.kubernetes.driver.label.{_POD_LABEL}": name,
+                    PY_FILES: f"local://{code}",
+                    # Spark puts a local:// archive on the driver's path, but not on executors'.
+                    _EXECUTOR_PATH: ":".join(filter(None, [code, self._conf.get(_EXECUTOR_PATH)])),
+                }
+        finally:
+            self._delete(name)
+
+    def remove_unused(self, abandoned: Container[str] = ()) -> None:
+        """Delete the Secrets that killed tasks left, unless a driver still runs with one.
+
+        One that no pod mounts may be that of a job which is being submitted. It must be old, or
+        named in `abandoned`.
+        """
+        with _only_logged(f"look for Secrets that killed tasks left in {self._name}", "list"):
+            secrets = self._call("list", "secret", label_selector=f"{_MANAGER}=pglogical").items
+            has_ended = {
+                volume.secret.secret_name: pod.status.phase in ("Succeeded", "Failed")
+                for pod in (self._pods("spark-role=driver") if secrets else [])
+                for volume in pod.spec.volumes or ()
+                if volume.secret
+            }
+            for each in (secret.metadata for secret in secrets):
+                old = datetime.now(UTC) - each.creation_timestamp > _LONGEST_SUBMISSION
+                if has_ended.get(each.name, old or each.name in abandoned):
+                    self._delete(each.name)
+
+    def _create(self, name: str, files: Mapping[str, bytes]) -> None:
+        body = {
+            "metadata": {"name": name, "labels": {_MANAGER: "pglogical"}},
+            "data": {key: base64.b64encode(data).decode() for key, data in files.items()},
         }
-    finally:
-        ended.set()
-        adoption.join(_TIMEOUT)
-        _delete(api, namespace, name)
+        try:
+            self._call("create", "secret", body=body)
+        except Exception as error:
+            refused = getattr(error, "status", None) in (401, 403, 404)
+            raise (PglogicalError if refused else TransientError)(
+                f"Could not create a Secret in namespace {self._name} of {self._master}: "
+                f"{getattr(error, 'reason', error)}. The job's code and logins travel in one. "
+                "Check that the account which submits may create and delete secrets there."
+            ) from None
+
+    def _give_to_pod(self, name: str) -> bool:
+        """Make the driver's pod the Secret's owner, so that they go together. False if too soon."""
+        with _only_logged(f"give the Secret {self._name}/{name} to its pod", "patch"):
+            if not (pods := self._pods(f"{_POD_LABEL}={name}")):
+                return False
+            pod = pods[0].metadata
+            owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
+            self._call(
+                "patch", "secret", name=name, body={"metadata": {"ownerReferences": [owner]}}
+            )
+        return True
+
+    def _delete(self, name: str) -> None:
+        with _only_logged(f"delete the Secret {self._name}/{name}", "delete"):
+            self._call("delete", "secret", name=name)
+
+    def _pods(self, selector: str) -> Any:
+        return self._call("list", "pod", label_selector=selector).items
+
+    def _call(self, verb: str, kind: str, **arguments: Any) -> Any:
+        request = getattr(self._client, f"{verb}_namespaced_{kind}")
+        return request(namespace=self._name, _request_timeout=_TIMEOUT, **arguments)
+
+    @cached_property
+    def _client(self) -> Any:
+        return _api(self._master, self._conf)
 
 
-def remove_unused(master: str, conf: Mapping[str, str], abandoned: Container[str] = ()) -> None:
-    """Delete the Secrets that killed tasks left, unless a driver still runs with one.
-
-    One that no pod mounts may be that of a job which is being submitted. It must be old, or named
-    in `abandoned`.
-    """
-    namespace = _namespace(conf)
+@contextlib.contextmanager
+def _only_logged(action: str, verb: str) -> Iterator[None]:
+    """Tidying up fails no job."""
     try:
-        api = _api(master, conf)
-        secrets = api.list_namespaced_secret(
-            namespace, label_selector=f"{_MANAGER}=pglogical", _request_timeout=_TIMEOUT
-        ).items
-        pods = _pods(api, namespace, "spark-role=driver") if secrets else []
+        yield
     except Exception as error:
-        _warn(f"look for Secrets that killed tasks left in {namespace}", "list", error)
-        return
-    has_ended = {
-        volume.secret.secret_name: pod.status.phase in ("Succeeded", "Failed")
-        for pod in pods
-        for volume in pod.spec.volumes or ()
-        if volume.secret
-    }
-    for each in (secret.metadata for secret in secrets):
-        old = datetime.now(UTC) - each.creation_timestamp > _LONGEST_SUBMISSION
-        if has_ended.get(each.name, old or each.name in abandoned):
-            _delete(api, namespace, each.name)
-
-
-def _give_to_pod(api: Any, namespace: str, name: str, ended: threading.Event) -> None:
-    """Make the driver's pod the Secret's owner once it exists, so that they go together."""
-    try:
-        while not ended.wait(0.5):
-            for pod in _pods(api, namespace, f"{_POD_LABEL}={name}"):
-                owner = {"apiVersion": "v1", "kind": "Pod"}
-                owner |= {"name": pod.metadata.name, "uid": pod.metadata.uid}
-                patch = {"metadata": {"ownerReferences": [owner]}}
-                api.patch_namespaced_secret(name, namespace, patch, _request_timeout=_TIMEOUT)
-                return
-    except Exception as error:
-        _warn(f"give the Secret {namespace}/{name} to its pod", "patch", error)
-
-
-def _pods(api: Any, namespace: str, selector: str) -> Any:
-    return api.list_namespaced_pod(
-        namespace, label_selector=selector, _request_timeout=_TIMEOUT
-    ).items
-
-
-def _delete(api: Any, namespace: str, name: str) -> None:
-    try:
-        api.delete_namespaced_secret(name, namespace, _request_timeout=_TIMEOUT)
-    except Exception as error:
-        if getattr(error, "status", None) != 404:
-            _warn(f"delete the Secret {namespace}/{name}", "delete", error)
-
-
-def _warn(attempt: str, verb: str, error: Exception) -> None:
-    logger.warning(
-        "Could not %s: %s. Check that the account which submits may %s secrets there.",
-        attempt,
-        getattr(error, "reason", error),
-        verb,
-    )
-
-
-def _namespace(conf: Mapping[str, str]) -> str:
-    return conf.get("spark.kubernetes.namespace", "default")
+        if (verb, getattr(error, "status", None)) != ("delete", 404):
+            advice = f"Check that the account which submits may {verb} secrets there."
+            logger.warning("Could not %s: %s. %s", action, getattr(error, "reason", error), advice)
 
 
 def _api(master: str, conf: Mapping[str, str]) -> Any:

@@ -46,11 +46,11 @@ def of_user(pipeline: Pipeline) -> dict[str, str]:
 
 def merged(*layers: Mapping[str, str]) -> dict[str, str]:
     """A later layer wins. But lists have the items of all, and all that any hides is hidden."""
-    conf = {key: value for replay_ in layers for key, value in replay_.items()}
+    conf = {key: value for layer in layers for key, value in layer.items()}
     for key in conf.keys() & _LISTS:
-        items = (item.strip() for replay_ in layers for item in replay_.get(key, "").split(","))
+        items = (item.strip() for layer in layers for item in layer.get(key, "").split(","))
         conf[key] = ",".join(dict.fromkeys(filter(None, items)))
-    if len(patterns := [replay_[REDACTION] for replay_ in layers if replay_.get(REDACTION)]) > 1:
+    if len(patterns := [layer[REDACTION] for layer in layers if layer.get(REDACTION)]) > 1:
         conf[REDACTION] = "|".join(f"(?:{pattern})" for pattern in patterns)
     return {key: value for key, value in conf.items() if value or key not in _LISTS}
 

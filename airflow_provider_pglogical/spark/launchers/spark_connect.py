@@ -15,21 +15,10 @@ from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan.job_specs import Secrets, log_uri_of
 from airflow_provider_pglogical.spark.launchers import dependencies, installation
-from airflow_provider_pglogical.spark.launchers.connect_sessions import Lease
+from airflow_provider_pglogical.spark.launchers.connect_sessions import SharedSession
 from airflow_provider_pglogical.threads import in_background
 
 _PREPARED = "spark.pglogical.prepared"
-
-
-class _ConnectHook(SparkConnectHook):
-    """The Spark provider's hook, with its connection ready-made."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection.conn_id)
-        self._given = connection
-
-    def get_connection(self, conn_id: str) -> Connection:  # type: ignore[override]
-        return self._given
 
 
 class ConnectLauncher:
@@ -39,7 +28,7 @@ class ConnectLauncher:
 
     def __init__(self, pipeline: Pipeline, connection: Connection) -> None:
         self._pipeline, self._connection = pipeline, connection
-        self._lease: Lease | None = None
+        self._shared: SharedSession | None = None
 
     def check(self) -> None:
         """Java and the JARs are the server's business."""
@@ -52,18 +41,22 @@ class ConnectLauncher:
 
         from airflow_provider_pglogical.spark import job
 
-        url = _ConnectHook(self._connection).get_connection_url()
+        hook: Any = SparkConnectHook(self._connection.conn_id)
+        hook.get_connection = lambda _: self._connection  # a command's hook would not see it
+        url = hook.get_connection_url()
         log, conf = Log(secrets.store(log_uri_of(job_uri))), {**self._pipeline.spark.conf}
         # The date keeps a session from growing for ever.
         fixed = [dependencies.digest(), conf, sink, datetime.now(UTC).toordinal()]
         name = sink.name if sink else None
-        self._lease = lease = Lease(url, log, name, fixed, [secrets.catalog, secrets.storage])
+        self._shared = shared = SharedSession(
+            url, log, name, fixed, [secrets.catalog, secrets.storage]
+        )
         try:
-            session = lease.take()
+            session = shared.take()
             if not session.conf.get(_PREPARED, None):
                 _prepare(session, conf)
             if job.run(session, job_uri, secrets):
-                lease.pass_on(keeps_keys=bool(session.conf.get(f"spark.sql.catalog.{name}", None)))
+                shared.pass_on(keeps_keys=bool(session.conf.get(f"spark.sql.catalog.{name}", None)))
         except PySparkException as error:
             raise TransientError(
                 f"Spark Connect ({self._connection.conn_id}) failed: {str(error).splitlines()[0]} "
@@ -74,8 +67,8 @@ class ConnectLauncher:
 
     def kill(self) -> None:
         """A server that hangs is not waited for."""
-        if self._lease:
-            wait([in_background(self._lease.end)], timeout=10)
+        if self._shared:
+            wait([in_background(self._shared.end)], timeout=10)
 
 
 def _prepare(session: Any, conf: dict[str, str]) -> None:

@@ -118,7 +118,7 @@ class SubmitLauncher:
     def clean_up_after(self, abandoned: Container[str]) -> None:
         """Remove what the jobs of these folders left in the cluster."""
         if self._in_a_pod:
-            kubernetes.remove_unused(self._master, self.conf({}), abandoned)
+            kubernetes.Namespace(self._master, self.conf({})).remove_unused(abandoned)
 
     def _check_spark(self) -> None:
         dependencies.check_java()
@@ -132,23 +132,24 @@ class SubmitLauncher:
             )
 
     def _submit(self, job_uri: str, secrets: str, needs: dict[str, str]) -> None:
+        conf = self.conf(needs)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(leftovers.job_folder())
             script, environment = str(dependencies.MAIN), self._environment()
             if self._in_a_pod:
-                script, conf = kubernetes.SCRIPT, self.conf(needs)
-                own = stack.enter_context(kubernetes.mounted(self._master, conf, secrets, folder))
-            elif self._installed:
+                script, namespace = kubernetes.SCRIPT, kubernetes.Namespace(self._master, conf)
+                own = stack.enter_context(namespace.mounted(secrets, folder))
+            elif self._uses_own_environment:
                 script, own = str(dependencies.LOCAL_MAIN), {}
             else:
                 own = {settings.PY_FILES: str(dependencies.zipped(folder))}
             if self._client_mode:
                 environment[SECRETS_VARIABLE] = secrets
-            elif script != kubernetes.SCRIPT:
+            elif not self._in_a_pod:
                 own[SECRETS_CONF] = secrets
             # Settings go in a file that only this user can read: arguments are visible to all.
             file = folder / "spark.properties"
-            settings.write_properties(file, settings.merged(self.conf(needs), own, _WAITING))
+            settings.write_properties(file, settings.merged(conf, own, _WAITING))
             # Spark 4 can read the spark-defaults.conf that its own scripts choose beside that file.
             flags = ["--load-spark-defaults"] if self._spark.version >= (4, 0) else []
             self._hook = SubmitHook(
@@ -166,14 +167,14 @@ class SubmitLauncher:
         if self._client_mode:
             ours[_DRIVER_PYTHON] = sys.executable
             # In cluster mode the driver may resolve packages too, on a node that lacks our file.
-            if dependencies.IVY_SETTINGS not in self._chosen:
+            if dependencies.IVY_SETTINGS not in self._users_conf:
                 ours[dependencies.IVY_SETTINGS] = str(dependencies.OUR_IVY_SETTINGS)
-        elif self._master.startswith("k8s") and "spark.jars.ivy" not in self._chosen:
+        elif self._master.startswith("k8s") and "spark.jars.ivy" not in self._users_conf:
             ours["spark.jars.ivy"] = "/tmp/.ivy"  # the user of Spark's images has no home
-        if self._installed:
+        if self._uses_own_environment:
             ours["spark.python.daemon.module"] = "airflow_provider_pglogical.spark.local"
             # A batch job minds no pauses. But a JVM that is told two collectors does not start.
-            if not settings.names_a_collector(self._chosen, os.environ):
+            if not settings.names_a_collector(self._users_conf, os.environ):
                 ours["spark.driver.defaultJavaOptions"] = "-XX:+UseParallelGC"
         users = settings.of_user(self._pipeline)
         if namespace := self._connection.extra_dejson.get("namespace"):
@@ -188,7 +189,7 @@ class SubmitLauncher:
         ours = {} if self.remote else {"SPARK_LOCAL_IP": "127.0.0.1"}
         if self._spark.home.name == "pyspark":  # or pip's script would ask some Python for it
             ours["SPARK_HOME"] = str(self._spark.home)
-        if ivy_home := self._chosen.get("spark.jars.ivy"):
+        if ivy_home := self._users_conf.get("spark.jars.ivy"):
             ours["PGLOGICAL_IVY_HOME"] = str(Path(ivy_home).absolute())  # for our Ivy settings
         if self._in_a_pod:
             for name in ("PYSPARK_PYTHON", "PYSPARK_DRIVER_PYTHON"):  # paths on this machine
@@ -214,12 +215,12 @@ class SubmitLauncher:
         return Installation.find(self._connection.extra_dejson.get("spark-binary", "spark-submit"))
 
     @cached_property
-    def _chosen(self) -> dict[str, str]:
+    def _users_conf(self) -> dict[str, str]:
         """The user's settings, from wherever Spark takes them."""
         return self._spark.defaults | {**self._pipeline.spark.conf}
 
     @cached_property
-    def _installed(self) -> bool:
+    def _uses_own_environment(self) -> bool:
         """Spark and all its Python processes come from this environment."""
         chosen = {*os.environ, *self._pipeline.spark.conf}
         return (
@@ -236,7 +237,7 @@ class SubmitLauncher:
     @property
     def _client_mode(self) -> bool:
         mode = self._connection.extra_dejson.get("deploy-mode")
-        return (mode or self._chosen.get("spark.submit.deployMode", "client")) == "client"
+        return (mode or self._users_conf.get("spark.submit.deployMode", "client")) == "client"
 
 
 def _run(hook: SubmitHook, script: str, environment: dict[str, str]) -> None:
