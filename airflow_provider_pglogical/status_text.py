@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.steps.wording import duration, moment, size
+from airflow_provider_pglogical.wording import duration, moment, size
 
 if TYPE_CHECKING:  # sensors import this module while a DAG is parsed
     from airflow_provider_pglogical.source.health import Health

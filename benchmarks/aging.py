@@ -7,8 +7,9 @@ from collections.abc import Callable
 from statistics import mean
 
 from airflow_provider_pglogical import Pipeline
+from airflow_provider_pglogical.plan import ranges
 from airflow_provider_pglogical.plan.failures import raise_failures
-from airflow_provider_pglogical.steps import apply, capture, maintain, ranges
+from airflow_provider_pglogical.steps import apply, capture, maintain
 from benchmarks import report, workloads
 from benchmarks.checks import check
 from benchmarks.report import Figure, row

@@ -8,10 +8,10 @@ from unittest import mock
 
 from airflow_provider_pglogical.cli.loading import load_pipeline
 from airflow_provider_pglogical.hooks.binding import bind
-from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan import planner, ranges
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState
-from airflow_provider_pglogical.steps import apply, ranges
+from airflow_provider_pglogical.steps import apply
 
 
 class _SparkWouldStartError(Exception):

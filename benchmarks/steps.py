@@ -9,8 +9,9 @@ import psycopg
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli.loading import load_pipeline
 from airflow_provider_pglogical.hooks.binding import bind
+from airflow_provider_pglogical.plan import ranges
 from airflow_provider_pglogical.plan.failures import raise_failures
-from airflow_provider_pglogical.steps import apply, capture, ranges, sync
+from airflow_provider_pglogical.steps import apply, capture, sync
 
 
 def run(bound: BoundPipeline, step: str) -> None:

@@ -7,10 +7,10 @@ from types import MappingProxyType
 import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Pipeline, Table
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.spark.local import without_archives
-from airflow_provider_pglogical.steps.ranges import parse_edge
 from dev.standalone import DAGS
 
 GOOD = {"name": "shop", "conn_id": "db", "tables": ["orders"], "log_uri": "/log"}

@@ -4,9 +4,9 @@ import pytest
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError
 from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.spark.launchers.settings import names_a_collector
 from airflow_provider_pglogical.steps import apply
-from airflow_provider_pglogical.steps.ranges import Request
 
 REST = {"type": "rest", "uri": "https://catalog.example.com"}
 

@@ -9,6 +9,7 @@ from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli import durations, text
 from airflow_provider_pglogical.cli.terminal import command, working
 from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.validation import require_trimmed
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
@@ -17,12 +18,11 @@ from airflow_provider_pglogical.spark.launchers import dependencies
 from airflow_provider_pglogical.steps import check as checking
 from airflow_provider_pglogical.steps import drop as dropping
 from airflow_provider_pglogical.steps import inspect as inspecting
-from airflow_provider_pglogical.steps import problems
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
-from airflow_provider_pglogical.steps.ranges import parse_edge
-from airflow_provider_pglogical.steps.wording import counted, duration, some, with_file
+from airflow_provider_pglogical.ui import problems
+from airflow_provider_pglogical.wording import counted, duration, some, with_file
 
 
 @command

@@ -18,7 +18,7 @@ from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipe
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.log import snapshot_progress
-from airflow_provider_pglogical.steps.wording import with_file
+from airflow_provider_pglogical.wording import with_file
 
 _console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
 

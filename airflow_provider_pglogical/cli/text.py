@@ -6,9 +6,9 @@ from airflow_provider_pglogical import status_text
 from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.plan.job_specs import VerifyReport
 from airflow_provider_pglogical.steps.inspect import UNCHANGED, Change
-from airflow_provider_pglogical.steps.problems import Problem
 from airflow_provider_pglogical.steps.status import Status, TableStatus
-from airflow_provider_pglogical.steps.wording import counted, duration, moment, size
+from airflow_provider_pglogical.ui.problems import Problem
+from airflow_provider_pglogical.wording import counted, duration, moment, size
 
 
 def status(report: Status, problems: Sequence[Problem]) -> str:

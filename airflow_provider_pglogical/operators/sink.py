@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.dates import interval
@@ -13,7 +14,7 @@ from airflow_provider_pglogical.operators.step_operator import JobOperator
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.bound_pipeline import BoundPipeline
-    from airflow_provider_pglogical.steps.ranges import Request
+    from airflow_provider_pglogical.plan.ranges import Request
 
 
 class ApplyOperator(JobOperator):
@@ -70,7 +71,7 @@ class ApplyOperator(JobOperator):
         return report
 
     def _request(self, context: Context) -> "Request":
-        from airflow_provider_pglogical.steps.ranges import Request, parse_edge
+        from airflow_provider_pglogical.plan.ranges import Request
 
         def chosen(name: str) -> Any:
             return getattr(self, name) or trigger_form.given(context, name)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, Context, Param
 
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
-from airflow_provider_pglogical.steps.wording import some
+from airflow_provider_pglogical.wording import some
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.bound_pipeline import BoundPipeline
@@ -78,10 +79,11 @@ def names(value: Any) -> tuple[str, ...]:
 
 def check(context: Context, bound: "BoundPipeline") -> None:
     """Raise for a mistake in any field. Every task does this, so that a run's first one fails."""
-    from airflow_provider_pglogical.steps import ranges, snapshot
+    from airflow_provider_pglogical.plan import ranges
+    from airflow_provider_pglogical.steps import snapshot
 
     form = {name: given(context, name) for name in _FIELDS if _is_ours(context["dag"].params, name)}
-    start, end = (ranges.parse_edge(form.get(name), name) for name in ("range_start", "range_end"))
+    start, end = (parse_edge(form.get(name), name) for name in ("range_start", "range_end"))
     if form.get("repair") or context["dag_run"].run_type == "backfill":
         ranges.require_repairable(start, end, context["dag_run"].start_date)
     _check_tables(bound, "tables", names(form.get("tables")))

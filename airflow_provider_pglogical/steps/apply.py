@@ -12,7 +12,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.plan import erasure, planner
+from airflow_provider_pglogical.plan import erasure, planner, ranges, taken_out
 from airflow_provider_pglogical.plan.job_specs import (
     ApplyJob,
     ApplyReport,
@@ -22,9 +22,8 @@ from airflow_provider_pglogical.plan.job_specs import (
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.steps import ranges, taken_out
-from airflow_provider_pglogical.steps.audit import audit
-from airflow_provider_pglogical.wording import counted
+from airflow_provider_pglogical.sinks.access import access_to
+from airflow_provider_pglogical.wording import counted, some
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +91,7 @@ def _noting_failure(log: Log, sink: Sink) -> Iterator[None]:
 
 
 def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
+    """Start the job, unless the receipt shows that it would find nothing to do."""
     sink = job.sink
     receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
     layouts, problems = planner.ready(job, tables, bound.hash_key())
@@ -112,6 +112,40 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     for name, table in report.tables.items():
         _show(name, table)
     return Applied(job.start, job.end, report.tables, waiting, report.failures)
+
+
+def audit(bound: BoundPipeline, job: ApplyJob) -> None:
+    """Notice, without a JVM, that a sink has lost what was written to it.
+
+    Its watermarks are compared with its receipt, where it is noted what the job must look at. A
+    table that went back stops counting as current at once. If any watermark cannot be read from
+    here, the job opens every table.
+    """
+    log, sink = bound.log, job.sink
+    receipt = receipts.read(log, sink)  # first, since the sink is written before its receipt
+    layouts = planner.ready(job, planner.tables_of(log, sink), bound.hash_key()).usable
+    expected = {
+        mark.layout.target: (name, mark)
+        for name, mark in receipt.watermarks.items()
+        if name in layouts and layouts[name].target == mark.layout.target
+    }
+    if not expected:
+        return
+    secrets, found = bound.secrets(job, sink), {}
+    try:
+        found = access_to(sink, log.store.uri, secrets).read_watermarks(expected.keys())
+    except Exception as error:  # Spark may have a way to the sink that this machine lacks
+        reason = error if isinstance(error, PglogicalError) else type(error).__name__
+        logger.info("Sink %s cannot be read from here, so Spark checks it: %s", sink.name, reason)
+    lost = [
+        name
+        for target, (name, mark) in expected.items()
+        if target in found and receipts.went_back(found[target], mark)
+    ]
+    if lost:
+        logger.warning("Sink %s lacks what was written to %s", sink.name, some(lost))
+    if lost or found.keys() != expected.keys():
+        receipts.suspect(log, sink, lost)
 
 
 def _show(name: str, table: TableReport) -> None:

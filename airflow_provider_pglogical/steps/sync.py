@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import PglogicalError, raise_all
 from airflow_provider_pglogical.plan.failures import failure, raise_failures
 from airflow_provider_pglogical.plan.job_specs import Failure
 from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.ranges import Request, require_repairable
 from airflow_provider_pglogical.steps import setup, snapshot
 from airflow_provider_pglogical.steps.apply import Applied, apply
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.negotiate import negotiate
-from airflow_provider_pglogical.steps.ranges import Edge, Request, require_repairable
 
 
 def sync(bound: BoundPipeline) -> dict[str, Applied]:

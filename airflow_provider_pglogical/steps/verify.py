@@ -17,10 +17,9 @@ from airflow_provider_pglogical.plan.job_specs import (
     VerifyReport,
 )
 from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.steps import apply, snapshot
-from airflow_provider_pglogical.steps.audit import audit
 from airflow_provider_pglogical.steps.capture import capture
-from airflow_provider_pglogical.steps.ranges import Request
 from airflow_provider_pglogical.wording import counted, some
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ def verify(
         for sink in sinks:
             if own := tuple(each for each in snapshots if each.definition.name in takes[sink.name]):
                 job = apply.describe(bound, sink, Request(end=own[0].position.lsn))
-                audit(bound, job)
+                apply.audit(bound, job)
                 reports[sink.name] = bound.run(VerifyJob(job, own), VerifyReport, sink)
     finally:
         for _, attempt in taken:

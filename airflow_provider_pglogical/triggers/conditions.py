@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow_provider_pglogical import status_text
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.connections import Connections
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput, Pipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
@@ -132,8 +133,7 @@ class Fresh(serialization.Tagged):
 
     def check(self, connections: Connections) -> Reading:
         from airflow_provider_pglogical.bound_pipeline import open_log
-        from airflow_provider_pglogical.steps import freshness
-        from airflow_provider_pglogical.steps.ranges import parse_edge
+        from airflow_provider_pglogical.plan import freshness
 
         target = parse_edge(self.target, "target")
         log = open_log(self.log_uri, self.conn_id, connections)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from airflow_provider_pglogical import status_text
-from airflow_provider_pglogical.steps import problems, wording
+from airflow_provider_pglogical import status_text, wording
 from airflow_provider_pglogical.steps.status import Status, TableStatus, Window
-from airflow_provider_pglogical.ui import verdict
+from airflow_provider_pglogical.ui import problems, verdict
 from airflow_provider_pglogical.ui.facts import Facts
 
 _FAILURES_SHOWN_FOR = timedelta(days=1)

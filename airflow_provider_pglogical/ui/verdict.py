@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.hooks.timetables import previous_tick
-from airflow_provider_pglogical.steps import problems
-from airflow_provider_pglogical.steps.problems import LEVELS, Problem
 from airflow_provider_pglogical.steps.status import Status
-from airflow_provider_pglogical.steps.wording import duration
+from airflow_provider_pglogical.ui import problems
 from airflow_provider_pglogical.ui.facts import Facts, Try
+from airflow_provider_pglogical.ui.problems import LEVELS, Problem
+from airflow_provider_pglogical.wording import duration
 
 _TIME_FOR_A_RUN = timedelta(minutes=15)
 _UNSCHEDULED_MAX_AGE = timedelta(hours=1)

@@ -11,8 +11,8 @@ from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.operators.dates import interval
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.source.snapshot.copying import Copying
-from airflow_provider_pglogical.steps.wording import moment
 from airflow_provider_pglogical.ui.link import FAILURE_KEY
+from airflow_provider_pglogical.wording import moment
 from dev import standalone
 from tests.support import releases
 from tests.support.airflow import asset_events, dag_run

@@ -7,10 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.steps import problems, status
-from airflow_provider_pglogical.steps.ranges import parse_edge
-from airflow_provider_pglogical.steps.wording import moment
+from airflow_provider_pglogical.steps import status
+from airflow_provider_pglogical.ui import problems
+from airflow_provider_pglogical.wording import moment
 
 TABLES = """
     CREATE TABLE busy (id int PRIMARY KEY, n int); CREATE TABLE quiet (id int PRIMARY KEY);
@@ -101,6 +102,7 @@ def test_a_transaction_is_mentioned_once_it_is_old_or_holds_much(rig):
         "2026-01-05 04:30:00.000000-05",
         "2026-01-05 15:00 UTC+0530",
         "20260105T093000",
+        "20260105T103000+0100",
     ],
 )
 def test_a_time_is_read_in_its_usual_spellings(text):
@@ -116,6 +118,9 @@ def test_a_time_is_read_in_its_usual_spellings(text):
         ("2026/25/12", "neither an LSN nor a time"),
         ("2026-12-25 10:00 CET", "neither an LSN nor a time"),
         ("2026-12-25 10:00 PM", "neither an LSN nor a time"),
+        ("12:00", "neither an LSN nor a time"),
+        ("2026", "neither an LSN nor a time"),
+        ("now", "neither an LSN nor a time"),
         ("0/x", "neither an LSN nor a time"),
     ],
 )

@@ -6,8 +6,9 @@ from datetime import timedelta
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, PostgresSink
+from airflow_provider_pglogical.plan import freshness
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.steps import freshness, maintain, sync
+from airflow_provider_pglogical.steps import maintain, sync
 
 COLUMNS = [
     "epoch",

@@ -5,10 +5,10 @@ from datetime import timedelta
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
+from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.steps import drop, sync, verify
-from airflow_provider_pglogical.steps.ranges import parse_edge
 
 TOASTED = """
     CREATE TABLE t (id int PRIMARY KEY, n int, big text);

@@ -6,8 +6,10 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.plan import freshness
 from airflow_provider_pglogical.sinks.iceberg.access import IcebergAccess
-from airflow_provider_pglogical.steps import freshness, problems, status, verify
+from airflow_provider_pglogical.steps import status, verify
+from airflow_provider_pglogical.ui import problems
 from tests.sinks import test_rollback as ways
 
 slow = pytest.mark.slow

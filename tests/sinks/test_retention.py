@@ -10,11 +10,12 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import bases, data_files
 from airflow_provider_pglogical.log.cuts import cut
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.plan import ranges
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.spark.replay import SparkReplay
-from airflow_provider_pglogical.steps import ranges, status
+from airflow_provider_pglogical.steps import status
 from airflow_provider_pglogical.steps.maintain import maintain
-from airflow_provider_pglogical.steps.ranges import Request
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support.threads import held
 

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.plan import ranges
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import slot
-from airflow_provider_pglogical.steps import ranges
 
 DAY, NONE = timedelta(days=1), timedelta(0)
 TABLE, INSERT = "CREATE TABLE t (id serial PRIMARY KEY);", "INSERT INTO t DEFAULT VALUES;"

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, PglogicalError, PostgresSink, Table
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.steps import apply, setup, sync
 from airflow_provider_pglogical.steps.check import check
-from airflow_provider_pglogical.steps.ranges import Request
 
 CHANGELOG = PostgresSink(conn_id="target", name="changelog", mode="changelog")
 

@@ -11,8 +11,8 @@ from airflow_provider_pglogical.log import announcements, receipts
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.steps import apply
-from airflow_provider_pglogical.steps.ranges import Request
 from tests.support.logs import following, requests, tables
 
 

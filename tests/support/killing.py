@@ -11,12 +11,12 @@ from psycopg.conninfo import conninfo_to_dict
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.log import snapshot_progress
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.steps import apply as applying
 from airflow_provider_pglogical.steps import capture, setup
 from airflow_provider_pglogical.steps import sync as syncing
-from airflow_provider_pglogical.steps.ranges import Request
 
 DURABLE = [
     (Store, "_write"),

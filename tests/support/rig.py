@@ -13,10 +13,10 @@ from psycopg.conninfo import conninfo_to_dict
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PgLogical, Pipeline, PostgresSink
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.plan.failures import raise_failures
+from airflow_provider_pglogical.plan.ranges import Request
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source.capture import Bounds
 from airflow_provider_pglogical.steps import apply, capture, inspect, setup, snapshot, status, sync
-from airflow_provider_pglogical.steps.ranges import Request
 from dev.lake import iceberg_table
 from dev.process import wait_for
 from tests.support import oracle

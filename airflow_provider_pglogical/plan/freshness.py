@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.cuts import PrunedError, cut
@@ -10,8 +11,8 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.log.times import time_of
 from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.ranges import placed
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.steps.ranges import Edge, placed
 
 
 class Freshness(NamedTuple):

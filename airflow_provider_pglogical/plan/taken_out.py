@@ -1,4 +1,4 @@
-"""Apply the changes that were captured of a table before it was taken out of the pipeline."""
+"""Jobs for the changes that were captured of tables before they were taken out of the pipeline."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from airflow_provider_pglogical.plan.job_specs import ApplyJob
 
 
 def last_jobs(log: Log, job: ApplyJob) -> Iterator[ApplyJob]:
-    """Those that belong with `job`. Each has the options that its tables had last."""
+    """The jobs to run before `job`, each with the last declaration that had its tables."""
     head = log.head()
     if not (head.taken_out and job.sink.keeps_past and job.tables is None):
         return
