@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,57 +18,21 @@ from airflow_provider_pglogical.log.log import DamagedError, Log
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
-from airflow_provider_pglogical.postgres.connection import Connection, Database, scalar
+from airflow_provider_pglogical.postgres.connection import Connection, Database
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.source import (
-    advancing,
-    checks,
-    continuity,
-    negotiation,
-    read_ahead,
-    slot,
-    table_reader,
-)
-from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
+from airflow_provider_pglogical.source import checks, continuity, negotiation, slot, table_reader
+from airflow_provider_pglogical.source.entry_builder import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
+from airflow_provider_pglogical.source.pacing import Pacing
 from airflow_provider_pglogical.source.protection import memory
-from airflow_provider_pglogical.source.protection.masking import Masker
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
-from airflow_provider_pglogical.source.read_ahead import ReadAhead
-from airflow_provider_pglogical.source.stride import Stride
-from airflow_provider_pglogical.source.transports import Batch
-from airflow_provider_pglogical.source.window_reader import (
-    NoBinaryError,
-    SpillError,
-    Transport,
-    WindowReader,
-)
+from airflow_provider_pglogical.source.window_reader import NoBinaryError, SpillError, WindowReader
 
 logger = logging.getLogger(__name__)
 
-# (changes, bytes of WAL) per window. Each read starts over at restart_lsn, so the stream, which
-# holds nothing on the server, takes larger ones.
-DEFAULT_BOUNDS = {"sql": (5_000_000, 1 << 30), "stream": (20_000_000, 16 << 30)}
 _CATALOG_READS = 3
-_MOST_CHANGES = 2**31 - 1  # that a peek can be asked for
-# While its detachment is pending, a partition counts as the root of its own tree.
-_IS_ATTACHED = """
-    relispartition
-    AND NOT (SELECT relispartition FROM pg_class WHERE oid = pg_partition_root(c.oid))
-"""
-_PARTITIONS = f"""
-    SELECT count(*) FROM unnest(%s::oid[], %s::oid[]) AS hidden (oid, root)
-    JOIN pg_class c USING (oid)
-    WHERE {_IS_ATTACHED} AND (root IS NULL OR root = pg_partition_root(c.oid))
-"""
-# Relations that cannot have left a table within the slot's backlog, as detaching updates pg_class.
-_NEVER_DETACHED = f"""
-    SELECT c.oid FROM pg_class c, pg_replication_slots s
-    WHERE c.oid = ANY(%s::oid[]) AND slot_name = %s
-      AND ({_IS_ATTACHED} OR age(c.xmin) > age(catalog_xmin))
-"""
 
 
 @dataclass(frozen=True)
@@ -76,12 +40,12 @@ class Bounds:
     """How far a capture goes, and in what windows."""
 
     end_lsn: LSN | None = None
-    max_changes: int | None = None  # these two bound each window, as far as `Stride` allows
+    max_changes: int | None = None  # these two bound each window, as far as `Pacing` allows
     max_bytes: int | None = None
 
 
 @dataclass(frozen=True)
-class StoredTransaction:
+class _StoredTransaction:
     """The messages of a prepared transaction that waits in the log."""
 
     store: Store
@@ -92,22 +56,6 @@ class StoredTransaction:
             yield from (data_files.read(self.store, extent)["message"] for extent in self.extents)
         except DamagedError as error:
             raise GapError(f"A prepared transaction cannot be read. {error}") from None
-
-
-def prepared_in(log: Log, head: Manifest) -> dict[int, Iterable[pa.LargeBinaryArray]]:
-    return {each.xid: StoredTransaction(log.store, each.extents) for each in head.prepared}
-
-
-def _partitions(definitions: Mapping[str, Definition]) -> dict[str, list[tuple[int, str, int]]]:
-    return {
-        name: [(leaf.oid, leaf.attachment, leaf.filenode) for leaf in table.leaves]
-        for name, table in definitions.items()
-        if table.partitioned
-    }
-
-
-class _Unprotected(Exception):
-    """The window has shown that another column is protected, so the catalog is to be read again."""
 
 
 class Capture:
@@ -121,12 +69,15 @@ class Capture:
         log: Log,
         hash_key: str | None,
     ) -> None:
-        self._hash_key = hash_key
         self._pipeline, self._database, self._connection = pipeline, database, connection
-        self._log, self._head = log, log.head()
+        self._log, self._head, self._hash_key = log, log.head(), hash_key
         self._source = continuity.identify(database, pipeline.slot, self._head)
-        self._catch_up_slot()
-        self._forget_bases_of_another_timeline()
+        self._slot = continuity.catch_up(database, connection, pipeline.slot, log, self._head)
+        if self._source != self._head.source:
+            # Format 1 stored a base before the log had reached it, so it may lie beyond a fork.
+            for base in bases.newest(log).values():
+                if base.position > self._head.end:
+                    bases.remove(log, base)
         self._clocks = slot.read_clocks(connection)
         self._check_dates()
         self._read_catalog()
@@ -138,72 +89,121 @@ class Capture:
         self._new_publications = proposal.publications_new_since(self._head.agreement)
 
     def run(self, bounds: Bounds) -> list[Manifest]:
-        with contextlib.closing(ReadAhead(self._database, self._pipeline.slot)) as ahead:
-            return self._run(bounds, ahead)
-
-    def _run(self, bounds: Bounds, ahead: ReadAhead) -> list[Manifest]:
         end = min(self.now, self.now if bounds.end_lsn is None else bounds.end_lsn)
-        segments: list[Manifest] = []
-        transport, stride = (
-            self._choose_transport(end),
-            Stride(self._connection, self._pipeline.slot),
+        backlog = Window(self._head.end.lsn, end, bounds.max_changes)
+        pacing = Pacing(
+            self._pipeline,
+            self._database,
+            self._connection,
+            self._slot,
+            backlog,
+            bounds.max_bytes,
+            streaming=self._agreement.streaming,
         )
-        paired = transport == "sql" and self._may_read_ahead(end, bounds)
-        if paired:
-            size = read_ahead.paired_size(end - self._head.end.lsn, DEFAULT_BOUNDS["sql"][1])
-            bounds = replace(bounds, max_bytes=size)
-        # Even an empty window is stored: it dates the log, and records the catalog.
-        while self._head.end.lsn < end or (not segments and end == self.now):
-            window = self._window(self._head.end.lsn, end, bounds, transport, stride.factor)
-            peeked = ahead.take(self._agreement, window)
-            if peeked is None:
-                ahead.close()
-                if paired and stride.factor == 1 and window.end < end:
-                    following = self._window(LSN(window.end), end, bounds, transport, 1)
-                    ahead.start(self._agreement, following)
-            try:
-                head = self._store(window, transport, peeked)
-            except NoBinaryError as error:
-                self._agreement = negotiation.in_text(self._agreement, str(error))
-            except _Unprotected:
-                self._read_catalog()
-            except SpillError:
-                if paired:  # two peeks need twice the room
-                    paired = False
-                    ahead.close()
-                elif transport == "sql" and self._pipeline.transport == "auto":
-                    transport = "stream"
-                elif not stride.shorten():
-                    raise
-            else:
-                if head is None:
+        segments: list[Manifest] = []
+        with contextlib.closing(pacing):
+            # Even an empty window is stored: it dates the log, and records the catalog.
+            while self._head.end.lsn < end or (not segments and end == self.now):
+                window, head, writer = self._write_next_window(pacing)
+                if not self._append(head, writer):
                     break
-                self._head = head
-                advancing.advance(self._database, self._connection, self._pipeline.slot, head)
                 segments.append(head)
+                continuity.advance(self._database, self._connection, self._pipeline.slot, head)
                 logger.info(
                     "Captured %s to %s over %s: %s; %s bytes of WAL to go",
-                    *(head.start.lsn, head.end.lsn, transport),
+                    *(head.start.lsn, head.end.lsn, pacing.transport),
                     "1 change" if head.changes == 1 else f"{head.changes:,} changes",
                     f"{end - head.end.lsn:,}",
                 )
                 if window.held_back:
-                    logger.info(
-                        "The next commit is not visible yet, and waits for the next capture"
-                    )
+                    logger.info("The next commit is not visible yet, so the next capture takes it")
                     break
-                if peeked is None:  # the copy's spills are not counted on the slot
-                    stride.adjust()
+                pacing.advanced(head.end.lsn)
         return segments
 
-    def _may_read_ahead(self, end: LSN, bounds: Bounds) -> bool:
-        """Not where someone has bounded the load, nor where a copy would read differently."""
-        bounded = bounds.max_changes or bounds.max_bytes
-        plain = not (self._slot.two_phase or self._agreement.streaming)
-        return plain and not bounded and end - self._head.end.lsn >= read_ahead.MIN_BACKLOG
+    def _write_next_window(self, pacing: Pacing) -> tuple[Window, Manifest, SegmentWriter]:
+        """Write a window's data files. It is read again for as long as that shows a better way."""
+        while True:
+            window = pacing.window(self._head.end.lsn, self._tables.visibility)
+            selection, dialect = self._tables.selection, self._agreement.dialect
+            masking = WindowMasking(
+                selection, dialect, self._hash_key, has_prepared=bool(self._head.prepared)
+            )
+            try:
+                with SegmentWriter(self._log, self._head.number + 1) as writer:
+                    manifest = self._write(window, pacing, masking, writer)
+            except NoBinaryError as error:
+                self._agreement = negotiation.in_text(self._agreement, str(error))
+            except SpillError:
+                if not pacing.make_room():
+                    raise
+            else:
+                if not masking.unrecorded:
+                    return window, manifest, writer
+                writer.discard()  # it may have those columns in clear, under other names
+                record = memory.with_columns(self._tables.protections, masking.unrecorded)
+                protections.record(self._log, record, manifest.number)
+                self._read_catalog()
+
+    def _write(
+        self, window: Window, pacing: Pacing, masking: WindowMasking, writer: SegmentWriter
+    ) -> Manifest:
+        head, builder = self._head, self._builder(masking)
+        stored = {e.xid: _StoredTransaction(self._log.store, e.extents) for e in head.prepared}
+        reader = WindowReader(
+            self._agreement, window, head.next_ordinal, dict(stored), self._new_publications
+        )
+        slot.released(self._connection, self._pipeline.slot)
+        for piece in filter(None, map(builder.admit, pacing.read(reader))):
+            writer.add(piece)
+        messages = tuple(
+            chunk
+            for described, chunk in writer.finish()
+            if not (described and builder.add_chunk(described.relation, chunk))
+        )
+        self._note_unsent(reader, builder)
+        prepared = tuple(
+            Prepared(xid, each.extents)
+            if isinstance(each, _StoredTransaction)
+            else Prepared(
+                xid, writer.add_prepared(masking.prepared(each, builder.followed, window.start))
+            )
+            for xid, each in reader.sequencer.prepared.items()
+        )
+        return self._manifest(reader, builder, messages, prepared, writer.attempt)
+
+    def _append(self, manifest: Manifest, writer: SegmentWriter) -> bool:
+        """False for an empty window with partitions' DDL, which a later window has a place for."""
+        if manifest.start == manifest.end and any(e.leaf_events for e in manifest.tables.values()):
+            writer.discard()
+            return False
+        if not self._log.append(manifest):
+            writer.discard()
+            raise TransientError(f"Another capture wrote segment {manifest.number} first. Retry.")
+        writer.keep()
+        self._head = manifest
+        return True
+
+    def _check_dates(self) -> None:
+        clocks, head = self._clocks, self._head
+        if not clocks.agree:
+            logger.warning(
+                "The source's clock says %s, and this machine's %s. The log goes by the earlier. "
+                "Correct the one that is wrong, or dated runs will lag or fail.",
+                *(time.isoformat(timespec="seconds") for time in clocks),
+            )
+        if misdated := cuts.misdated(self._log, head, max(clocks)):
+            logger.warning(
+                "Segments %d to %d were dated by a fast clock. Their changes count as made just "
+                "before this capture.",
+                *(misdated.first, misdated.last),
+            )
+            self._head = replace(
+                head, reached=misdated.reached, misdated=(misdated, *head.misdated)
+            )
 
     def _read_catalog(self) -> None:
-        """The catalog must be later than every window that it is stored with.
+        """Fix the end, and then read the catalog, which must be later than every window.
 
         If partitions have changed, the end is fixed again, so that this capture passes that DDL.
         """
@@ -224,141 +224,45 @@ class Capture:
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
 
     @cached_property
-    def _histories(self) -> dict[str, TableLog]:
+    def _table_logs(self) -> dict[str, TableLog]:
         return table_logs(self._log)
 
     def _knows_leaves(self, name: str) -> bool:
-        table_log = self._histories.get(name)
+        table_log = self._table_logs.get(name)
         base = None if table_log is None or table_log.needs_snapshot else table_log.newest_base
         return base is None or base.leaves is not None
 
-    def _catch_up_slot(self) -> None:
-        name, head = self._pipeline.slot, self._head
-        released = slot.released(self._connection, name)
-        self._slot = continuity.require_slot(self._connection, name, released, head)
-        if self._slot.confirmed_lsn < head.end.lsn:
-            continuity.require_same_overlap(self._database, self._log, head, self._slot)
-            advancing.advance(self._database, self._connection, name, head)
+    def _builder(self, masking: WindowMasking) -> ManifestBuilder:
+        """A dropped table stays in the manifest until its last changes have been pruned."""
+        head, tables = self._head, self._tables
+        definitions = tables.definitions | tables.still_followed
+        ignored = tables.taken_out.keys() - definitions.keys()
+        pruned_to = self._log.segment(self._log.floor()).end if head.departed else head.end
+        kept = (name for name, e in head.departed.items() if e.last_break.latest > pruned_to)
+        departed = {*head.tables, *head.taken_out, *kept}.intersection(self._dropped()) | ignored
+        return ManifestBuilder(head, definitions, self._reading, masking, sorted(departed), ignored)
 
-    def _forget_bases_of_another_timeline(self) -> None:
-        """Format 1 stored a base before the log had reached it, so it may lie beyond a fork."""
-        if self._source != self._head.source:
-            for base in bases.newest(self._log).values():
-                if base.position > self._head.end:
-                    bases.remove(self._log, base)
+    def _dropped(self) -> tuple[str, ...]:
+        """The tables that the log has had and the pipeline still selects, but the source lacks."""
 
-    def _check_dates(self) -> None:
-        clocks, head = self._clocks, self._head
-        if not clocks.agree:
-            logger.warning(
-                "The source's clock says %s, and this machine's %s. The log goes by the earlier. "
-                "Correct the one that is wrong, or dated runs will lag or fail.",
-                *(time.isoformat(timespec="seconds") for time in clocks),
-            )
-        if misdated := cuts.misdated(self._log, head, max(clocks)):
-            logger.warning(
-                "Segments %d to %d were dated by a fast clock. Their changes count as made just "
-                "before this capture.",
-                *(misdated.first, misdated.last),
-            )
-            self._head = replace(
-                head, reached=misdated.reached, misdated=(misdated, *head.misdated)
-            )
+        def is_selected(name: str) -> bool:
+            entry = self._head.entry(name)
+            ancestors = entry.definition.ancestors if entry else ()
+            return self._pipeline.selection.options(TableName.parse(name), ancestors) is not None
 
-    def _choose_transport(self, end: LSN) -> Transport:
-        if self._pipeline.transport != "auto":
-            return self._pipeline.transport
-        start, (_, window_bytes) = self._head.end.lsn, DEFAULT_BOUNDS["sql"]
-        pinned = start - (self._slot.restart_lsn or start)
-        return "stream" if min(pinned, end - start) > window_bytes else "sql"
+        known = {*self._head.tables, *self._head.dropped, *self._head.taken_out}
+        return tuple(sorted(filter(is_selected, known - self._tables.definitions.keys())))
 
-    def _window(
-        self, start: LSN, end: LSN, bounds: Bounds, transport: Transport, factor: int
-    ) -> Window:
-        changes, size = DEFAULT_BOUNDS[transport]
-        end = min(end, LSN(start + (bounds.max_bytes or size) * factor))
-        changes = min((bounds.max_changes or changes) * factor, _MOST_CHANGES)
-        return Window(start, end, changes, self._tables.visibility)
-
-    def _store(
-        self, window: Window, transport: Transport, peeked: Iterator[Batch] | None
-    ) -> Manifest | None:
-        """None for an empty window with partitions' DDL, which a later window has a place for."""
-        head, log, agreement = self._head, self._log, self._agreement
-        reader = WindowReader(
-            agreement, window, head.next_ordinal, prepared_in(log, head), self._new_publications
-        )
-        definitions = self._tables.definitions | self._tables.still_followed
-        ignored = self._tables.taken_out.keys() - definitions.keys()
-        departed = {*self._departed(), *ignored}
-        builder = ManifestBuilder(
-            head, definitions, self._reading, agreement.dialect, sorted(departed), ignored
-        )
-        masker, replays = Masker(agreement.dialect, self._hash_key), bool(head.prepared)
-        masking = WindowMasking(builder, self._tables.selection, masker, replays=replays)
-        slot.released(self._connection, self._pipeline.slot)
-        with SegmentWriter(log, head.number + 1) as writer:
-            from_slot = reader.read(self._database, self._pipeline.slot, transport)
-            pieces = from_slot if peeked is None else reader.read_peeked(peeked)
-            for piece in builder.without_edits(pieces):
-                if builder.admit(piece):
-                    writer.add(masking.piece(piece))
-            messages = tuple(
-                chunk
-                for described, chunk in writer.finish()
-                if not (described and builder.file(described.relation, chunk))
-            )
-            self._note_strangers(reader, builder)
-            prepared = tuple(self._prepared(reader, writer, masking))
-            self._require_protected(masking)
-            manifest = replace(self._manifest(reader, builder, writer, messages), prepared=prepared)
-        if manifest.start == manifest.end and any(e.leaf_events for e in manifest.tables.values()):
-            writer.discard()
-            return None
-        if not log.append(manifest):
-            writer.discard()
-            raise TransientError(f"Another capture wrote segment {manifest.number} first. Retry.")
-        writer.keep()
-        return manifest
-
-    def _prepared(
-        self, reader: WindowReader, writer: SegmentWriter, masking: WindowMasking
-    ) -> Iterator[Prepared]:
-        for xid, each in reader.sequencer.prepared.items():
-            if isinstance(each, StoredTransaction):
-                yield Prepared(xid, each.extents)
-            else:
-                yield Prepared(
-                    xid, writer.add_prepared(masking.prepared(each, reader.window.start))
-                )
-
-    def _require_protected(self, masking: WindowMasking) -> None:
-        record = self._tables.protections
-        for table, column in masking.unseen:
-            record = replace(record, pipeline=memory.with_column(record.pipeline, table, column))
-        if masking.unseen:
-            protections.record(self._log, record, self._head.number + 1)
-            raise _Unprotected
-
-    def _note_strangers(self, reader: WindowReader, builder: ManifestBuilder) -> None:
+    def _note_unsent(self, reader: WindowReader, builder: ManifestBuilder) -> None:
+        """Note the changes that the server may have kept from this window."""
         for commit in reader.sequencer.unmatched:
             if self._may_be_anothers(commit.lsn):
                 builder.break_all("a transaction was prepared before capture began", commit.lsn)
-        for relation, commit_lsn in reader.oversized:
-            builder.note_unusable(relation, "one of its changes was too large to keep", commit_lsn)
-        builder.note_leaves(reader.framer, reader.window.end - 1)
-        hidden = builder.hidden_partitions(reader.framer)
-        if hidden and scalar(self._connection, _PARTITIONS, [*hidden], [*hidden.values()]) < len(
-            hidden
-        ):
-            builder.break_via_root(reader.window.end - 1)
-        if suspects := builder.possible_partitions():
-            cleared = self._connection.execute(_NEVER_DETACHED, [[*suspects], self._pipeline.slot])
-            builder.note_lost_partitions(suspects - {row.oid for row in cleared})
+        builder.finish(reader, self._connection, self._pipeline.slot)
         if self._head.tables and checks.misses_new_tables(self._connection, self._pipeline):
             for name in self._tables.definitions.keys() - self._head.tables.keys():
                 reason = "this minor version of PostgreSQL may not have sent its first changes"
-                builder.note_loss(name, reason, reader.window.start)
+                builder.tables[name].note_loss(reason, reader.window.start)
 
     def _may_be_anothers(self, commit_lsn: int) -> bool:
         """Whether an adopted slot's last reader may have been sent this prepared transaction.
@@ -375,17 +279,17 @@ class Capture:
         self,
         reader: WindowReader,
         builder: ManifestBuilder,
-        writer: SegmentWriter,
         messages: tuple[Chunk, ...],
+        prepared: tuple[Prepared, ...],
+        attempt: str | None,
     ) -> Manifest:
-        head, entries, agreement = self._head, builder.entries(), self._agreement
-        departed = {name: entries.pop(name) for name in self._tables.still_followed}
+        head, tables, agreement = self._head, self._tables, self._agreement
         if head.agreement and head.agreement.parameters == agreement.parameters:
             agreement = replace(agreement, answer=head.agreement.answer)
-        reached = self._clocks.now
+        reached, dropped = self._clocks.now, self._dropped()
         if reader.window.end < self.now:
             reached = min(reached, to_datetime(reader.framer.latest_time))
-        dropped = tuple(self._dropped(entries.keys()))
+        departed = builder.departed | {name: builder.tables[name] for name in tables.still_followed}
         return Manifest(
             number=head.number + 1,
             start=head.end,
@@ -395,32 +299,23 @@ class Capture:
             source=self._source,
             next_ordinal=reader.framer.ordinal,
             agreement=negotiation.answered(agreement, reader.framer.startup),
-            tables=entries,
+            tables={name: builder.tables[name].build() for name in tables.definitions},
+            departed={name: table.build() for name, table in departed.items()},
             dropped=dropped,
-            refused={k: v for k, v in self._tables.refused.items() if k not in dropped},
+            refused={k: v for k, v in tables.refused.items() if k not in dropped},
             messages=messages,
-            attempt=writer.attempt,
-            departed=builder.departed_entries() | departed,
+            prepared=prepared,
+            attempt=attempt,
             misdated=head.misdated,
             generation=head.generation,
             masked=True,
-            taken_out=self._tables.taken_out,
+            taken_out=tables.taken_out,
         )
 
-    def _departed(self) -> list[str]:
-        """The dropped tables whose last changes a changelog may still want."""
-        head, dropped = self._head, self._dropped(self._tables.definitions)
-        pruned_to = self._log.segment(self._log.floor()).end if head.departed else head.end
-        kept = (
-            name for name, entry in head.departed.items() if entry.last_break.latest > pruned_to
-        )
-        return sorted({*head.tables, *head.taken_out, *kept}.intersection(dropped))
 
-    def _dropped(self, present: Iterable[str]) -> list[str]:
-        gone = {*self._head.tables, *self._head.dropped, *self._head.taken_out} - set(present)
-        return sorted(filter(self._is_selected, gone))
-
-    def _is_selected(self, name: str) -> bool:
-        entry = self._head.entry(name)
-        ancestors = entry.definition.ancestors if entry else ()
-        return self._pipeline.selection.options(TableName.parse(name), ancestors) is not None
+def _partitions(definitions: Mapping[str, Definition]) -> dict[str, list[tuple[int, str, int]]]:
+    return {
+        name: [(leaf.oid, leaf.attachment, leaf.filenode) for leaf in table.leaves]
+        for name, table in definitions.items()
+        if table.partitioned
+    }

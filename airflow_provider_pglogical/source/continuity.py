@@ -1,4 +1,4 @@
-"""Make sure that the slot continues the log, before anything is read from it."""
+"""Keep the slot in step with the log: it must continue the log, and then moves up to its head."""
 
 from collections.abc import Iterator
 
@@ -12,27 +12,26 @@ from airflow_provider_pglogical.postgres.connection import Connection, Database,
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import Commit
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
-from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
+from airflow_provider_pglogical.source import checks, slot, standbys, transports
+from airflow_provider_pglogical.source.manifest_builder import wanted_by
 from airflow_provider_pglogical.source.negotiation import in_text
 from airflow_provider_pglogical.source.slot import Slot
-from airflow_provider_pglogical.source.window_reader import WindowReader
+from airflow_provider_pglogical.source.window_reader import WindowReader, explaining
 
-_PUBLICATIONS = "publication_names"
 # Recovery resets the statistics, and a clean restart does not. Aurora refuses the replay functions.
 _RECOVERED = "SELECT pg_is_in_recovery() OR coalesce(stats_reset > %s, true) FROM pg_stat_bgwriter"
 
 
-def source_of(sender: Connection, slot: str) -> Source:
+def source_of(sender: Connection, slot_name: str) -> Source:
     """Which server a replication connection leads to."""
     system_id, timeline, _, database = sender.execute("IDENTIFY_SYSTEM").fetchall()[0]
-    return Source(system_id, int(timeline), database, slot)
+    return Source(system_id, int(timeline), database, slot_name)
 
 
-def identify(database: Database, slot: str, head: Manifest | None = None) -> Source:
+def identify(database: Database, slot_name: str, head: Manifest | None = None) -> Source:
     """Which server this is. With `head`, also require that it shares the log's history."""
     with database.connect(replication=True) as connection:
-        source = source_of(connection, slot)
+        source = source_of(connection, slot_name)
         if head is None or source == head.source:
             return source
         was = head.source
@@ -68,80 +67,116 @@ def _forks(connection: Connection, timeline: int) -> dict[int, LSN]:
     return {int(w[0]): LSN.parse(w[1].decode()) for w in lines if w and w[0].isdigit()}
 
 
-def require_slot(connection: Connection, name: str, slot: Slot | None, head: Manifest) -> Slot:
+def require_slot(connection: Connection, name: str, own: Slot | None, head: Manifest) -> Slot:
     end = head.end.lsn
-    if slot is None:
+    if own is None:
         raise GapError(f"Slot {name} is gone, and with it the changes from {end} on.")
-    if slot.lost:
+    if own.lost:
         raise GapError(
-            f"The server gave up slot {name} ({slot.lost}): {end} to {slot.wal_end} is missing."
+            f"The server gave up slot {name} ({own.lost}): {end} to {own.wal_end} is missing."
         )
-    if slot.confirmed_lsn > end:
+    if own.confirmed_lsn > end:
         raise GapError(
             f"Slot {name} was advanced or made again by someone else: "
-            f"{end} to {slot.confirmed_lsn} is missing."
+            f"{end} to {own.confirmed_lsn} is missing."
         )
-    if slot.wal_end < end:
+    if own.wal_end < end:
         if scalar(connection, "SELECT pg_is_in_recovery()"):
-            raise TransientError(f"The standby is at {slot.wal_end}, and {end} is needed. Retry.")
+            raise TransientError(f"The standby is at {own.wal_end}, and {end} is needed. Retry.")
         raise GapError(
             f"The server's WAL ends before the log does, as after a restore: "
-            f"it lacks {slot.wal_end} to {end}."
+            f"it lacks {own.wal_end} to {end}."
         )
-    return slot
+    return own
 
 
-def require_same_overlap(database: Database, log: Log, head: Manifest, slot: Slot) -> None:
+def catch_up(
+    database: Database, connection: Connection, name: str, log: Log, head: Manifest
+) -> Slot:
+    """Check the slot, and move it to the head if it lies before that. Return it as it was found."""
+    own = require_slot(connection, name, slot.released(connection, name), head)
+    if own.confirmed_lsn < head.end.lsn:
+        _require_same_overlap(database, log, head, own)
+        advance(database, connection, name, head)
+    return own
+
+
+def advance(database: Database, connection: Connection, name: str, head: Manifest) -> None:
+    """Let the slot go past a segment that is in the log.
+
+    On an outdated server, pg_replication_slot_advance can let vacuum remove catalog rows that an
+    open transaction is yet to be decoded by. A WAL sender keeps them, but decodes the window again.
+    """
+    if not checks.is_outdated(connection):
+        slot.advance(connection, name, head.end.lsn)
+        return
+
+    def is_behind(own: Slot | None) -> bool:
+        return own is not None and own.confirmed_lsn < head.end.lsn
+
+    if not is_behind(slot.released(connection, name)):
+        return
+    standbys.wait_for(connection, name, slot.flushed_lsn(connection))
+    assert head.agreement
+    agreement, passed = in_text(head.agreement, "nothing is read"), False
+    try:
+        with (
+            database.connect(replication=True, encoding=agreement.client_encoding) as sender,
+            explaining(agreement, "stream"),
+        ):
+            # restart_lsn and catalog_xmin follow only as the sender passes through that WAL.
+            for batch in transports.stream(sender, name, agreement, confirm=head.end.lsn):
+                passed |= len(batch.messages) > 0 or batch.sent_to >= head.end.lsn
+                if passed and not is_behind(slot.read(connection, name)):
+                    break
+    except GapError:  # about later changes, which the read that reaches them will report
+        if is_behind(slot.read(connection, name)):
+            raise
+    slot.released(connection, name)
+
+
+def _require_same_overlap(database: Database, log: Log, head: Manifest, own: Slot) -> None:
     """A slot falls back in a crash, but also in a restore, after which the WAL differs."""
-    segments = list(_overlapping(log, head, slot.confirmed_lsn))
+    segments = list(_overlapping(log, head, own.confirmed_lsn))
     if not segments or not head.agreement:
         return
-    start, end = max(slot.confirmed_lsn, segments[-1].start.lsn), head.end.lsn
-    stored: set[tuple[int, int]] = set()
+    start, end = max(own.confirmed_lsn, segments[-1].start.lsn), head.end.lsn
     # The publication for append-only tables may be newer than these changes, and then cannot be
     # asked for. The other tables are compared without it.
     oldest = segments[-1].agreement or head.agreement
-    same = oldest.parameters.get(_PUBLICATIONS) == head.agreement.parameters.get(_PUBLICATIONS)
+    same = oldest.publications == head.agreement.publications
     entries = [each for segment in segments for each in segment.entries.items()]
     unasked = {name for name, entry in entries if entry.definition.append_only and not same}
-    damaged = set()  # these stop in their sinks, and must not stop capture too
+    stored: set[tuple[int, int]] = set()
+    left_out = set(unasked)
     for name, entry in (each for each in entries if each[0] not in unasked):
         try:
             for chunk in entry.chunks:
-                commits_of_chunk = _commits(
-                    data_files.read(log.store, chunk.extent, columns=[0, 1])
-                )
-                stored.update(commit for commit in commits_of_chunk if commit[0] >= start)
-        except DamagedError:
-            damaged.add(name)
-    followed = {
-        name: entry.definition
+                stored |= _commits(data_files.read(log.store, chunk.extent, columns=[0, 1]), start)
+        except DamagedError:  # it stops in its sinks, and must not stop capture too
+            left_out.add(name)
+    unbroken = {
+        place: entry.definition
         for name, entry in head.tables.items()
-        if name not in damaged
-        and name not in unasked
+        if not (name in left_out or entry.definition.problem)
         and all(
             name in s.tables and s.tables[name].last_break == entry.last_break for s in segments
         )
+        for place in entry.definition.places
     }
     # The changes of these partitions were not always kept as their tables'.
-    unsteady = {event.leaf for entry in head.tables.values() for event in entry.leaf_breaks}
+    broken = {event.leaf for entry in head.tables.values() for event in entry.leaf_breaks}
     agreement = in_text(oldest if unasked else head.agreement, "only commits are compared")
     # Capture has judged already whether a publication may be missing in this range.
-    window = Window(slot.confirmed_lsn, end)
+    window = Window(own.confirmed_lsn, end)
     reader = WindowReader(agreement, window, new_publications=agreement.publications)
     commits: list[Commit] = []
     reader.framer.commits = commits
-    reading = CatalogReading(end, end, head.captured_at, lambda _: False)
-    builder = ManifestBuilder(head, followed, reading, agreement.dialect)
-    sent = {
-        commit
-        for piece in builder.without_edits(reader.read(database, slot.name, "stream"))
-        if piece.described
-        and builder.follows(piece.described.relation)
-        and piece.described.relation.id not in unsteady
-        for commit in _commits(piece.changes)
-        if commit[0] >= start
-    }
+    sent: set[tuple[int, int]] = set()
+    for piece in reader.read(database, own.name, "stream"):
+        relation = piece.described.relation if piece.described else None
+        if relation and relation.place in unbroken and relation.id not in broken:
+            sent |= _commits(wanted_by(unbroken[relation.place], piece).changes, start)
     if not sent <= stored <= {(commit.commit_lsn, commit.time) for commit in commits}:
         raise GapError(
             f"From {start} to {end}, the server now has other transactions than the log, "
@@ -157,7 +192,9 @@ def _overlapping(log: Log, head: Manifest, confirmed: LSN) -> Iterator[Manifest]
         yield segment
 
 
-def _commits(changes: pa.RecordBatch) -> set[tuple[int, int]]:
+def _commits(changes: pa.RecordBatch, start: int) -> set[tuple[int, int]]:
+    """The LSN and time of each commit, from `start` on."""
     columns = ["commit_lsn", "commit_time"]
     distinct = pa.table(changes.select(columns)).group_by(columns).aggregate([])
-    return set(zip(*(distinct[name].to_pylist() for name in columns), strict=True))
+    commits = zip(*(distinct[name].to_pylist() for name in columns), strict=True)
+    return {(lsn, time) for lsn, time in commits if lsn >= start}

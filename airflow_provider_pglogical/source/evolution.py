@@ -86,27 +86,24 @@ def key_was_enforced(old: Definition, new: Definition) -> bool:
     return not new.key or not known.isdisjoint(map(str, new.key_objects))
 
 
-def doubtful_types(versions: Sequence[Definition]) -> list[Column]:
+def altered_types(versions: Sequence[Definition]) -> list[Column]:
     """Columns with labels or fields that are new, and may have had other names in between."""
-    oldest = versions[0].by_attnum
-    return [
-        column
-        for column in versions[-1].mirrored
-        if column.type_versions
-        != (oldest[column.attnum].type_versions if column.attnum in oldest else ())
-    ]
+    oldest = {column.attnum: column.type_versions for column in versions[0].columns}
+    return [c for c in versions[-1].mirrored if c.type_versions != oldest.get(c.attnum, ())]
 
 
-def doubtful_keys(versions: Sequence[Definition]) -> list[Column]:
+def altered_keys(versions: Sequence[Definition]) -> list[Column]:
     """Columns of the key that were altered, and so may have allowed NULL in between."""
-    newest = versions[-1]
+    key = map(versions[-1].by_attnum.__getitem__, versions[-1].key)
     return [
-        column
-        for column in map(newest.by_attnum.__getitem__, newest.key)
-        if any(
-            each.by_attnum.get(column.attnum, column).version != column.version for each in versions
-        )
+        c for c in key if any(e.by_attnum.get(c.attnum, c).version != c.version for e in versions)
     ]
+
+
+def unaltered(versions: Sequence[Definition]) -> set[int]:
+    """The attnums of the columns that all versions have, and that no DDL touched in between."""
+    rows = ({(column.attnum, column.version) for column in each.columns} for each in versions)
+    return {attnum for attnum, _ in set.intersection(*rows)}
 
 
 def _obstacles(old: Definition, new: Definition) -> Iterator[str]:
@@ -221,7 +218,7 @@ def locate(relation: Relation, oid: int, versions: Sequence[Definition]) -> tupl
 
 
 def _two_per_length(ways: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Two ways are as doubtful as many, and keeping two keeps the search linear."""
+    """Two ways are as ambiguous as many, and keeping two keeps the search linear."""
     by_length: dict[int, list[tuple[int, ...]]] = {}
     for way in ways:
         by_length.setdefault(len(way), []).append(way)
@@ -235,14 +232,13 @@ def _candidates(oid: int, versions: Sequence[Definition]) -> list[_Candidate]:
     order = [n for n in next(orders, ()) if n <= oldest.last_attnum]
     if set(order) != oldest.by_attnum.keys():
         order = list(oldest.by_attnum)
-    candidates = []
+    candidates, stable = [], unaltered(versions)
     for attnum in (*order, *range(oldest.last_attnum + 1, newest.last_attnum + 1)):
         seen = [each.by_attnum[attnum] for each in versions if attnum in each.by_attnum]
-        stable = len(seen) == len(versions) and len({column.version for column in seen}) == 1
         candidates.append(
             _Candidate(
                 attnum,
-                name=seen[0].name if stable else None,
+                name=seen[0].name if attnum in stable else None,
                 type_oids={column.type_oid for column in seen},
                 added=attnum > oldest.last_attnum,
                 dropped=attnum not in newest.by_attnum,

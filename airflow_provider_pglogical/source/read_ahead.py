@@ -4,12 +4,9 @@ A slot has one decoder, and a peek sends nothing before it has decoded everythin
 taken in pairs of windows: the first from the slot, and the second from a temporary copy of it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging
-import math
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 
@@ -31,11 +28,6 @@ MIN_BACKLOG = 128 << 20  # of WAL; below it, a second decoder saves less than a 
 _FREE_SLOTS = """
     SELECT current_setting('max_replication_slots')::int - count(*) FROM pg_replication_slots
 """
-
-
-def paired_size(backlog: int, most: int) -> int:
-    """The size of equal windows, none above `most`, that take a backlog in whole pairs."""
-    return math.ceil(backlog / (2 * math.ceil(backlog / (2 * most))))
 
 
 class ReadAhead:
@@ -62,8 +54,9 @@ class ReadAhead:
                 self._asked, self._peek = (agreement, window), peek
 
     def take(self, agreement: Agreement, window: Window) -> Iterator[Batch] | None:
-        """This window's messages, if it is the one that was read ahead."""
+        """This window's messages, if it is the one that was read ahead. They come only once."""
         if self._peek and self._asked == (agreement, window):
+            self._asked = None
             with _optional():
                 return self._peek.result()
         return None

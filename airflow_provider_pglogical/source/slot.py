@@ -138,8 +138,10 @@ def copy_slot(connection: Connection, name: str) -> str:
 
 def released(connection: Connection, name: str) -> Slot | None:
     """A reader that has just ended, or was killed, holds the slot a moment longer."""
-    wait_until(lambda: not ((slot := read(connection, name)) and slot.active_pid), timeout=30)
     if (slot := read(connection, name)) and slot.active_pid:
+        wait_until(lambda: not ((now := read(connection, name)) and now.active_pid), timeout=30)
+        slot = read(connection, name)
+    if slot and slot.active_pid:
         raise TransientError(
             f"Slot {name} is in use by pid {slot.active_pid}. It needs one reader at a time: "
             "stop the other, or retry when it has finished."

@@ -21,10 +21,9 @@ from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import backlog, slot, table_reader, transports
-from airflow_provider_pglogical.source.leaf_tracker import CatalogReading
+from airflow_provider_pglogical.source.entry_builder import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
 from airflow_provider_pglogical.source.protection import masking
-from airflow_provider_pglogical.source.protection.masking import Masker
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.steps import ranges
 
@@ -58,10 +57,9 @@ def in_slot(bound: BoundPipeline) -> Iterator[Change]:
     followed = {name: replace(table, problem=None) for name, table in tables.definitions.items()}
     reading = CatalogReading(end, end, head.captured_at, lambda _: False)
     gone = head.tables.keys() - followed.keys()
-    builder = ManifestBuilder(head, followed | tables.still_followed, reading, dialect, gone)
-    masker = Masker(dialect, bound.hash_key())
-    masks = WindowMasking(builder, tables.selection, masker, replays=False)
-    return _Reader(dialect, followed).changes(_whole_runs(map(masks.piece, waiting.pieces())))
+    masks = WindowMasking(tables.selection, dialect, bound.hash_key())
+    builder = ManifestBuilder(head, followed | tables.still_followed, reading, masks, gone)
+    return _Reader(dialect, followed).changes(_whole_runs(map(builder.masked, waiting.pieces())))
 
 
 def _published(bound: BoundPipeline) -> table_reader.Tables:

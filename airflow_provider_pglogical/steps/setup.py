@@ -30,8 +30,8 @@ from airflow_provider_pglogical.source import (
     table_reader,
 )
 from airflow_provider_pglogical.source.advice import Problem
-from airflow_provider_pglogical.source.capture import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.checks import Findings
+from airflow_provider_pglogical.source.pacing import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
 from airflow_provider_pglogical.steps.capture import capture
 

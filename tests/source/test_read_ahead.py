@@ -2,8 +2,8 @@
 
 import pytest
 
-from airflow_provider_pglogical import PgLogical, PgOutput
-from airflow_provider_pglogical.source import capture, read_ahead
+from airflow_provider_pglogical import PgLogical, PgOutput, Table
+from airflow_provider_pglogical.source import pacing, read_ahead
 from airflow_provider_pglogical.source.window_reader import WindowReader
 from dev.process import wait_for
 
@@ -27,7 +27,7 @@ def peeked(monkeypatch):
 def test_each_change_comes_once_and_no_copy_stays(
     make_rig, monkeypatch, peeked, plugin, most_changes
 ):
-    monkeypatch.setitem(capture.DEFAULT_BOUNDS, "sql", (most_changes, 50_000))
+    monkeypatch.setitem(pacing.DEFAULT_BOUNDS, "sql", (most_changes, 50_000))
     rig = make_rig(sinks=[], plugin=plugin, transport="sql")
     rig.start("CREATE TABLE t (id int PRIMARY KEY)")
     peeked.clear()
@@ -39,6 +39,17 @@ def test_each_change_comes_once_and_no_copy_stays(
     assert len(peeked) >= 2 or most_changes == 120  # a window that ends early spoils the next
     slots = "SELECT slot_name FROM pg_replication_slots WHERE database = current_database()"
     wait_for(lambda: rig.query(slots) == [(rig.name,)], "the copy to go")
+
+
+def test_a_window_that_came_from_the_copy_can_be_read_again(make_rig, peeked):
+    """It is, once it has shown a protected column that the catalog never did."""
+    rig = make_rig(sinks=[], tables=[Table("public.*", exclude_columns=["ssn"])])
+    rig.start("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY, ssn text)")
+    peeked.clear()
+    rig.sql(ROWS + "ALTER TABLE t ADD ssn text; INSERT INTO t VALUES (2000, 'x')")
+    rig.capture("ALTER TABLE t RENAME ssn TO s")
+    assert peeked
+    assert [change["new"] for change in rig.changes()] == [{"id": str(n)} for n in range(2001)]
 
 
 def test_the_last_free_slot_is_not_taken(make_rig, peeked):

@@ -44,13 +44,17 @@ class TableMasking:
     versions: Sequence[Definition]  # around that time, oldest first
     by_attnum: Mapping[int, str]
     by_name: Mapping[str, str]
-    settled: Collection[int]  # the columns of which `by_attnum` has the last word
-    steady: Mapping[str, int]  # columns that are known to have had this name at that time
+    present: Collection[int]  # the columns that the table still has; for them `by_attnum` is final
+    unaltered: Collection[int]  # those that are known to have had their newest names at that time
+
+    def attnums(self, relation: Relation, located: Sequence[int] | None) -> Sequence[int | None]:
+        """Each field's column. If `evolution.locate` could not tell, only some are known."""
+        by_name = {self.versions[-1].by_attnum[attnum].name: attnum for attnum in self.unaltered}
+        return located or [by_name.get(attribute.name) for attribute in relation.attributes]
 
     def mask(self, relation: Relation, attnums: Sequence[int] | None) -> Mask:
-        """`attnums` is None if it is in doubt which columns the fields are."""
         names = [attribute.name for attribute in relation.attributes]
-        known: Sequence[int | None] = attnums or [self.steady.get(name) for name in names]
+        known = self.attnums(relation, attnums)
         sent = {attnum for attnum in self.by_attnum if self._columns(attnum)}
         # Where a protected column cannot be pointed to, any unknown field may be that one.
         unknown = None if attnums or sent <= set(known) else EXCLUDE
@@ -66,7 +70,7 @@ class TableMasking:
         return Mask(hashed, {index for index, option in enumerate(options) if option == EXCLUDE})
 
     def option(self, attnum: int | None, name: str) -> str | None:
-        if attnum in self.by_attnum or attnum in self.settled:
+        if attnum in self.by_attnum or attnum in self.present:
             return self.by_attnum.get(attnum or 0)
         later = (column.name for column in self._columns(attnum))
         return next(filter(None, map(self.by_name.get, (name, *later))), None)
@@ -78,11 +82,6 @@ class TableMasking:
         column = next(iter(self._columns(attnum)), Column(0, "", 0, "", oids.BYTEA, -1))
         sent = attribute.type_oid
         return replace(column, base_oid=sent) if sent and sent in PRINTERS else column
-
-
-def by_key_alone(table: Definition) -> dict[str, int]:
-    """For `TableMasking.steady`, where the table's DDL around the messages is not known."""
-    return {table.by_attnum[attnum].name: attnum for attnum in table.key}
 
 
 def all_of(relation: Relation) -> Mask:

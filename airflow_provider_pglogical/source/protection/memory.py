@@ -11,6 +11,7 @@ from airflow_provider_pglogical.log.protections import (
     Protected,
     ProtectedColumn,
     ProtectedRelation,
+    Protections,
 )
 from airflow_provider_pglogical.postgres.connection import Connection
 
@@ -59,10 +60,15 @@ def _protected(
             yield ProtectedColumn(option, name, matching, attnum, column.name if column else name)
 
 
-def with_column(record: Protected, table: Definition, column: ProtectedColumn) -> Protected:
-    known = record.relations.get(str(table.oid), ProtectedRelation(table.name))
-    relation = replace(known, columns=(*known.columns, column))
-    return replace(record, relations=record.relations | {str(table.oid): relation})
+def with_columns(
+    record: Protections, columns: Iterable[tuple[Definition, ProtectedColumn]]
+) -> Protections:
+    """Add columns that the pipeline's entries protect."""
+    relations = dict(record.pipeline.relations)
+    for table, column in columns:
+        known = relations.get(str(table.oid), ProtectedRelation(table.name))
+        relations[str(table.oid)] = replace(known, columns=(*known.columns, column))
+    return replace(record, pipeline=replace(record.pipeline, relations=relations))
 
 
 def away(relation: ProtectedRelation) -> ProtectedRelation:

@@ -77,7 +77,7 @@ class Rewriting:
             marks = masking.marked(live)
             by_attnum = {n: e for n, e in by_attnum.items() if n in marks or n not in settled}
             by_attnum |= {} if live.misfit or live.problem else marks  # or some are guesses
-        return TableMasking([table], by_attnum, by_name, settled, masking.by_key_alone(table))
+        return TableMasking([table], by_attnum, by_name, settled, table.key)
 
     def _options(self, table: Definition) -> dict[int, str]:
         wanted = self._masking(table)

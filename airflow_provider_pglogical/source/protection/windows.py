@@ -1,8 +1,7 @@
 """Mask one window's changes, before anything of them is stored."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,114 +10,112 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.log.protections import ProtectedColumn
 from airflow_provider_pglogical.protocol import columnar
+from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.framer import Piece
 from airflow_provider_pglogical.protocol.messages import WITHHELD, Relation
 from airflow_provider_pglogical.source import evolution
-from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder, Origin
+from airflow_provider_pglogical.source.entry_builder import Route
 from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.masking import Masker, TableMasking
 
 
-class _Planned(NamedTuple):
-    mask: Mask
-    wanted: list[int]  # the fields that the table's sinks need, or may need
-
-
 class WindowMasking:
-    """The masks of one window's relations. `builder` says whose each is, and hears of losses."""
+    """The masks of one window's relations.
+
+    `has_prepared` says that the window may commit prepared transactions that the log has masked.
+    """
 
     def __init__(
-        self, builder: ManifestBuilder, selection: Selection, masker: Masker, *, replays: bool
+        self, selection: Selection, dialect: Dialect, key: str | None, *, has_prepared: bool = False
     ) -> None:
-        """`replays` says that the window may have prepared transactions that the log has masked."""
-        self._builder, self._selection, self._masker = builder, selection, masker
-        self._replays = replays
+        self.dialect, self._masker = dialect, Masker(dialect, key)
+        self._selection, self._has_prepared = selection, has_prepared
         # Columns that messages have under a protected name, which the catalog never showed.
-        self.unseen: list[tuple[Definition, ProtectedColumn]] = []
-        self._planned: dict[tuple[Relation, int], _Planned] = {}
+        self.unrecorded: list[tuple[Definition, ProtectedColumn]] = []
+        self._plans: dict[tuple[Relation, int], tuple[Mask, list[int]]] = {}
 
-    def piece(self, piece: Piece) -> Piece:
-        lsns = piece.changes["commit_lsn"]
-        relation = piece.described.relation if piece.described else None
-        if not (relation and (origin := self._builder.origin(relation, lsns[0].as_py()))):
-            return piece
-        mask, wanted = self._plan(relation, origin)
+    def piece(self, piece: Piece, route: Route) -> Piece:
+        assert piece.described
+        relation, lsns = piece.described.relation, piece.changes["commit_lsn"]
+        mask, needed = self._plan(relation, route, lsns[0].as_py())
         changes = self._masker.changes(piece.changes, relation, mask)
-        if set(wanted).intersection(mask.withheld) or self._lacks(changes, relation, wanted):
+        if set(needed).intersection(mask.withheld) or self._lacks(changes, relation, needed):
             reason = "some of its values could not be told from protected ones, and were not kept"
-            self._builder.note_unusable(relation, reason, lsns[-1].as_py())
+            route.table.break_leaf_at(route.oid, reason, lsns[-1].as_py())
         return piece._replace(changes=changes)
 
     def prepared(
-        self, batches: Iterable[pa.LargeBinaryArray], lsn: int
+        self,
+        batches: Iterable[pa.LargeBinaryArray],
+        route_of: Callable[[Relation], Route | None],
+        lsn: int,
     ) -> Iterator[pa.LargeBinaryArray]:
-        """A relation that is not followed may be an excluded table, or a new partition."""
+        """A relation that has no route may be an excluded table, or a new partition."""
 
         def mask_of(relation: Relation) -> Mask:
-            if origin := self._builder.origin(relation, lsn):
-                return self._plan(relation, origin).mask
+            if route := route_of(relation):
+                return self._plan(relation, route, lsn)[0]
             return masking.all_of(relation) if self._selection.protects else Mask({}, ())
 
         return (self._masker.prepared(messages, mask_of) for messages in filter(len, batches))
 
-    def _lacks(self, changes: pa.RecordBatch, relation: Relation, wanted: Sequence[int]) -> bool:
-        if not self._replays:
+    def _lacks(self, changes: pa.RecordBatch, relation: Relation, fields: Sequence[int]) -> bool:
+        """Whether any of these fields was withheld when its transaction was prepared."""
+        if not self._has_prepared:
             return False
         width, lsns = len(relation.attributes), changes["commit_lsn"].to_numpy()
-        rows = columnar.decode(changes["message"], width, self._masker.dialect, lsns)
-        return any(
-            (e[index].kinds == WITHHELD).any() for e in (rows.old, rows.new) for index in wanted
-        )
+        rows = columnar.decode(changes["message"], width, self.dialect, lsns)
+        return any((e[n].kinds == WITHHELD).any() for e in (rows.old, rows.new) for n in fields)
 
-    def _plan(self, relation: Relation, origin: Origin) -> _Planned:
-        key = relation, len(origin.versions)
-        if key not in self._planned:
-            table, newest = self._table(origin), origin.versions[-1]
-            attnums = evolution.locate(relation, origin.leaf, origin.versions)
-            unseen = [] if origin.departed else list(_unseen(relation, attnums or (), table))
-            self.unseen += [(newest, column) for column in unseen]
-            table = replace(
-                table, by_attnum={c.attnum: c.option for c in unseen} | {**table.by_attnum}
-            )
-            mirrored = {column.attnum for column in newest.mirrored}
-            wanted = [
-                index
-                for index, attribute in enumerate(relation.attributes)
-                if (attnum := attnums[index] if attnums else table.steady.get(attribute.name))
-                in mirrored
-                or attnum is None
-            ]
-            self._planned[key] = _Planned(table.mask(relation, attnums), wanted)
-        return self._planned[key]
+    def _plan(self, relation: Relation, route: Route, lsn: int) -> tuple[Mask, list[int]]:
+        """A relation's mask, and the fields that its table's sinks need, or may need."""
+        versions = route.table.versions_at(lsn)
+        key = relation, len(versions)
+        if key not in self._plans:
+            oid, table = self._table(relation, route, versions)
+            newest, attnums = table.versions[-1], evolution.locate(relation, oid, table.versions)
+            found = list(_only_in_message(relation, attnums or (), table))
+            self.unrecorded += [(newest, column) for column in found]
+            options = {column.attnum: column.option for column in found}
+            table = replace(table, by_attnum={**options, **table.by_attnum})
+            kept = {None, *(column.attnum for column in newest.mirrored)}
+            needed = [n for n, e in enumerate(table.attnums(relation, attnums)) if e in kept]
+            self._plans[key] = table.mask(relation, attnums), needed
+        return self._plans[key]
 
-    def _table(self, origin: Origin) -> TableMasking:
-        versions, newest = origin.versions, origin.versions[-1]
-        settled = () if origin.departed else newest.by_attnum.keys()
+    def _table(
+        self, relation: Relation, route: Route, versions: list[Definition]
+    ) -> tuple[int, TableMasking]:
+        """The relation's OID, and what is protected of the table that it belonged to."""
+        oid, now = route.oid, route.table.definition
+        others = [each for each in versions if each.relation != now.relation]
+        # pglogical's changes go by name, and so may be those of a table that had this name before.
+        namesake = next((each for each in others if relation.id in each.places), None)
+        if namesake and relation.id not in now.places:
+            oid, versions, gone, all_ddl_seen = relation.id, [namesake], True, False
+        else:
+            versions = [each for each in versions if each.relation == now.relation]
+            gone = route.table.departed_at is not None
+            all_ddl_seen = route.table.before is not None and oid in now.places
+        newest = versions[-1]
         by_attnum = {
             attnum: option
             for each in versions
             for attnum, option in masking.marked(each).items()
             if each is newest or attnum not in newest.by_attnum
         }
-        steady = {
-            column.name: column.attnum
-            for column in newest.columns
-            if all(
-                column.attnum in each.by_attnum
-                and each.by_attnum[column.attnum].version == column.version
-                for each in versions
-            )
-        }
+        unaltered = evolution.unaltered(versions) if all_ddl_seen else newest.key
+        present = () if gone else newest.by_attnum.keys()
         by_name = masking.declared(self._selection, newest)
-        steady = steady if origin.all_ddl_seen else masking.by_key_alone(newest)
-        return TableMasking(versions, by_attnum, by_name, settled, steady)
+        return oid, TableMasking(versions, by_attnum, by_name, present, unaltered)
 
 
-def _unseen(
+def _only_in_message(
     relation: Relation, attnums: Sequence[int], table: TableMasking
 ) -> Iterator[ProtectedColumn]:
+    """The columns that are copied in clear, though this message has them under a protected name."""
     newest = table.versions[-1]
     for attnum, attribute in zip(attnums, relation.attributes, strict=False):
         option, column = table.by_name.get(attribute.name), newest.by_attnum.get(attnum)
-        if option and column and column.mirrored and not column.hashed:
+        if option and column and attnum in table.present and column.mirrored and not column.hashed:
             yield ProtectedColumn(option, attribute.name, newest.name, attnum, column.name)
