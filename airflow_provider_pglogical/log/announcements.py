@@ -6,13 +6,29 @@ by whichever task succeeds next, and count as sent only once it has.
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.log.formats import Announced, Announcement
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.lsn import Position
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """What an asset event has told of a table."""
+
+    position: Position
+    commit: int
+    totals: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Announced:
+    """The last announcement of each of a sink's tables."""
+
+    tables: dict[str, Announcement] = field(default_factory=dict)
 
 
 class News(NamedTuple):

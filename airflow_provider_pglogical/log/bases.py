@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,34 +12,39 @@ from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Base, BaseCopy, BaseIndex, BasePart
+from airflow_provider_pglogical.log.formats import Base, BasePart
 from airflow_provider_pglogical.log.log import BASE_INDEX, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol import oids
-from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.threads import side_by_side
 
 KEY_IDS = b"hashed"  # in a part's metadata: the id of the key of each hashed column, by attnum
 
 
-def folder(table: str) -> str:
-    return f"bases/{serialization.digest(table)}"
+@dataclass(frozen=True)
+class BaseCopy:
+    """A base, and when its own file was written."""
+
+    written_at: datetime
+    base: Base
 
 
-def path(table: str, snapshot_position: Position, position: Position) -> str:
-    """Names sort by age."""
-    epoch, lsn = snapshot_position
-    return f"{folder(table)}/{epoch:06}-{lsn:016X}-{position.lsn:016X}.json"
+@dataclass(frozen=True)
+class BaseIndex:
+    """Copies of the newest bases, which spare a reader one request for each table."""
+
+    by_path: dict[str, BaseCopy] = field(default_factory=dict)
 
 
 def path_of(base: Base) -> str:
-    """A partial base has a folder of its own, since no newer one takes its place."""
-    name = base.definition.name
-    owner = f"{name} {base.snapshot_position}" if base.partial else name
-    return path(owner, base.snapshot_position, base.position)
+    """Names sort by age. A partial base has a folder of its own, as no newer one replaces it."""
+    name, (epoch, lsn) = base.definition.name, base.snapshot_position
+    folder = serialization.digest(f"{name} {base.snapshot_position}" if base.partial else name)
+    return f"bases/{folder}/{epoch:06}-{lsn:016X}-{base.position.lsn:016X}.json"
 
 
 def add(log: Log, base: Base, attempt: data_files.Attempt) -> None:
+    """Publish a base whose files this attempt has written."""
     if log.store.get(attempt.path) is None:
         raise TransientError(
             f"The files of a new base of {base.definition.name} were deleted as those of a dead "

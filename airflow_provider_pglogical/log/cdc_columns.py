@@ -1,4 +1,4 @@
-"""Stamps: the columns that tell analysts when and how a row changed.
+"""Metadata columns: those that tell analysts when and how a row changed.
 
 They are fields of a layout like any other, under attnums that no source column can have.
 """

@@ -25,7 +25,10 @@ _POINTER, _MOVED = struct.Struct(">8sIQQI"), b"PGLMOVED"
 
 @dataclass(frozen=True)
 class Attempt:
-    """A folder of data files that nothing refers to yet, and what it is meant for."""
+    """One try at writing a segment's or a base's data files, into a folder of its own.
+
+    It is recorded until a manifest or a base refers to them, so that a dead task's can be found.
+    """
 
     id: str
     segment: int | None = None

@@ -12,10 +12,22 @@ from datetime import datetime, timedelta
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.config.pipeline import Pipeline
+from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput, Pipeline
+from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.log.formats import Declaration
 from airflow_provider_pglogical.log.log import Log
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """The arguments of a `Pipeline` with which an older run could undo a newer one's work."""
+
+    selection: Selection
+    plugin: PgOutput | PgLogical
+    sinks: tuple[Sink, ...]
+    retention_seconds: float
+    auto_resnapshot_max_bytes: int | None
 
 
 @dataclass(frozen=True)

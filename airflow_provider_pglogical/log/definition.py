@@ -59,7 +59,7 @@ class Leaf:
 class Definition:
     """A source table as the catalog described it at one capture.
 
-    `schema.evolution` compares two of them to learn what DDL ran in between.
+    `source.evolution` compares two of them to learn what DDL ran in between.
     """
 
     name: str

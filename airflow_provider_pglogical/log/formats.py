@@ -1,14 +1,11 @@
-"""The documents that the log stores. A change here is a change of the stored format."""
+"""Manifests, bases and watermarks, as they are stored. A change here changes the format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
-from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput
-from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.serialization import stored_as
-from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
@@ -62,7 +59,7 @@ class Chunk:
     inserts: int = 0
     updates: int = 0
     deletes: int = 0
-    attnums: tuple[int, ...] | None = None  # of the message's columns; None if in doubt
+    attnums: tuple[int, ...] | None = None  # of the message's columns; None if DDL hides which
     leaf: int | None = None  # the OID of the relation that they were sent as; format 1 lacks it
 
 
@@ -110,7 +107,7 @@ class Former:
 
 @dataclass(frozen=True, slots=True)
 class Break:
-    """The last thing that the stream could not be followed across.
+    """An event, such as DDL, after which a table's earlier rows and changes no longer add up to it.
 
     It happened between `earliest` and `latest`. A base taken in between is only known to be later
     if it has the very definition that was seen afterwards.
@@ -138,7 +135,7 @@ class Link:
 
 @dataclass(frozen=True)
 class TableEntry:
-    """One table in a manifest: how it stood, and its changes in that segment."""
+    """One table in a manifest: its definition, its last breaks, and its changes in that segment."""
 
     definition: Definition
     last_break: Break
@@ -158,7 +155,7 @@ class TableEntry:
 
     @property
     def last_gap(self) -> Break:
-        """The last thing that a changelog lacks."""
+        """The last event that made a changelog miss changes."""
         loss = self.last_loss
         return loss if loss and loss.earliest > self.last_break.earliest else self.last_break
 
@@ -240,7 +237,7 @@ class Segment:
     start: Position
     end: Position
     captured_at: datetime
-    reached: datetime  # never decreases, but for `misdated`; see `cuts`
+    reached: datetime  # never decreases, but for `misdated`; see `times`
     source: Source
     next_ordinal: int = 0
     agreement: Agreement | None = None
@@ -313,7 +310,7 @@ class StoredFormer:
 
 @dataclass(frozen=True)
 class IndexEntry:
-    """The part of a table's entry that changes to its rows leave alone."""
+    """A `TableEntry` without its changes, and with digests in place of its definitions."""
 
     definition: str  # its digest
     last_break: Break
@@ -376,9 +373,8 @@ class Base:
     definition: Definition
     position: Position
     snapshot_position: Position = field(metadata=stored_as("origin"))
-    snapshot_digest: str = field(
-        metadata=stored_as("origin_digest")
-    )  # of the definition that the snapshot saw
+    # Of the definition that the snapshot saw.
+    snapshot_digest: str = field(metadata=stored_as("origin_digest"))
     attempt: str
     parts: tuple[BasePart, ...]
     leaves: tuple[LeafCopy, ...] | None = None  # None unless the log tells its partitions apart
@@ -397,21 +393,6 @@ class Base:
     @property
     def size(self) -> int:
         return sum(part.extent.size for part in self.parts)
-
-
-@dataclass(frozen=True)
-class BaseCopy:
-    """A base, and when its own file was written."""
-
-    written_at: datetime
-    base: Base
-
-
-@dataclass(frozen=True)
-class BaseIndex:
-    """Copies of the newest bases, which spare a reader one request for each table."""
-
-    by_path: dict[str, BaseCopy] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -477,30 +458,3 @@ class Receipt:
     checked_at: datetime | None = None  # when all its tables were last looked at; None if suspect
     went_back: tuple[str, ...] = ()  # mirrors that no longer have what `watermarks` says
     totals: dict[str, dict[str, int]] = field(default_factory=dict)  # counts of all jobs, by table
-
-
-@dataclass(frozen=True)
-class Announcement:
-    """What an asset event has told of a table."""
-
-    position: Position
-    commit: int
-    totals: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Announced:
-    """The last announcement of each of a sink's tables."""
-
-    tables: dict[str, Announcement] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """The arguments of a `Pipeline` with which an older run could undo a newer one's work."""
-
-    selection: Selection
-    plugin: PgOutput | PgLogical
-    sinks: tuple[Sink, ...]
-    retention_seconds: float
-    auto_resnapshot_max_bytes: int | None

@@ -5,7 +5,6 @@ frozen for a while, and the sink's fence then lets just one of them commit.
 """
 
 import contextlib
-import threading
 import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.threads import meanwhile
 
 TERM = timedelta(seconds=30)  # after which the lease of a job that has died is free
 _RENEWALS_PER_TERM = 6
@@ -36,7 +36,7 @@ class Leases:
 
     def is_taken(self, name: str) -> bool:
         """Whether another job holds this lease, and is alive."""
-        lease = self._read(name)
+        lease = self._log.read_replaceable(Lease, self._path(name))
         if lease is None or lease.holder == self._holder or clock.in_the_future(lease.renewed_at):
             return False
         return datetime.now(UTC) - lease.renewed_at < TERM
@@ -44,21 +44,18 @@ class Leases:
     @contextlib.contextmanager
     def holding(self, names: Collection[str]) -> Iterator[set[str]]:
         """Hold those of these leases that are free, and give the names of the others."""
-        ours, done = {name for name in names if self._take(name)}, threading.Event()
+        ours = {name for name in names if self._take(name)}
 
         def renew() -> None:
-            while not done.wait(TERM.total_seconds() / _RENEWALS_PER_TERM):
-                with contextlib.suppress(TransientError):
-                    for name in ours:
-                        self._take(name)
+            with contextlib.suppress(TransientError):
+                for name in ours:
+                    self._take(name)
 
-        renewing = threading.Thread(target=renew, daemon=True)
-        renewing.start()
+        term = TERM.total_seconds()
         try:
-            yield set(names) - ours
+            with meanwhile(renew, every=term / _RENEWALS_PER_TERM, join=term):
+                yield set(names) - ours
         finally:
-            done.set()
-            renewing.join(TERM.total_seconds())
             with contextlib.suppress(TransientError):  # they expire anyway
                 self._log.store.delete(self._path(n) for n in ours if not self.is_taken(n))
 
@@ -70,9 +67,6 @@ class Leases:
             return False
         self._log.put(self._path(name), lease)
         return True
-
-    def _read(self, name: str) -> Lease | None:
-        return self._log.read_replaceable(Lease, self._path(name))
 
     def _path(self, name: str) -> str:
         return f"runs/{serialization.digest(['lease', self._sink, name])}.json"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
@@ -41,7 +42,9 @@ def record(
         if name not in old.watermarks or old.watermarks[name].position <= mark.position
     }
     state = {name: error for name, error in old.errors.items() if name not in watermarks}
-    new = replace(
+    _update(
+        log,
+        sink,
         old,
         watermarks=old.watermarks | newer,
         errors={**state, **errors},
@@ -51,18 +54,13 @@ def record(
         totals=old.totals
         | {name: Counter(old.totals.get(name)) + Counter(more) for name, more in counts.items()},
     )
-    if new != old:
-        log.put(_path(sink), new)
 
 
 def record_outcome(log: Log, sink: Sink, failure: str | None) -> None:
     """Note why an apply failed as a whole, or that it did not."""
     old = read(log, sink)
-    if old.errors.get(WHOLE_SINK) != failure:
-        errors = {name: error for name, error in old.errors.items() if name != WHOLE_SINK}
-        log.put(
-            _path(sink), replace(old, errors=errors | ({WHOLE_SINK: failure} if failure else {}))
-        )
+    errors = {name: error for name, error in old.errors.items() if name != WHOLE_SINK}
+    _update(log, sink, old, errors=errors | ({WHOLE_SINK: failure} if failure else {}))
 
 
 def went_back(mark: Watermark | None, receipt: Watermark) -> bool:
@@ -82,15 +80,13 @@ def distrust(
     old = read(log, sink)  # each goes on from where it stands
     truth = {name: mark for name, mark in {**old.watermarks, **marks}.items() if mark}
     others = tuple(name for name in old.went_back if name not in marks)
-    log.put(_path(sink), replace(old, watermarks=truth, went_back=others, checked_at=None))
+    _update(log, sink, old, watermarks=truth, went_back=others, checked_at=None)
 
 
 def suspect(log: Log, sink: Sink, lost: Collection[str]) -> None:
     """Have the next job look at all tables. Until then, the `lost` ones count as unloaded."""
     old = read(log, sink)
-    new = replace(old, went_back=tuple(sorted({*old.went_back, *lost})), checked_at=None)
-    if new != old:
-        log.put(_path(sink), new)
+    _update(log, sink, old, went_back=tuple(sorted({*old.went_back, *lost})), checked_at=None)
 
 
 def doubted(receipt: Receipt, tables: Collection[str], *, whole_sink: bool) -> set[str]:
@@ -98,6 +94,11 @@ def doubted(receipt: Receipt, tables: Collection[str], *, whole_sink: bool) -> s
     if whole_sink and not clock.within_a_day(receipt.checked_at):
         return set(tables)
     return {name for name in tables if name in receipt.errors or name in receipt.went_back}
+
+
+def _update(log: Log, sink: Sink, old: Receipt, **changes: Any) -> None:
+    if (new := replace(old, **changes)) != old:
+        log.put(_path(sink), new)
 
 
 def _path(sink: Sink) -> str:

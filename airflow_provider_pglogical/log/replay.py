@@ -59,7 +59,7 @@ class Leaves:
         return held is not None or leaf not in self._base.lacks
 
     def layers(self, leaves: Collection[int]) -> list[Replay]:
-        """The rows of these leaves, in as few layers as can be folded each by itself."""
+        """The rows of these leaves, in as few replays as can be folded each by itself."""
         groups: dict[tuple[Position, Truncation | None], list[int]] = defaultdict(list)
         for leaf in sorted(leaves):
             start = (self.held[leaf].base if leaf in self.held else self._base).position
@@ -67,15 +67,13 @@ class Leaves:
             if truncation and truncation.commit_lsn < start.lsn:
                 truncation = None
             groups[start, truncation].append(leaf)
-        layers = [self._layer(*key, members) for key, members in groups.items()]
-        changed = [replay_ for replay_ in layers if replay_.span.chunks]
-        still = tuple(
-            part for replay_ in layers if not replay_.span.chunks for part in replay_.base.parts
-        )
+        replays = [self._replay(*key, members) for key, members in groups.items()]
+        changed = [each for each in replays if each.span.chunks]
+        still = tuple(part for each in replays if not each.span.chunks for part in each.base.parts)
         at = self._span.end
         return changed + ([Replay(replace(self._base, parts=still), Span(at, at))] if still else [])
 
-    def _layer(self, start: Position, truncation: Truncation | None, leaves: list[int]) -> Replay:
+    def _replay(self, start: Position, truncation: Truncation | None, leaves: list[int]) -> Replay:
         chunks = tuple(chunk for leaf in leaves for chunk in self._chunks[leaf])
         truncations = (*self._span.truncations, *filter(None, [truncation]))
         span = Span(start, self._span.end, chunks, truncations).starting_at(start)
@@ -92,11 +90,11 @@ def attached_before(table_log: TableLog, events: Sequence[LeafEvent]) -> set[int
 
 
 def whole_table(table_log: TableLog, at: Position) -> list[Replay]:
-    """The table's rows at a position where it is `settled`. The largest layer comes first."""
+    """The table's rows at a position where it is `settled`. The largest replay comes first."""
     base = table_log.base
     assert base
     if base.leaves is None:
         return [Replay(base, table_log.span(base.position, at))]
-    layers = Leaves(table_log, at).layers([leaf.oid for leaf in table_log.definition.leaves])
-    layers.sort(key=lambda replay_: -replay_.size)
-    return layers or [Replay(replace(base, parts=()), Span(at, at))]
+    replays = Leaves(table_log, at).layers([leaf.oid for leaf in table_log.definition.leaves])
+    replays.sort(key=lambda each: -each.size)
+    return replays or [Replay(replace(base, parts=()), Span(at, at))]

@@ -1,4 +1,4 @@
-"""A request for new bases stays in the log until it is met, so that a retry goes on with it."""
+"""Requests for new bases. Each stays in the log until it is met, so a retry goes on with it."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Resnapshot:
-    """Such a request. After a day without a try, the same request counts as a new one."""
+    """A request for new bases. After a day without a try, the same request counts as a new one."""
 
     tried_at: datetime
     replaced: dict[str, Position]  # by table: the snapshot that it had at the first try

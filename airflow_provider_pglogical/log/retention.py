@@ -13,16 +13,16 @@ from airflow_provider_pglogical.protocol.lsn import Position
 _ABANDONED = timedelta(days=3)
 
 
-def horizon(log: Log, head: Manifest, before: datetime, pin: Position | None) -> Manifest:
-    """The last segment that was captured before this time and that ends by the pin, if any.
+def horizon(log: Log, head: Manifest, before: datetime, needed_from: Position | None) -> Manifest:
+    """The last segment that was captured before this time, and has no change that is needed.
 
-    A snapshot that is under way is a pin too, however long it takes.
+    A snapshot that is under way needs those since its start, however long it takes.
     """
     starts = (each.position for each in data_files.attempts(log) if each.is_snapshot)
-    pin = min(filter(None, [pin, *starts]), default=None)
+    kept = min(filter(None, [needed_from, *starts]), default=None)
 
     def needed(segment: Segment) -> bool:
-        return segment.captured_at >= before or bool(pin and segment.end > pin)
+        return segment.captured_at >= before or bool(kept and segment.end > kept)
 
     floor = log.floor()
     if floor == head.number or needed(log.stored(floor + 1)):
@@ -32,31 +32,37 @@ def horizon(log: Log, head: Manifest, before: datetime, pin: Position | None) ->
 
 
 def prune(log: Log, floor: Manifest) -> None:
-    """No table may still need changes up to `floor`."""
+    """Delete the segments up to `floor`, whose changes no table may still need."""
     if floor.number > log.floor():
         log.raise_floor(floor.number)
     elif floor.number < 2 or log.store.get(segment_path(floor.number - 1)) is None:
-        return  # nothing is left of an earlier attempt either
+        return  # an earlier call has left nothing either
     _delete_unshared(log, floor.number)
-    undecided = {extent.file for each in floor.prepared for extent in each.extents}
+    undecided = _prepared_files(floor)
     older = [p for p in sorted(log.list("segments"))[1:] if p < segment_path(floor.number)]
     for path in [segment_path(floor.number), *older]:
         if segment := log.read(Segment, path):
-            carried = {extent.file for each in segment.prepared for extent in each.extents}
-            folders = {file.rpartition("/")[0] for file in carried}
-            for folder in folders | (
-                {data_files.folder(segment.attempt)} if segment.attempt else set()
-            ):
-                log.store.delete_folder(folder, keep=undecided)
+            _delete_data(log, segment.attempt, _prepared_files(segment), keep=undecided)
         if path in older:
             log.store.delete([path])
     _expire(log, "runs", floor.captured_at)
 
 
-def _delete_unshared(log: Log, floor: int) -> None:
-    """A shared file up to the floor that the floor does not name is named by no later segment.
+def _prepared_files(segment: Segment) -> set[str]:
+    return {extent.file for each in segment.prepared for extent in each.extents}
 
-    That also holds for those of a capture that died, or lost its race.
+
+def _delete_data(log: Log, attempt: str | None, files: set[str], keep: set[str]) -> None:
+    """Delete an attempt's folder, and the folders of the files that it took over from others."""
+    folders = {file.rpartition("/")[0] for file in files}
+    for folder in folders | ({data_files.folder(attempt)} if attempt else set()):
+        log.store.delete_folder(folder, keep=keep)
+
+
+def _delete_unshared(log: Log, floor: int) -> None:
+    """Delete the index and definition files that the oldest kept manifest does not refer to.
+
+    No later manifest does either. That also holds for those of a capture that died or lost a race.
     """
     stored = log.stored(floor)
     named = {stored.index, *stored.definition_files}
@@ -74,18 +80,13 @@ def sweep(log: Log) -> None:
         idle = began < long_ago and not _written_since(log, attempt, long_ago)
         _resolve(log, attempt, tables.get(attempt.table or ""), abandoned=idle)
     snapshot_progress.sweep(log)
-    live = {
-        bases.path_of(base): base for table_log in tables.values() for base in _in_use(table_log)
-    }
-    if dead := [path for path in stored if path not in live]:
-        shared = {file for base in live.values() for file in base.files}
-        for path in dead:
-            if base := log.read_replaceable(Base, path):
-                folders = {file.rpartition("/")[0] for file in base.files}
-                for folder in folders | {data_files.folder(base.attempt)}:
-                    log.store.delete_folder(folder, keep=shared)
-            log.store.delete([path])
-            log.store.delete_if_empty(path.rpartition("/")[0])
+    live = {bases.path_of(base): base for each in tables.values() for base in _in_use(each)}
+    in_use = {file for base in live.values() for file in base.files}
+    for path in (path for path in stored if path not in live):
+        if base := log.read_replaceable(Base, path):
+            _delete_data(log, base.attempt, base.files, keep=in_use)
+        log.store.delete([path])
+        log.store.delete_if_empty(path.rpartition("/")[0])
     bases.update_index(log)
     _expire(log, "jobs", long_ago)
     if not log.head().taken_out:  # whose last changes are applied as they were declared
@@ -110,7 +111,7 @@ def _written_since(log: Log, attempt: data_files.Attempt, time: datetime) -> boo
 def _resolve(
     log: Log, attempt: data_files.Attempt, table_log: TableLog | None, *, abandoned: bool
 ) -> None:
-    """An attempt is over once another has produced what it was meant to."""
+    """Keep an attempt's files if something refers to them, or delete them if nothing ever will."""
     if attempt.segment is not None:
         overtaken = attempt.segment <= log.head().number
         winner = log.read(Segment, segment_path(attempt.segment))
@@ -119,7 +120,7 @@ def _resolve(
         elif overtaken:
             attempt.discard(log)
         return
-    stored = [*filter(None, [table_log.newest_base]), *table_log.partial_bases] if table_log else []
+    stored = table_log.stored_bases if table_log else []
     own = f"{data_files.folder(attempt.id)}/"
     files = {file for base in stored for file in base.files if file.startswith(own)}
     if files or any(base.attempt == attempt.id for base in stored):

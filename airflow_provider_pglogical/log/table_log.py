@@ -1,4 +1,4 @@
-"""One table's course through the log, as of one head."""
+"""One table's view of the log."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Span:
     end: Position
     chunks: tuple[LoggedChunk, ...] = ()
     truncations: tuple[Truncation, ...] = ()  # of the whole table
-    leaf_events: tuple[LeafEvent, ...] = ()  # oldest first; each counts as lying at its `after`
+    leaf_events: tuple[LeafEvent, ...] = ()  # oldest first; each counts as lying at its `earliest`
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.truncations or self.leaf_events)
@@ -52,7 +52,7 @@ class Span:
 
     @property
     def first(self) -> Position:
-        """Nothing changes before this."""
+        """Where its first change lies, or else its end."""
         lsns = [c.chunk.first_lsn for c in self.chunks] + [t.commit_lsn for t in self.truncations]
         lsns += [event.earliest.lsn for event in self.leaf_events]
         return max(self.start, self.start.at(min(lsns))) if lsns else self.end
@@ -67,7 +67,7 @@ class HeldLeaf(NamedTuple):
 
 @dataclass(frozen=True)
 class TableLog:
-    """A table's course through the log as of one head: its base, its breaks and its spans."""
+    """What the log has of one table as of one head: its bases, its breaks and its changes."""
 
     log: Log
     head: Manifest
@@ -89,7 +89,7 @@ class TableLog:
 
     @property
     def departed(self) -> bool:
-        """It was dropped or renamed. Only a mode that is not `rebuildable` has work left on it."""
+        """Whether it was dropped or renamed. Some modes still have its last changes to apply."""
         return self.name in self.head.departed
 
     @property
@@ -99,7 +99,7 @@ class TableLog:
 
     @property
     def needs_snapshot(self) -> bool:
-        """No base is known to be later than the last thing that could not be followed."""
+        """Whether it lacks a base from which the kept changes lead to its present rows."""
         base = self.newest_base
         return not (
             base
@@ -166,7 +166,7 @@ class TableLog:
 
     @cached_property
     def settled(self) -> Position:
-        """From here on, the table is known to consist of its present leaves.
+        """The position from which the table is known to consist of its present leaves.
 
         DDL is not sent, so a mirror that stopped short of this might not equal the source.
         """
@@ -193,7 +193,7 @@ class TableLog:
         return bool(logged.chunk.attnums) and not (untyped and logged.dialect.binary)
 
     def next_change(self, start: Position) -> Position:
-        """The table has no change from `start` up to here."""
+        """The position up to which the table is known to have no change after `start`."""
         if not self.kept_since(start):
             return start
         return max(start, self.next_span(start, self.head.end).first)
@@ -208,7 +208,7 @@ class TableLog:
         return span if span or last is segments[0] else self.next_span(last.end, end)
 
     def span(self, start: Position, end: Position) -> Span:
-        """Both ends lie in one epoch."""
+        """The changes in this range, both of whose ends lie in one epoch."""
         chunks: list[LoggedChunk] = []
         truncations: list[Truncation] = []
         events: list[LeafEvent] = []

@@ -9,7 +9,15 @@ import pytest
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.log import data_files, formats, receipts, snapshot_progress
+from airflow_provider_pglogical.log import (
+    announcements,
+    bases,
+    data_files,
+    declarations,
+    formats,
+    receipts,
+    snapshot_progress,
+)
 from airflow_provider_pglogical.log.leases import Lease
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.resnapshots import Resnapshot
@@ -24,13 +32,13 @@ DOCUMENTS = {
     "stored_manifest": formats.StoredManifest,
     "definitions": formats.Definitions,
     "base": formats.Base,
-    "base_index": formats.BaseIndex,
+    "base_index": bases.BaseIndex,
     "snapshot_plan": snapshot_progress.SnapshotPlan,
     "copied_range": snapshot_progress.CopiedRange,
     "relisted": formats.Relisted,
     "receipt": formats.Receipt,
-    "announced": formats.Announced,
-    "declaration": formats.Declaration,
+    "announced": announcements.Announced,
+    "declaration": declarations.Declaration,
     "attempt": data_files.Attempt,
     "range": Range,
     "lease": Lease,

@@ -5,7 +5,8 @@ import pytest
 from airflow_provider_pglogical import DeltaSink, PgLogical, PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.serialization import dumps, loads, restore
-from airflow_provider_pglogical.log.formats import Break, Declaration
+from airflow_provider_pglogical.log.declarations import Declaration
+from airflow_provider_pglogical.log.formats import Break
 from airflow_provider_pglogical.plan.job_specs import Secrets
 
 
