@@ -13,11 +13,7 @@ from airflow_provider_pglogical.config.connections import Connections
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
-from airflow_provider_pglogical.errors import (
-    ConfigurationError,
-    PglogicalError,
-    raise_all,
-)
+from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError, raise_all
 from airflow_provider_pglogical.log import declarations
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
@@ -59,7 +55,7 @@ class BoundPipeline:
         return self.own(open_log(uri, conn_id, self.connections))
 
     def own(self, log: Log) -> Log:
-        """This log, unless it is another pipeline's."""
+        """Return the log, or raise if it is another pipeline's."""
         declared = (self.pipeline.name, self.pipeline.slot, self.pipeline.plugin.kind)
         owner = log.find_identity()
         if owner and (recorded := (owner.pipeline, owner.slot, owner.plugin)) != declared:
@@ -140,7 +136,7 @@ class BoundPipeline:
         return key
 
     def storage_options(self) -> dict[str, Any]:
-        """Asked for anew, so that a job has the whole life of temporary keys."""
+        """obstore's options, looked up anew so that a job has the whole life of temporary keys."""
         conn_id = self.pipeline.storage_conn_id
         return self.connections.storage(conn_id) if conn_id else {}
 

@@ -10,7 +10,7 @@ class Connections(Protocol):
         """libpq's parameters."""
 
     def password(self, conn_id: str) -> str | None:
-        """That of a connection of any type."""
+        """The password of a connection of any type."""
 
     def storage(self, conn_id: str) -> dict[str, Any]:
         """obstore's options."""

@@ -36,7 +36,7 @@ _CONNECTION_STRING = {
 
 
 def storage_options(connection: Connection) -> dict[str, Any]:
-    """What is not among a type's usual fields goes to obstore as it is."""
+    """obstore's options. Extras that are not among the type's usual fields go in as they are."""
     # The connection form stores a field that is left empty, and older ones prefixed its name.
     prefix = f"extra__{connection.conn_type}__"
     extra = {k.removeprefix(prefix): v for k, v in connection.extra_dejson.items() if v != ""}
@@ -59,7 +59,7 @@ def storage_options(connection: Connection) -> dict[str, Any]:
 
 
 def aws_keys(connection: Connection) -> dict[str, str | None]:
-    """A role is assumed anew at each call."""
+    """An `aws` connection's keys and region. A role is assumed anew at each call."""
     extra = connection.extra_dejson
     if not any(extra.get(key) for key in _BY_AMAZON_PROVIDER):
         return {
@@ -157,7 +157,7 @@ def _azure(connection: Connection, extra: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contents(connection: Connection, field: str, path: str) -> str:
-    """Executors lack this machine's files."""
+    """The text of a file that a connection names, since executors lack this machine's files."""
     try:
         return Path(path).read_text()
     except OSError as error:

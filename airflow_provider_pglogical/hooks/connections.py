@@ -68,8 +68,11 @@ class AirflowConnections:
         return self._masked(clouds.storage_options(self.get(conn_id)))
 
     def properties(self, conn_id: str) -> dict[str, str]:
-        """A `postgres` connection is a JDBC catalog's login, and an `aws` one has keys for S3
-        and Glue. Any other has the properties in its extra."""
+        """A lake catalog's secret properties.
+
+        A `postgres` connection is a JDBC catalog's login, and an `aws` one has keys for S3 and
+        Glue. Any other has the properties in its extra.
+        """
         connection = self.get(conn_id)
         given = connection.extra_dejson
         if connection.conn_type == "postgres":

@@ -25,7 +25,7 @@ class UsersLauncher:
         self._running: BaseOperator | None = None
 
     def check(self) -> None:
-        """Java and Spark are the platform's business."""
+        """Nothing to check: Java and Spark are the platform's business."""
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
         mask_secret(text := serialization.dumps(secrets).decode())

@@ -35,7 +35,7 @@ def status_page(dag_id: str, user: GetUserDep) -> HTMLResponse:
 @app.exception_handler(401)
 @app.exception_handler(403)
 def refusal(request: Request, error: HTTPException) -> HTMLResponse:
-    """The tab is a frame, in which Airflow's JSON would show as it is."""
+    """Refuse with a page: the tab is a frame, in which Airflow's JSON would show as it is."""
     nonce = secrets.token_urlsafe()
     return _response(page.render_refusal(error.status_code, nonce), nonce, error.status_code)
 

@@ -86,7 +86,7 @@ def read(session: Session, dag_id: str) -> Facts:
 def _newest_by_pipeline(
     session: Session, dag_id: str, task_ids: list[str], key: str
 ) -> dict[str, Any]:
-    """XCom values as they are stored, so that no XCom backend runs in the API server."""
+    """Each pipeline's newest XCom of a key, read raw so that no backend runs in the API server."""
     wanted = and_(XComModel.dag_id == dag_id, XComModel.key == key, XComModel.task_id.in_(task_ids))
     newest = select(func.max(XComModel.timestamp)).where(wanted).group_by(XComModel.task_id)
     values = session.scalars(select(XComModel.value).where(wanted, XComModel.timestamp.in_(newest)))

@@ -28,7 +28,7 @@ class Use(NamedTuple):
 
     @classmethod
     def of(cls, task: Any) -> "Use | None":
-        """That of a task in a serialized DAG. None if it is not one of the provider's."""
+        """The use of a task in a serialized DAG. None if it is not one of the provider's."""
         links = (link for link in task.operator_extra_links if link.name == StatusLink.name)
         return next((cls(*link.xcom_key.split(".")[1:]) for link in links), None)
 

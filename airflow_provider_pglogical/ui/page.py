@@ -20,7 +20,7 @@ _STATES = ("stopped", "late", "loading", "fresh", "dropped")  # in the order of 
 
 @jinja2.pass_context
 def _with_code(context: jinja2.runtime.Context, text: str) -> Markup:
-    """Backticks mark code, except within a quoted name."""
+    """Text as HTML, in which backticks mark code, except within a quoted name."""
     parts = re.split(r'("[^"]*")|`([^`]+)`', text)  # text, a name, code, and so on
     html = Markup()
     for plain, name, code in zip_longest(parts[::3], parts[1::3], parts[2::3]):
@@ -31,7 +31,7 @@ def _with_code(context: jinja2.runtime.Context, text: str) -> Markup:
 
 
 def _breakable(name: str) -> Markup:
-    """A long name wraps between its words."""
+    """A name as HTML that wraps between its words."""
     return Markup("<wbr>").join(re.split(r"(?<=[._])", name))
 
 
@@ -138,7 +138,7 @@ def _state(table: TableStatus, status: Status, due: datetime) -> str:
 
 
 def _bars(windows: list[Window], now: datetime) -> list[Bar]:
-    """The axis ends at the present, so that missing captures show as a blank."""
+    """The chart of windows. It ends at the present, so that missing captures show as a blank."""
     if not windows:
         return []
     first, most = windows[0].captured_at, max(window.changes for window in windows) or 1

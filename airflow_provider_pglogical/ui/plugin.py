@@ -8,7 +8,7 @@ from airflow_provider_pglogical.ui.link import ROUTE, base_path
 
 
 async def _app(scope: Any, receive: Any, send: Any) -> None:
-    """Every Airflow process loads plugins, and only the API server needs the web stack."""
+    """The page's app, imported on first use, since every Airflow process loads plugins."""
     from airflow_provider_pglogical.ui.app import app
 
     await app(scope, receive, send)

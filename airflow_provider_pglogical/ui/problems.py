@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
+from airflow_provider_pglogical.status_text import headroom, retained
 from airflow_provider_pglogical.steps.status import Status, TableStatus
-from airflow_provider_pglogical.wording import counted, duration, moment, size, some
+from airflow_provider_pglogical.wording import counted, duration, moment, some
 
 Level = Literal["error", "warning", "notice"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "notice")  # the gravest first
@@ -48,7 +49,7 @@ class Problem:
 
 
 def of(status: Status, due: datetime | None) -> list[Problem]:
-    """The gravest first. Data is late if it is not complete up to `due`."""
+    """A status's problems, the gravest first. Data is late if it is not complete up to `due`."""
     found = [
         *_slot(status),
         *_stopped(status),
@@ -95,15 +96,14 @@ def _slot(status: Status) -> Iterator[Problem]:
     elif slot.state != "ok":
         title, action = _SLOT_TROUBLE[slot.state]
         yield Problem("slot", "error", "Stopped", title, slot.detail, action)
-    retained = slot.retained_bytes or 0
-    if slot.headroom_bytes is not None and slot.headroom_bytes < retained:
+    if slot.headroom_bytes is not None and slot.headroom_bytes < (slot.retained_bytes or 0):
         yield Problem(
             "wal",
             "warning",
             "At risk",
             "The slot is close to being lost",
-            f"It retains {size(retained)} of WAL. The server gives it up after "
-            f"{size(max(0, slot.headroom_bytes))} more.",
+            f"It retains {retained(slot)} of WAL. The server gives it up after "
+            f"{headroom(slot)} more.",
             "Raise `max_slot_wal_keep_size`, which needs no restart, and run a capture.",
         )
     if _transaction_matters(status):

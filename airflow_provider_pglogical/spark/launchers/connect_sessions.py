@@ -96,7 +96,7 @@ def _disconnect(session: Any) -> None:
 
 
 def limit_retries(client: Any) -> None:
-    """By default the client tries for a quarter of an hour. Airflow's retries do that better.
+    """Have a client give up soon, not after a quarter of an hour. Airflow's retries do the rest.
 
     PySpark has no public way to say so. `tests/test_private_apis.py` pins this one.
     """

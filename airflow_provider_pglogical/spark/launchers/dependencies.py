@@ -29,7 +29,7 @@ def zipped(folder: Path) -> Path:
 
 
 def digest() -> str:
-    """Of the code that `zipped` packs."""
+    """A hash of the code that `zipped` packs."""
     code = b"".join(file.read_bytes() for file in _sources())
     return hashlib.sha256(code).hexdigest()
 
@@ -44,7 +44,7 @@ def write_code(folder: Path) -> tuple[Path, Path]:
 
 
 def find_program(name: str) -> str:
-    """On PATH, or else beside this Python, whose environment need not be activated."""
+    """A program on PATH, or else beside this Python, whose environment need not be activated."""
     if program := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
         return program
     raise ConfigurationError(f"{name} is not on PATH. Install pyspark, or add Spark's bin to PATH.")

@@ -50,7 +50,7 @@ class Installation:
 
     @property
     def minor(self) -> str:
-        """Such as "4.1"."""
+        """Its version as text, such as "4.1"."""
         return "{}.{}".format(*self.version)
 
     @property
@@ -93,7 +93,7 @@ def mixed_pyspark() -> str | None:
 
 
 def _core_jar(home: Path) -> str:
-    """Such as spark-core_2.13-4.1.3.jar. Empty if no Spark is there."""
+    """A file name such as spark-core_2.13-4.1.3.jar. Empty if no Spark is there."""
     return next((jar.name for jar in home.glob("jars/spark-core_*.jar")), "")
 
 

@@ -32,7 +32,7 @@ _LONGEST_SUBMISSION = timedelta(hours=3)  # from making a Secret to making the p
 
 
 def check() -> None:
-    """The Spark provider's hook does not start without it."""
+    """Raise if Airflow's Kubernetes provider is missing, which the Spark provider's hook needs."""
     package = "airflow.providers.cncf"
     if not (
         importlib.util.find_spec(package) and importlib.util.find_spec(f"{package}.kubernetes")
@@ -52,7 +52,7 @@ class Namespace:
 
     @contextlib.contextmanager
     def mounted(self, secrets: str, folder: Path) -> Iterator[dict[str, str]]:
-        """Yields the settings with which pods find both. The Secret is named as the folder is."""
+        """Put code and secrets in a Secret with the folder's name; yield how pods mount it."""
         script, archive = dependencies.write_code(folder)
         name, code = folder.name, f"{_MOUNT}/{archive.name}"
         files = {file.name: file.read_bytes() for file in (script, archive)}
@@ -136,7 +136,7 @@ class Namespace:
 
 @contextlib.contextmanager
 def _only_logged(action: str, verb: str) -> Iterator[None]:
-    """Tidying up fails no job."""
+    """Turn an error into a warning, since tidying up must fail no job."""
     try:
         yield
     except Exception as error:
@@ -146,7 +146,7 @@ def _only_logged(action: str, verb: str) -> Iterator[None]:
 
 
 def _api(master: str, conf: Mapping[str, str]) -> Any:
-    """Logged in as `spark-submit` is: by its settings, or else by kubeconfig or its own pod."""
+    """A client that logs in as `spark-submit` does: by its settings, kubeconfig or its pod."""
     from kubernetes import client, config
 
     login = client.Configuration()

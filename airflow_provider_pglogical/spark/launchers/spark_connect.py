@@ -31,7 +31,7 @@ class ConnectLauncher:
         self._shared: SharedSession | None = None
 
     def check(self) -> None:
-        """Java and the JARs are the server's business."""
+        """Raise if the client cannot work. Java and the JARs are the server's business."""
         if problem := installation.mixed_pyspark():
             raise ConfigurationError(problem)
 
@@ -66,7 +66,7 @@ class ConnectLauncher:
             self.kill()
 
     def kill(self) -> None:
-        """A server that hangs is not waited for."""
+        """End the session, without waiting long for a server that hangs."""
         if self._shared:
             wait([in_background(self._shared.end)], timeout=10)
 
