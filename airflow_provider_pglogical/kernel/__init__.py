@@ -1,1 +1,1 @@
-"""From the log's chunks to typed Arrow records. Nothing here needs a JVM."""
+"""From the log's files and a sink's stored rows to edits: Arrow in, Arrow out, and no Spark."""

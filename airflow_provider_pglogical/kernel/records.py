@@ -1,24 +1,22 @@
-"""Records: the rows that the decoder hands to Spark, and the names of their columns.
+"""Records: rows as the kernel holds them, with columns named by attnum.
 
-An insert or update gives a record with values. A delete gives a tombstone, with the key alone. A
-key change gives both, under one ordinal. Without a key, a tombstone has the whole old row.
-Columns are named by attnum, so that no name from the source ever has to be parsed.
+So a column stays the same through a rename, and no name from the source is ever parsed. A column
+that a batch lacks counts as NULL, or as false if it is a flag.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from airflow_provider_pglogical.kernel import nested
 from airflow_provider_pglogical.kernel.lake_types import arrow_type
-from airflow_provider_pglogical.log.layout import Field, Layout
+from airflow_provider_pglogical.log.layout import RESCUED, Field, Layout
+from airflow_provider_pglogical.protocol import arrays
 
-ORDINAL = "ordinal"
-TOMBSTONE = "tombstone"
-NEW_KEY = "new_key"  # the key had no row before this record
-KEY_CHANGED = "key_changed"  # either half of a key change
-COMMIT_LSN, COMMIT_TIME = "commit_lsn", "commit_time"  # only where the decoder stamps records
-COPIES = "copies"  # how many equal rows to remove from a table without a key
+Columns = dict[str, pa.Array]
+RESCUED_TYPE = "map<string,string>"
 
 
 def value(attnum: int) -> str:
@@ -35,54 +33,44 @@ def unchanged(attnum: int) -> str:
     return f"u{attnum}"
 
 
-def start_key(attnum: int) -> str:
-    """The key that the row had when the range began."""
-    return f"o{attnum}"
+def of(attnums: Iterable[int]) -> list[str]:
+    """The columns that hold these fields' values, rescued or not."""
+    return [name for attnum in attnums for name in (value(attnum), rescued(attnum))]
 
 
-@dataclass(frozen=True)
-class RecordSchema:
-    """Which columns records have. Only the fields that need them get the extra ones."""
+def type_of(field: Field, layout: Layout) -> pa.DataType:
+    return arrow_type(field.type) if layout.typed else pa.string()
 
-    layout: Layout
-    unchanged: tuple[int, ...] = ()
-    rescued: tuple[int, ...] = ()
 
-    @property
-    def keys(self) -> list[str]:
-        return [value(attnum) for attnum in self.layout.key]
+def column_types(layout: Layout) -> dict[str, str]:
+    """A lake table's own columns, in Spark's spelling of their types."""
+    return {field.name: field.type for field in layout.fields} | {RESCUED: RESCUED_TYPE}
 
-    @property
-    def values(self) -> list[str]:
-        return [value(f.attnum) for f in self.layout.fields] + list(map(rescued, self.rescued))
 
-    def of(self, attnums: Iterable[int]) -> list[str]:
-        """The columns that hold these fields' values, rescued or not."""
-        return [name for n in attnums for name in (value(n), *([rescued(n)] * (n in self.rescued)))]
+def from_rows(rows: pa.RecordBatch, layout: Layout) -> Columns:
+    """The records of a sink's rows, as far as those have the layout's columns."""
+    names, columns = set(rows.schema.names), {}
+    texts = rows[RESCUED] if layout.typed and RESCUED in names else pa.nulls(0)
+    for field in (each for each in layout.fields if each.name in names):
+        columns[value(field.attnum)] = rows[field.name].cast(type_of(field, layout))
+        if texts.null_count < len(texts):
+            own = pc.map_lookup(texts, pa.scalar(field.name, texts.type.key_type), "first")
+            if own.null_count < len(own):
+                columns[rescued(field.attnum)] = own.cast(pa.string())
+    return columns
 
-    def type(self, field: Field) -> str:
-        return field.type if self.layout.typed else "string"
 
-    @property
-    def types(self) -> dict[str, str]:
-        return {
-            ORDINAL: "bigint",
-            **dict.fromkeys((TOMBSTONE, NEW_KEY, KEY_CHANGED), "boolean"),
-            **{value(field.attnum): self.type(field) for field in self.layout.fields},
-            **dict.fromkeys(map(rescued, self.rescued), "string"),
-            **dict.fromkeys(map(unchanged, self.unchanged), "boolean"),
-        }
-
-    def batch(self, columns: dict[str, pa.Array], names: list[str]) -> pa.RecordBatch:
-        """Flags that are absent are false, and other columns null."""
-        size, types = len(columns[ORDINAL]), self.types
-        flags = {TOMBSTONE, NEW_KEY, KEY_CHANGED, *map(unchanged, self.unchanged)}
-
-        def column(name: str) -> pa.Array:
-            if name in columns:
-                return columns[name]
-            return (
-                pa.repeat(False, size) if name in flags else pa.nulls(size, arrow_type(types[name]))
-            )
-
-        return pa.record_batch([column(name) for name in names], names)
+def to_rows(columns: Mapping[str, pa.Array], layout: Layout, size: int) -> pa.RecordBatch:
+    """Records as rows of a sink's table."""
+    rows = {}
+    for field in layout.fields:
+        kind, name = type_of(field, layout), value(field.attnum)
+        rows[field.name] = columns[name].cast(kind) if name in columns else pa.nulls(size, kind)
+    if not layout.typed:
+        return pa.record_batch(rows)
+    texts = {f.name: columns[n] for f in layout.fields if (n := rescued(f.attnum)) in columns}
+    if not texts:
+        return pa.record_batch(rows | {RESCUED: pa.nulls(size, arrow_type(RESCUED_TYPE))})
+    present = np.stack([arrays.mask(text.is_valid()) for text in texts.values()], 1)
+    maps = nested.maps(pa.array(list(texts)), list(texts.values()), present, ~present.any(1))
+    return pa.record_batch(rows | {RESCUED: maps})

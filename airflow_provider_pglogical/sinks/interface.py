@@ -1,30 +1,32 @@
-"""What a job needs of a sink's writer. `sink.Sink` is the other half, which the user declares."""
+"""What a job needs of a sink. `config.sinks.sink.Sink` is the other half, which the user declares.
+
+A commit takes four steps, and only the last one shows:
+
+    writer.begin  ->  draft.stage  ->  draft.finish  ->  writer.publish
+    on the driver     in each task     once              on the driver
+
+All the steps of a small table's draft run in one task, which it shares with other tables. A large
+table is staged by many tasks, and finished on the driver.
+"""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.kernel.memory_fold import MemoryEdit
+from airflow_provider_pglogical.kernel.edit import Edit, StoredRows
+from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.spark.edit import Edit
-
-_TINY_BYTES = 512 << 10  # a driver holds one such edit for each table of a batch
 
 
 class LostRaceError(TransientError):
     """The table has had another commit since its watermark was read. Nothing was changed."""
-
-
-class DivergedError(PglogicalError):
-    """The table is not as its watermark says, so only the whole table from the log will do."""
 
 
 @dataclass(frozen=True)
@@ -34,59 +36,55 @@ class Commit:
     previous: Watermark | None
     watermark: Watermark
     options: Table
+    replace: bool = False  # the edits add all the table's rows, and remove none
 
     @property
     def layout(self) -> Layout:
         return self.watermark.layout
 
-    def of(self, edit: Edit) -> "Write":
-        return Write(self.previous, self.watermark, self.options, edit)
 
+class Draft(abc.ABC):
+    """A commit in the making. It is pickled, so it keeps no state between its steps."""
 
-@dataclass(frozen=True)
-class Write(Commit):
-    """A commit, with the edit that it is to make."""
+    needs_driver: ClassVar[bool] = False  # only the driver can plan its scans
 
-    edit: Edit
+    @abc.abstractmethod
+    def stored_rows(self) -> StoredRows:
+        """The table's rows at `Commit.previous`, which it has.
 
+        After another job's commit it may give any rows, since this draft can then not be published.
+        """
 
-class SmallWrite(NamedTuple):
-    """A write in two halves, so that many small tables can share one Spark job.
+    @abc.abstractmethod
+    def stage(self, edits: Iterable[Edit]) -> Any:
+        """Store one task's edits where no reader sees them. There may be none.
 
-    `in_task` is pickled, and gets the whole edit on an executor. Spark may run it twice, so nothing
-    that it does may show yet. `on_driver` gets its small result, and keeps the promises of
-    `SinkWriter.write`. If that result is None, the job calls `write` instead.
-    """
+        It holds a bounded part of them in memory, and its result is small.
+        """
 
-    in_task: Callable[[MemoryEdit], Any]
-    on_driver: Callable[[Any], None]
+    def finish(self, staged: Sequence[Any], watermark: Watermark, tasks: Tasks) -> Any:
+        """What `publish` needs, given all results of `stage` and the commit's final watermark."""
+        return staged
 
-    @classmethod
-    def through_driver(
-        cls, spark: SparkSession, commit: Commit, write: Callable[[Write], None]
-    ) -> "SmallWrite":
-        """For a writer that needs DataFrames. Tiny edits share at least the job that folds them."""
-        return cls(_if_tiny, lambda edit: write(commit.of(Edit.of(spark, edit))))
-
-
-def _if_tiny(edit: MemoryEdit) -> MemoryEdit | None:
-    size = sum(rows.get_total_buffer_size() for rows in (edit.add, edit.remove) if rows)
-    return edit if size <= _TINY_BYTES else None
+    def discard(self) -> None:  # noqa: B027
+        """Remove what was staged, after an error that came before `publish`."""
 
 
 class SinkWriter(abc.ABC):
     """Writes one sink's tables, for the length of one job.
 
-    A job calls `watermark` for each table that may have work, `write` for each that has, and then
-    `commit`; and it repeats that until nothing is left. Different tables are used from different
-    threads at once, and one table from one thread at a time. Other jobs may be writing the same
-    tables meanwhile, and any job may be killed at any point.
+    A job calls `watermark` for each table that may have work, makes a commit for each that has, and
+    then calls `end_batch`; it repeats that until nothing is left. Different tables are used from
+    different threads at once, and one table from one thread at a time. Other jobs may be writing
+    the same tables meanwhile, and any job may be killed at any point.
 
     Errors stop one table, except where a method says otherwise. Raise `PglogicalError` for what a
-    person must mend and `TransientError` for what a retry can; `planning.failures` judges the rest.
+    person must mend and `TransientError` for what a retry can; `plan.failures` judges the rest.
+    Any step of a commit may also raise `LostRaceError`, and the job plans again; or
+    `DivergedError` if the table does not fit the edits, and the job writes it whole.
     """
 
-    atomic: ClassVar[bool] = False  # the tables of a batch commit together, in `commit`
+    atomic: ClassVar[bool] = False  # the tables of a batch commit together, in `end_batch`
 
     def __enter__(self) -> Self:
         return self
@@ -106,45 +104,44 @@ class SinkWriter(abc.ABC):
         """
 
     @abc.abstractmethod
-    def write(self, write: Write) -> None:
+    def begin(self, commit: Commit) -> Draft:
+        """Start a commit. It is called for each table in turn, so costly work belongs in a task."""
+
+    @abc.abstractmethod
+    def publish(self, commit: Commit, finished: Any) -> None:
         """Commit rows and watermark together, creating the table or altering its columns as needed.
 
-        Ordering: of all writes that start from one watermark, at most one takes effect.
+        Ordering: of all commits that start from one watermark, at most one takes effect.
         Durability: the commit is durable on return, since a receipt follows and lets the log be
-        pruned. An atomic writer only prepares here, and nothing shows before `commit`.
-        Errors: `LostRaceError` if the watermark is no longer `write.previous`; the job plans again.
-        `DivergedError` if the table does not fit the edit; the job loads it whole. After any error
-        or kill, the table has either the old rows and watermark, or the new.
+        pruned. An atomic writer only prepares here, and nothing shows before `end_batch`.
+        After any error or kill, the table has either the old rows and watermark, or the new.
         """
 
-    def follow_keys(self, commit: Commit, moves: Callable[[], DataFrame]) -> None:  # noqa: B027
-        """Called before a write whose changes hold updates, for a writer that keeps more of a row.
+    def end_batch(self) -> dict[str, Exception]:
+        """An atomic writer makes its published commits visible and durable here.
 
-        An edit does not tell a row that got another key from a new one. `moves` gives those rows,
-        as `spark.key_changes.moves` describes, at the cost of a Spark job.
-        """
-
-    def small_write(self, commit: Commit) -> SmallWrite | None:
-        """A quicker way than `write` for an edit that fits one task, if the writer has one."""
-        return None
-
-    def commit(self) -> dict[str, Exception]:
-        """End a batch. An atomic writer makes its prepared writes visible and durable here.
-
-        Errors are returned, by source table, and mean what they mean in `write`. Every table that
-        is not named has been committed.
+        Errors are returned, by source table. Every table that is not named has been committed.
         """
         return {}
 
+    def recovers_from(self, target: str, error: Exception) -> bool:
+        """Whether it has another way to write a table whose commit failed with this error."""
+        return False
+
+    def follow_keys(  # noqa: B027
+        self, commit: Commit, moves: Callable[[], Iterable[pa.RecordBatch]]
+    ) -> None:
+        """Called before a commit whose changes hold updates, for a writer that keeps more of a row.
+
+        An edit does not tell a row that got another key from a new one. `moves` gives those rows,
+        as `kernel.moves` describes. It reads the log, so call it in a task.
+        """
+
     @abc.abstractmethod
-    def reading(
-        self, target: str, first_keys: pa.Array | None = None
-    ) -> AbstractContextManager[tuple[Watermark, DataFrame]]:
+    def reading(self, target: str) -> AbstractContextManager[tuple[Watermark, StoredRows]]:
         """A table's watermark, and its rows at that watermark, whatever is committed meanwhile.
 
-        The rows have the layout's names, and are text unless the sink is typed. Raises
-        `never_written` if the table has no watermark. Given `first_keys`, it should leave out the
-        rows that have another value in the first key column.
+        Raises `never_written` if the table has no watermark.
         """
 
     def clean_up_commit(self, watermark: Watermark) -> None:  # noqa: B027

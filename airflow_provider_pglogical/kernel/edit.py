@@ -1,0 +1,65 @@
+"""What passes between the kernel and a sink: stored rows come in, and edits go out.
+
+Rows have the names and types of their table's layout. In a lake they also have `_cdc_rescued`, and
+in any other sink each value is PostgreSQL's text. A batch holds about 16 MB at most, or one row.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.protocol.arrays import Mask
+
+ADDRESS = "_cdc_address"  # a bigint by which a writer finds a stored row again
+BATCH_BYTES = 16 << 20
+
+
+class DivergedError(PglogicalError):
+    """The table is not as its watermark says, so only writing all its rows again will do."""
+
+
+class Edit(NamedTuple):
+    """Some of a commit's rows. All its removals come before all its additions.
+
+    `remove` has a row for each stored row that goes. That is its `ADDRESS` if the sink's rows are
+    `addressed`. Or else it is the row's key, which may repeat or be absent from the table; and
+    without a key it is the whole row, and stands for one copy.
+    """
+
+    add: pa.RecordBatch | None = None
+    remove: pa.RecordBatch | None = None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Which stored rows the kernel needs, and which of their columns.
+
+    A scan may give other rows too. So every field but `columns` is a way to save work, and a sink
+    uses those that suit it.
+    """
+
+    columns: Sequence[str]
+    # Tells the wanted rows of a batch by its `tested` columns, so the rest need not be read.
+    matches: Callable[[pa.RecordBatch], Mask] | None = None
+    tested: Sequence[str] = ()
+    null_column: str | None = None  # the wanted rows have NULL here; `matches` tests that too
+    keys: pa.Table | None = None  # their values in these columns of the key, if they are few
+    bounds: tuple[Any, Any] | None = None  # of their first key column, in the order of its type
+
+
+Reader = Callable[[], Iterable[pa.RecordBatch]]  # can be pickled; one task's share of a scan
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """A table's rows at its watermark, under the names of that watermark's layout."""
+
+    scan: Callable[[Lookup], Sequence[Reader]]
+    count: int  # about how many there are
+    size: int  # about how many bytes they take in the sink
+    addressed: bool = False  # each batch that is read also has `ADDRESS`
+    # The columns that someone else has added. A row that takes another's place gets its values.
+    other_columns: Sequence[str] = ()

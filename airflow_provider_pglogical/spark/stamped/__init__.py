@@ -1,1 +1,0 @@
-"""Edits of tables with stamps, which depend on the rows that a sink has stored."""
