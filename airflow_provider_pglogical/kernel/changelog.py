@@ -1,18 +1,20 @@
-"""One row per change. Values are text under the names they had, so no DDL can get in the way."""
+"""A changelog's rows: one per change, truncation and gap.
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+Values are text under the names that they had, so no DDL can get in the way.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
+import pyarrow.compute as pc
 
 from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.kernel import lake_types, money, nested, records
-from airflow_provider_pglogical.kernel.records import RecordSchema
-from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
+from airflow_provider_pglogical.kernel import lake_types, money, nested, printing, records
+from airflow_provider_pglogical.kernel.edit import BATCH_BYTES
 from airflow_provider_pglogical.log import data_files, hashing, masks
 from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.formats import Break
@@ -20,124 +22,103 @@ from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.log import DamagedError
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.log.table_log import LoggedChunk, Span, TableLog
+from airflow_provider_pglogical.log.table_log import LoggedChunk, Span
+from airflow_provider_pglogical.plan.plan import Plan
 from airflow_provider_pglogical.protocol import arrays, columnar, oids
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.binary import PRINTERS
-from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.spark import executors
-from airflow_provider_pglogical.spark.edit import Edit
-
-logger = logging.getLogger(__name__)
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
 _CONTEXT = ["commit_lsn", "position", "commit_time", "xid", "origin"]
-_SCHEMA = """operation string, commit_lsn bigint, position bigint, commit_time bigint, xid bigint,
-    origin string, old map<string,string>, new map<string,string>, unchanged array<string>"""
-
-
-def edit(
-    spark: SparkSession,
-    table_log: TableLog,
-    span: Span,
-    layout: Layout,
-    options: Table,
-    gap: Break | None,
-    hash_key: str | None,
-) -> Edit:
-    """`gap` is something that changed the table without a message."""
-    store, latest = table_log.log.store, table_log.definition
-    reader = _Reader(store, span.start.lsn, span.end.lsn, options, latest, hash_key)
-    counts, readable, gaps = np.zeros(3, np.int64), [], [gap] if gap else []
-    outcomes = executors.each(spark, span.chunks, reader.count, tasks=8)
-    for logged, outcome in zip(span.chunks, outcomes, strict=True):
-        if isinstance(outcome, str):
-            gaps.append(_passed_over(table_log, span, logged, outcome))
-        else:
-            counts += outcome
-            readable.append(logged)
-    rows = executors.produce(spark, readable, reader.rows, _SCHEMA, tasks=8)
-    marks: list[tuple[object, ...]] = [
-        (
-            span.end.epoch,
-            "truncate",
-            int(t.commit_lsn),
-            t.index,
-            t.commit_time,
-            t.xid,
-            t.origin,
-            None,
-            None,
-            None,
-        )
-        for t in span.truncations
-    ]
-    for each in gaps:
-        epoch, lsn = each.earliest
-        marks.append(
-            (epoch, "gap", int(lsn), -1, None, None, None, None, {"reason": each.reason}, None)
-        )
-    rows = rows.select(F.lit(span.end.epoch).alias("epoch"), "*")
-    if marks:
-        rows = rows.union(spark.createDataFrame(marks, f"epoch int, {_SCHEMA}"))
-    inserts, updates, deletes = counts.tolist()
-    return Edit(
-        RecordSchema(layout),
-        _finished(rows, layout),
-        statistics=ChangeStatistics(inserts, updates, deletes),
-    )
-
-
-def _passed_over(table_log: TableLog, span: Span, logged: LoggedChunk, damage: str) -> Break:
-    """A damaged chunk holds a changelog up until someone has gone on from a newer base."""
-    base, chunk = table_log.newest_base, logged.chunk
-    if not (table_log.departed or (base and base.snapshot_position > span.end.at(chunk.last_lsn))):
-        raise DamagedError(damage)
-    reason = f"its changes from {chunk.first_lsn} to {chunk.last_lsn} were in a damaged file"
-    logger.warning("%s gets a gap row: %s", table_log.name, reason)
-    at = max(span.start, span.end.at(chunk.first_lsn))
-    return Break(reason, at, at)
-
-
-def _finished(rows: DataFrame, layout: Layout) -> DataFrame:
-    time = F.timestamp_micros(F.col("commit_time") + m.UNIX_OFFSET)
-    rows = rows.withColumn("commit_time", time)
-    if not layout.typed:
-        lsn = F.col("commit_lsn")
-        rows = rows.withColumns(
-            {name: F.to_json(name) for name in ("old", "new", "unchanged")}
-            | {
-                "commit_lsn": F.format_string("%X/%X", F.shiftright(lsn, 32), lsn % (1 << 32)),
-                "commit_time": F.concat(F.col("commit_time").cast("string"), F.lit("+00")),
-            }
-        )
-        rows = rows.select(*(F.col(name).cast("string") for name in rows.columns))
-    return rows.select(
-        *(F.col(f.name.removeprefix("_cdc_")).alias(records.value(f.attnum)) for f in layout.fields)
-    )
+_OPERATIONS = pa.array(list(m.OPERATIONS.values()))
+_VALUES = lake_types.arrow_type("map<string,string>")
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Changelog:
+    """Makes the rows that one plan adds to a changelog. It can be pickled."""
+
     store: Store
-    start: LSN
-    end: LSN
+    layout: Layout
+    span: Span  # without its chunks
+    gap: Break | None  # something that changed the table without a message
+    # A damaged chunk holds a changelog up until someone has gone on from a newer base.
+    passable_before: Position | None
     options: Table
     latest: Definition
     hash_key: str | None = field(repr=False)
 
-    def count(self, logged: LoggedChunk) -> list[int] | str:
-        """Its inserts, updates and deletes; or how its file is damaged."""
-        try:
-            kinds = arrays.first_bytes(self._changes(logged)["message"])
-        except DamagedError as error:
-            return str(error)
-        return [int((kinds == kind).sum()) for kind in m.OPERATIONS]
+    @classmethod
+    def of(cls, plan: Plan, options: Table, hash_key: str | None) -> Self:
+        table_log, base = plan.table_log, plan.table_log.newest_base
+        passable_before = base.snapshot_position if base else None
+        return cls(
+            table_log.log.store,
+            plan.watermark.layout,
+            replace(plan.span, chunks=()),
+            plan.gap,
+            table_log.head.end if table_log.departed else passable_before,
+            options,
+            table_log.definition,
+            hash_key,
+        )
+
+    def markers(self) -> Iterator[pa.RecordBatch]:
+        """The rows that no chunk has: those of truncations, and of the plan's gap."""
+        if truncations := self.span.truncations:
+            context = [(t.commit_lsn, t.index, t.commit_time, t.xid, t.origin) for t in truncations]
+            columns = dict(zip(_CONTEXT, map(pa.array, zip(*context, strict=True)), strict=True))
+            operations = pa.repeat("truncate", len(truncations))
+            yield self._table_rows(self.span.end.epoch, columns | {"operation": operations})
+        if self.gap:
+            yield self._gap_row(self.gap.reason, self.gap.earliest)
 
     def rows(self, logged: LoggedChunk) -> Iterator[pa.RecordBatch]:
-        changes = self._changes(logged)
-        if not len(changes) or not (sent := described(changes, logged.dialect)):
+        """The rows of a chunk's changes; or a gap row, if it is damaged and may be passed over."""
+        span, chunk = self.span, logged.chunk
+        try:
+            batch = data_files.read(self.store, chunk.extent)
+        except DamagedError:
+            if not self.passable_before or self.passable_before <= span.end.at(chunk.last_lsn):
+                raise
+            lsns = f"from {chunk.first_lsn} to {chunk.last_lsn}"
+            at = max(span.start, span.end.at(chunk.first_lsn))
+            yield self._gap_row(f"its changes {lsns} were in a damaged file", at)
             return
-        attributes, lsns = sent.relation.attributes, changes["commit_lsn"].to_numpy()
+        first, stop = batch["commit_lsn"].to_numpy().searchsorted([span.start.lsn, span.end.lsn])
+        if first == stop or not (sent := described(batch, logged.dialect)):
+            return
+        # Each row repeats the columns' names, which may be far longer than its message.
+        names = sum(len(attribute.name) + 8 for attribute in sent.relation.attributes)
+        step = max(1, int(BATCH_BYTES / (2 * names + batch.nbytes / len(batch))))
+        for at_row in range(first, stop, step):
+            changes = batch[at_row : min(at_row + step, stop)]
+            yield self._table_rows(span.end.epoch, self._decoded(changes, logged, sent.relation))
+
+    def _gap_row(self, reason: str, at: Position) -> pa.RecordBatch:
+        row: dict[str, Any] = {"operation": "gap", "commit_lsn": at.lsn, "position": -1}
+        columns = {name: pa.array([value]) for name, value in row.items()}
+        return self._table_rows(
+            at.epoch, columns | {"new": pa.array([{"reason": reason}], _VALUES)}
+        )
+
+    def _table_rows(self, epoch: int, columns: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        """`columns` have the names of the table's without `_cdc_`, and the types of the log's."""
+        size = len(columns["operation"])
+        columns = {**columns, "epoch": pa.repeat(epoch, size)}
+        if "commit_time" in columns:
+            times = pc.add(columns["commit_time"], m.UNIX_OFFSET)
+            columns["commit_time"] = times.cast(pa.timestamp("us", "UTC"))
+        if not self.layout.typed:
+            columns = {name: _as_text(name, values) for name, values in columns.items()}
+        attnums = {each.name.removeprefix("_cdc_"): each.attnum for each in self.layout.fields}
+        values = {records.value(attnums[name]): column for name, column in columns.items()}
+        return records.to_rows(values, self.layout, size)
+
+    def _decoded(
+        self, changes: pa.RecordBatch, logged: LoggedChunk, relation: m.Relation
+    ) -> dict[str, pa.Array]:
+        attributes, lsns = relation.attributes, changes["commit_lsn"].to_numpy()
         rows = columnar.decode(changes["message"], len(attributes), logged.dialect, lsns)
         columns = {
             index: column
@@ -163,7 +144,7 @@ class _Reader:
         before = [
             old.or_else(rows.has_old, new) for old, new in zip(rows.old, rows.new, strict=True)
         ]
-        full = sent.relation.identity == "f"
+        full = relation.identity == "f"
         in_old = np.stack(
             [before[i].sent | (full & (before[i].kinds == m.NULL)) for i in columns], 1
         )
@@ -172,23 +153,14 @@ class _Reader:
         kinds = np.stack([rows.new[index].kinds for index in columns], 1)
         unchanged = kinds == m.UNCHANGED
         in_new = (kinds != 0) & ~unchanged & usable(rows.new)
-        operations = pa.array(list(m.OPERATIONS.values())).take(
-            (rows.operations == m.UPDATE) + 2 * (rows.operations == m.DELETE)
-        )
-        yield pa.record_batch(
-            {
-                "operation": operations,
-                **{name: changes[name] for name in _CONTEXT},
-                "old": nested.maps(names, texts(before), in_old, rows.operations == m.INSERT),
-                "new": nested.maps(names, texts(rows.new), in_new, rows.operations == m.DELETE),
-                "unchanged": nested.lists(names, unchanged),
-            }
-        )
-
-    def _changes(self, logged: LoggedChunk) -> pa.RecordBatch:
-        batch = data_files.read(self.store, logged.chunk.extent)
-        first, stop = batch["commit_lsn"].to_numpy().searchsorted([self.start, self.end])
-        return batch[first:stop]
+        operations = (rows.operations == m.UPDATE) + 2 * (rows.operations == m.DELETE)
+        return {
+            "operation": _OPERATIONS.take(operations),
+            **{name: changes[name] for name in _CONTEXT},
+            "old": nested.maps(names, texts(before), in_old, rows.operations == m.INSERT),
+            "new": nested.maps(names, texts(rows.new), in_new, rows.operations == m.DELETE),
+            "unchanged": nested.lists(names, unchanged),
+        }
 
     def _definitions(self, logged: LoggedChunk) -> list[Definition]:
         """A chunk's table as it was captured, and as it is, unless another has taken its name."""
@@ -228,3 +200,26 @@ class _Reader:
             return known
         oid = attribute.type_oid if attribute.type_oid in PRINTERS else oids.BYTEA
         return Column(0, attribute.name, oid, "", oid, -1)
+
+
+def _as_text(name: str, values: pa.Array) -> pa.Array:
+    """A column as the text of its type in PostgreSQL."""
+    if name == "commit_lsn":
+        return printing.each(values, lambda lsn: str(LSN(lsn)))
+    if name == "commit_time":
+        return printing.printed(values, oids.TIMESTAMPTZ)
+    if name == "unchanged":
+        return printing.enclosed("[", printing.joined(values, _json(values.flatten())), "]")
+    if name in ("old", "new"):
+        lists = values.cast(pa.list_(pa.struct([("key", pa.string()), ("value", pa.string())])))
+        keys, items = map(_json, lists.flatten().flatten())
+        entries = pc.binary_join_element_wise(keys, items, pa.scalar(":", keys.type))
+        return printing.enclosed("{", printing.joined(lists, entries), "}")
+    return values
+
+
+def _json(strings: pa.StringArray) -> pa.LargeBinaryArray:
+    special = pc.if_else(pc.match_substring_regex(strings, r'["\\\x00-\x1f]'), strings, None)
+    escaped = printing.each(special, lambda text: json.dumps(text, ensure_ascii=False))
+    plain = printing.enclosed('"', strings.cast(pa.large_binary()), '"')
+    return pc.coalesce(escaped, plain).fill_null(b"null")

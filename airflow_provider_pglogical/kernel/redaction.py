@@ -1,93 +1,56 @@
-"""Carry out the steps of `planning.erasure` that no mode has."""
+"""Hash or remove the values of protected columns in a changelog's stored rows."""
 
-import logging
+import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
-from airflow_provider_pglogical.kernel import records
-from airflow_provider_pglogical.kernel.records import RecordSchema
+from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.log import hashing
 from airflow_provider_pglogical.log.formats import UNKNOWN, ClearColumn
 from airflow_provider_pglogical.plan import erasure
 from airflow_provider_pglogical.plan.plan import Plan
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.sinks.interface import Commit, SinkWriter, lost_race
-from airflow_provider_pglogical.spark import executors
-from airflow_provider_pglogical.spark.edit import Edit
 
-logger = logging.getLogger(__name__)
-
-_VALUES = {
-    "_cdc_old": "map<string,string>",
-    "_cdc_new": "map<string,string>",
-    "_cdc_unchanged": "array<string>",
-}
+_VALUES = ("_cdc_old", "_cdc_new", "_cdc_unchanged")
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
-def erase(writer: SinkWriter, commit: Commit) -> None:
-    """Delete a table's earlier versions, and then record that they are gone."""
-    assert commit.previous
-    writer.erase(commit.previous)
-    writer.write(commit.of(Edit(RecordSchema(commit.layout))))
-    logger.warning(
-        "%s has been written again, without the clear values of a column that is hashed or "
-        "excluded now. Its earlier versions had them too, so time travel to before now is gone.",
-        commit.layout.target,
-    )
-
-
-def redact(writer: SinkWriter, plan: Plan, commit: Commit, hash_key: str | None) -> None:
-    """Write a changelog's rows again, with the protected values hashed or left out."""
-    layout, definition = commit.layout, plan.table_log.definition
-    rules: dict[str, list[tuple[ClearColumn, str]]] = {}
-    for column in erasure.held_by(plan, commit.options):
-        if rule := erasure.protection(column, definition, commit.options):
-            rules.setdefault(column.name, []).append((column, rule))
-    with writer.reading(layout.target) as (mark, rows):
-        if mark != commit.previous:
-            raise lost_race(layout.target)
-        if not layout.typed:
-            rows = rows.withColumns({n: F.from_json(n, kind) for n, kind in _VALUES.items()})
-        rows = _redacted(rows, _Redaction(rules, hash_key))
-        if not layout.typed:
-            rows = rows.withColumns({name: F.to_json(name) for name in _VALUES})
-        values = (F.col(each.name).alias(records.value(each.attnum)) for each in layout.fields)
-        writer.write(commit.of(Edit(RecordSchema(layout), rows.select(*values), replace=True)))
-
-
-def _redacted(rows: DataFrame, redaction: "_Redaction") -> DataFrame:
-    def work(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
-            needed = batch.select(["_cdc_operation", "_cdc_epoch", "_cdc_commit_lsn", *_VALUES])
-            changed = [redaction.of(row) for row in needed.to_pylist()]
-            for name in _VALUES:
-                values = pa.array([row[name] for row in changed], batch[name].type)
-                batch = batch.set_column(batch.schema.get_field_index(name), name, values)
-            yield batch
-
-    types = ", ".join(f"{each.name} {each.dataType.simpleString()}" for each in rows.schema)
-    return executors.mapped(rows, work, types)
-
-
 @dataclass(frozen=True)
-class _Redaction:
-    """What becomes of a changelog's values."""
+class Redaction:
+    """Carries out `Action.REDACT`. It can be pickled."""
 
-    rules: Mapping[str, Sequence[tuple[ClearColumn, str]]]  # by the name in the rows
+    # By the name in the rows: each column that had it, and whether to "hash" or "exclude" that.
+    rules: Mapping[str, Sequence[tuple[ClearColumn, str]]]
+    typed: bool  # or else all values are text, and the maps are JSON
     hash_key: str | None = field(repr=False)
 
-    def of(self, row: dict[str, Any]) -> dict[str, Any]:
-        if row["_cdc_operation"] == "gap":  # its one entry is a reason, and no column
-            return row
+    @classmethod
+    def of(cls, plan: Plan, options: Table, hash_key: str | None) -> Self:
+        rules = defaultdict(list)
+        for column in erasure.held_by(plan, options):
+            if rule := erasure.protection(column, plan.table_log.definition, options):
+                rules[column.name].append((column, rule))
+        return cls(rules, plan.watermark.layout.typed, hash_key)
+
+    def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        rows = batch.select(["_cdc_operation", "_cdc_epoch", "_cdc_commit_lsn", *_VALUES])
+        redacted = [
+            row if row["_cdc_operation"] == "gap" else self._row(row)  # a reason is no column
+            for row in rows.to_pylist()
+        ]
+        for name in _VALUES:
+            values = pa.array([row[name] for row in redacted], batch[name].type)
+            batch = batch.set_column(batch.schema.get_field_index(name), name, values)
+        return batch
+
+    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
         lsn = row["_cdc_commit_lsn"]
-        at = Position(int(row["_cdc_epoch"]), LSN.parse(lsn) if isinstance(lsn, str) else LSN(lsn))
+        at = Position(int(row["_cdc_epoch"]), LSN(lsn) if self.typed else LSN.parse(lsn))
         rules = {
             name: (column, rule)
             for name, candidates in self.rules.items()
@@ -96,14 +59,18 @@ class _Redaction:
             if column.until is None or at < column.until
         }
         excluded = {name for name, (_, rule) in rules.items() if rule == "exclude"}
-        for side in ("_cdc_old", "_cdc_new"):
-            row[side] = row[side] and [
-                (name, self._hashed(text, rules[name][0]) if name in rules else text)
-                for name, text in row[side]
-                if name not in excluded
-            ]
-        unchanged = row["_cdc_unchanged"]
-        return row | {"_cdc_unchanged": unchanged and [n for n in unchanged if n not in excluded]}
+        for side in (each for each in _VALUES if row[each] is not None):
+            entries = row[side] if self.typed else json.loads(row[side])
+            if side == "_cdc_unchanged":
+                entries = [name for name in entries if name not in excluded]
+            else:
+                entries = {
+                    name: self._hashed(text, rules[name][0]) if name in rules else text
+                    for name, text in dict(entries).items()
+                    if name not in excluded
+                }
+            row[side] = entries if self.typed else json.dumps(entries, ensure_ascii=False)
+        return row
 
     def _hashed(self, text: str | None, column: ClearColumn) -> str | None:
         """Formats 1 and 2 did not record which rows have hashes already, so their form tells."""
