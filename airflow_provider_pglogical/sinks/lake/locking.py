@@ -1,14 +1,14 @@
 """Take turns at a table in a local folder, where two commits at once can both believe they won."""
 
 import contextlib
-import fcntl
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.disk import make_folder
-from airflow_provider_pglogical.waiting import wait_until
 
 
 @contextlib.contextmanager
@@ -18,14 +18,11 @@ def locked(warehouse: str | None, target: str) -> Iterator[None]:
         yield
         return
     make_folder(Path(warehouse))
-    with Path(warehouse, f".pglogical-{serialization.digest(target)}.lock").open("a") as file:
-
-        def acquired() -> bool:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return True
-            return False
-
-        if not wait_until(acquired, timeout=3600):
-            raise TransientError(f"Another job has held {target} for an hour. End it, and retry.")
-        yield
+    lock = filelock.FileLock(Path(warehouse, f".pglogical-{serialization.digest(target)}.lock"))
+    try:
+        with lock.acquire(timeout=3600):
+            yield
+    except filelock.Timeout:
+        raise TransientError(
+            f"Another job has held {target} for an hour. End it, and retry."
+        ) from None

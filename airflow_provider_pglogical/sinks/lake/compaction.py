@@ -1,0 +1,64 @@
+"""Merge a table's small files, and write again those that have lost many rows."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate
+
+from airflow_provider_pglogical.kernel.tasks import Tasks, packed
+from airflow_provider_pglogical.sinks.lake import edits
+from airflow_provider_pglogical.sinks.lake.files import (
+    TASK_BYTES,
+    DataFile,
+    FileChanges,
+    TableFiles,
+)
+
+_TINY = 64 << 10  # all files up to this size count as equally small
+_WORN = 0.3  # the share of deleted rows at which Iceberg's own compaction rewrites a file
+
+
+def groups(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
+    """The files to rewrite together.
+
+    A file is merged only with others that together are as large. So a row is written again a few
+    times in its life, and not at each compaction.
+    """
+    small = files.target_bytes // 16  # rows take several times less room on disk
+    partitions: dict[Hashable, list[DataFile]] = defaultdict(list)
+    for file in live:
+        if file.size < small or _is_worn(file):
+            partitions[file.partition].append(file)
+    chosen = []
+    for candidates in partitions.values():
+        candidates.sort(key=_weight)
+        totals = accumulate(map(_weight, candidates))
+        fits = (total >= 2 * _weight(file) for file, total in zip(candidates, totals, strict=True))
+        count = max((number for number, fit in enumerate(fits, 1) if fit), default=0)
+        chosen += packed(candidates[:count], _size, TASK_BYTES)
+        chosen += [[file] for file in candidates[count:]]
+    return [group for group in chosen if len(group) > 1 or _is_worn(group[0])]
+
+
+def rewritten(
+    files: TableFiles, chosen: Sequence[Sequence[DataFile]], tasks: Tasks
+) -> list[FileChanges]:
+    """The changes for each group. Each holds for as long as its files lose no more rows."""
+    shares = packed(chosen, lambda group: sum(map(_size, group)), TASK_BYTES)
+    return [each for share in tasks.each(shares, partial(_rewrite, files)) for each in share]
+
+
+def _rewrite(files: TableFiles, share: Sequence[Sequence[DataFile]]) -> list[FileChanges]:
+    return [edits.rewrite(files, group) for group in share]
+
+
+def _is_worn(file: DataFile) -> bool:
+    return file.deleted >= _WORN * file.rows
+
+
+def _weight(file: DataFile) -> int:
+    return max(file.size, _TINY)
+
+
+def _size(file: DataFile) -> int:
+    return file.size

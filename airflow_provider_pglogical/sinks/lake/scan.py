@@ -1,0 +1,206 @@
+"""Read a lake table's rows, and as little else as a lookup allows.
+
+A row's address is its file's number, in the order of their paths, and its position in that file.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from airflow_provider_pglogical.kernel.edit import ADDRESS, BATCH_BYTES, Lookup, Reader
+from airflow_provider_pglogical.kernel.tasks import packed
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.protocol.arrays import Ints
+from airflow_provider_pglogical.sinks.lake import leftovers, parquet
+from airflow_provider_pglogical.sinks.lake.files import TASK_BYTES, DataFile, Statistics, TableFiles
+
+POSITION_BITS = 36
+_MAX_BATCH_ROWS = 1 << 20
+_Rows = Iterator[tuple[Ints, dict[str, pa.Array]]]  # some rows' positions, and their columns
+
+
+def numbered(live: Iterable[DataFile]) -> list[tuple[int, DataFile]]:
+    return list(enumerate(sorted(live, key=lambda file: file.path)))
+
+
+def readers(
+    files: TableFiles, live: Iterable[DataFile], layout: Layout, lookup: Lookup
+) -> list[Reader]:
+    """`StoredRows.scan` for these files, which are all that a table of this layout has."""
+    skip = _Skip.of(lookup, layout, files.schema)
+    wanted = (each for each in numbered(live) if not skip(partial(files.statistics, each[1])))
+    tasks = packed(wanted, lambda each: each[1].size, TASK_BYTES)
+    return [partial(_addressed, files, task, lookup, skip) for task in tasks]
+
+
+def read(files: TableFiles, file: DataFile, names: Sequence[str]) -> _Rows:
+    """These columns of a file's live rows."""
+    return _read(files, file, Lookup(names), _Skip())
+
+
+@dataclass(frozen=True)
+class _Skip:
+    """Tells from statistics that a file or a row group has none of a lookup's rows."""
+
+    null_column: str | None = None
+    key: str | None = None
+    # The key's wanted values lie in these ranges, which are sorted.
+    lows: Sequence[Any] = ()
+    highs: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, lookup: Lookup, layout: Layout, schema: pa.Schema) -> "_Skip":
+        key = layout.key_fields[0].name if layout.key else ""
+        kind = schema.field(key).type if key else pa.null()
+        if pa.types.is_integer(kind) or parquet.is_text(kind):
+            keys = lookup.keys
+            if keys is not None and key in keys.column_names and not keys[key].null_count:
+                values = keys[key].unique().sort().to_pylist()
+                return cls(lookup.null_column, key, values, values)
+            if lookup.bounds and None not in lookup.bounds:
+                return cls(lookup.null_column, key, lookup.bounds[:1], lookup.bounds[1:])
+        return cls(lookup.null_column)
+
+    def __call__(self, statistics: "partial[Statistics]") -> bool:
+        if self.null_column and statistics(self.null_column).nulls == 0:
+            return True
+        low, high, _ = statistics(self.key) if self.key else Statistics()
+        if low is None or high is None:
+            return False
+        first = bisect.bisect_left(self.highs, low)
+        return first == len(self.lows) or bool(self.lows[first] > high)
+
+
+def _addressed(
+    files: TableFiles, task: list[tuple[int, DataFile]], lookup: Lookup, skip: _Skip
+) -> Iterator[pa.RecordBatch]:
+    for number, file in task:
+        for positions, columns in _read(files, file, lookup, skip):
+            yield pa.record_batch(columns | {ADDRESS: positions + (number << POSITION_BITS)})
+
+
+def _read(files: TableFiles, file: DataFile, lookup: Lookup, skip: _Skip) -> _Rows:
+    deleted, stop = np.frombuffer(files.deleted(file).to_array(), np.int64), 0
+    with files.open(file.path) as stream:
+        opened = _OpenFile(files, file, stream)
+        for group in range(opened.footer.num_row_groups):
+            start, stop = stop, stop + opened.footer.row_group(group).num_rows
+            if skip(partial(opened.statistics, group)):
+                continue
+            gone = deleted[slice(*deleted.searchsorted([start, stop]))]
+            alive = np.delete(np.arange(stop - start), gone - start)
+            for at, columns in _matching(opened, group, alive, lookup):
+                yield start + at, columns
+
+
+def _matching(opened: "_OpenFile", group: int, wanted: Ints, lookup: Lookup) -> _Rows:
+    """The tested columns are read first, and the others only as far as a row matches."""
+    if lookup.matches and lookup.tested:
+        found = [wanted[:0]]
+        for at, columns in opened.rows(group, wanted, lookup.tested):
+            hits = np.flatnonzero(lookup.matches(pa.record_batch(columns)))
+            if not columns.keys() >= set(lookup.columns):
+                found.append(at[hits])
+            elif len(hits):
+                yield at[hits], {name: _taken(columns[name], hits) for name in lookup.columns}
+        wanted = np.concatenate(found)
+    yield from opened.rows(group, wanted, lookup.columns)
+
+
+class _OpenFile:
+    """A Parquet file, under the table's names and types. Positions count from a group's start."""
+
+    def __init__(self, files: TableFiles, file: DataFile, stream: Any) -> None:
+        self._stream, self._schema, self._is_ours = (
+            stream,
+            files.schema,
+            leftovers.is_tagged(file.path),
+        )
+        self._parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+        self.footer = self._parquet.metadata
+        self._sources = files.sources(file, self._parquet.schema_arrow)
+        self._stored = {name: at for name, at in self._sources.items() if isinstance(at, str)}
+        self._leaves = self._parquet.reader.column_paths
+
+    def statistics(self, group: int, name: str) -> Statistics:
+        if (path := [self._stored.get(name)]) not in self._leaves:
+            return Statistics()
+        if (
+            known := self.footer.row_group(group).column(self._leaves.index(path)).statistics
+        ) is None:
+            return Statistics()
+        kind = self._schema.field(name).type
+        ordered = known.has_min_max and (pa.types.is_integer(kind) or parquet.is_text(kind))
+        low, high = (known.min, known.max) if ordered else (None, None)
+        return Statistics(low, high, known.null_count if known.has_null_count else None)
+
+    def rows(self, group: int, wanted: Ints, names: Sequence[str]) -> _Rows:
+        """These columns of the rows at these positions, which are sorted."""
+        batches, start = (
+            self._batches(group, {self._stored[n] for n in names if n in self._stored}),
+            0,
+        )
+        while len(wanted):
+            batch = next(batches)
+            at, wanted = np.split(wanted, [wanted.searchsorted(start + len(batch))])
+            columns = {n: _taken(batch[n], at - start) for n in batch.schema.names}
+            for low, high in pairwise(_cuts(columns.values(), len(at))):
+                part = {name: column[low:high] for name, column in columns.items()}
+                yield at[low:high], {name: self._column(part, name, high - low) for name in names}
+            start += len(batch)
+
+    def _batches(self, group: int, names: set[str]) -> Iterator[pa.RecordBatch]:
+        described, source = self.footer.row_group(group), self._parquet
+        chunks = [described.column(i) for i, path in enumerate(self._leaves) if path[0] in names]
+        # Others limit a row group by its encoded size, and a dictionary can hide gigabytes in that.
+        small = [
+            chunk.path_in_schema
+            for chunk in chunks
+            if chunk.path_in_schema in names and chunk.total_uncompressed_size <= BATCH_BYTES
+        ]
+        if not self._is_ours:
+            source = pq.ParquetFile(
+                self._stream,
+                metadata=self.footer,
+                read_dictionary=small,
+                coerce_int96_timestamp_unit="us",
+            )
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        count = int(np.clip(BATCH_BYTES * described.num_rows // max(size, 1), 1, _MAX_BATCH_ROWS))
+        yield from source.iter_batches(count, [group], sorted(names), use_threads=False)
+
+    def _column(self, stored: dict[str, pa.Array], name: str, size: int) -> pa.Array:
+        source, kind = self._sources.get(name), self._schema.field(name).type
+        if source is None:
+            return pa.nulls(size, kind)
+        return (stored[source] if isinstance(source, str) else pa.repeat(source, size)).cast(kind)
+
+
+def _taken(column: pa.Array, indexes: Ints) -> pa.Array:
+    return column if len(indexes) == len(column) else column.take(indexes)
+
+
+def _cuts(columns: Iterable[pa.Array], count: int) -> list[int]:
+    """Where to cut rows, so that each batch has about `BATCH_BYTES` once it is decoded."""
+    if not count:
+        return []
+    sizes = np.zeros(count, np.int64)
+    for column in columns:
+        if pa.types.is_dictionary(column.type):
+            sizes += (
+                pc.binary_length(column.dictionary).take(column.indices).fill_null(0).to_numpy()
+            )
+        elif parquet.has_lengths(column.type):
+            sizes += pc.binary_length(column).fill_null(0).to_numpy()
+        else:
+            sizes += column.nbytes // count
+    batches = sizes.cumsum() // BATCH_BYTES
+    return [0, *(np.flatnonzero(np.diff(batches)) + 1).tolist(), count]
