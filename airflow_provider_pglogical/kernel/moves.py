@@ -1,67 +1,107 @@
 """Follow rows through the changes of their keys. Without a key, every update is such a change."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
+import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import records
-from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
-from airflow_provider_pglogical.kernel.records import (
-    KEY_CHANGED,
-    NEW_KEY,
-    ORDINAL,
-    TOMBSTONE,
-    RecordSchema,
-)
-from airflow_provider_pglogical.spark import executors, shuffle_fold
-from airflow_provider_pglogical.spark.replay import SparkReplay
+from airflow_provider_pglogical.kernel import events, records
+from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder, slices
+from airflow_provider_pglogical.kernel.matching import Matcher, row_ids
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.plan.plan import Plan
 
-_Key = tuple[Any, ...]
+Moves = Callable[[], Iterable[pa.RecordBatch]]  # can be pickled
+DELETED = "deleted"
 
 
-def moves(spark: SparkSession, decoder: Decoder, parts: Sequence[ChunkSlice]) -> DataFrame:
+def first_key(attnum: int) -> str:
+    return f"o{attnum}"
+
+
+def moves_of(plan: Plan, decoder: Decoder) -> Moves | None:
+    """The moves between a plan's two watermarks, or None if there can be none.
+
+    A changelog and a history table have none: their rows stay what they are.
+    """
+    table_log, before, after = plan.table_log, plan.previous, plan.watermark
+    if after.layout.changelog or cdc_columns.VALID_TO in after.layout.attnums or before is None:
+        return None
+    if (before.log_id, before.position.epoch) != (after.log_id, after.position.epoch):
+        return None
+    span, present = table_log.span(before.position, after.position), table_log.definition
+    chunks = tuple(
+        each
+        for each in span.chunks
+        if (each.definition.relation, each.definition.key) == (present.relation, present.key)
+        and table_log.is_legible(each, span.start)
+    )
+    if not any(each.chunk.updates for each in chunks):
+        return None
+    layout = replace(decoder.layout, fields=tuple(decoder.layout.source_fields)).identifying
+    return partial(moves, replace(decoder, layout=layout), slices(replace(span, chunks=chunks)))
+
+
+def moves(decoder: Decoder, parts: Sequence[ChunkSlice]) -> Iterator[pa.RecordBatch]:
     """The rows that were there before these changes, and got another key.
 
-    Each has its first key in `o<n>` and its last in `c<n>`, and is a tombstone if it was then
-    deleted. The decoder's layout has only the fields that tell rows apart.
+    Each has its `first_key`, its last one in `records.value`, and whether it was then `DELETED`.
+    The decoder's layout has only the fields that tell rows apart. The changes are read twice, so
+    that only those of keys which a row has left or taken are held.
     """
-    schema = RecordSchema(decoder.layout)
-    types = {records.start_key(f.attnum): schema.type(f) for f in decoder.layout.fields}
-    types |= {name: schema.types[name] for name in (*schema.values, TOMBSTONE)}
-    changes = SparkReplay(spark, decoder).readable(parts, schema)
-    changes = changes.withColumn("row", F.expr(shuffle_fold.fingerprint(schema.values)))
-    if schema.keys:
-        changes = changes.where(F.col(TOMBSTONE) | F.col(NEW_KEY))
-    moving = changes.where(F.col(KEY_CHANGED) if schema.keys else ~F.col(NEW_KEY))
-    involved = changes.join(moving.select("row"), "row", "left_semi")
-    in_order = involved.repartition(1).sortWithinPartitions(ORDINAL, F.desc(TOMBSTONE))
-    names = [ORDINAL, TOMBSTONE, *schema.values]
-    arrow_types = [arrow_type(kind) for kind in types.values()]
+    attnums = [field.attnum for field in decoder.layout.fields]
+    names = list(map(records.value, attnums))
 
-    def follow(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        rows = (row for b in batches for row in zip(*b.to_pydict().values(), strict=True))
-        if moved := [(*first, *last, gone) for first, last, gone in _ends(rows) if first != last]:
-            columns = map(pa.array, zip(*moved, strict=True), arrow_types)
-            yield pa.record_batch(list(columns), list(types))
+    def changes() -> Iterator[pa.RecordBatch]:
+        for part in parts:
+            for columns in decoder.decode(part):
+                yield _arrivals_and_departures(columns, names)
 
-    columns = ", ".join(f"{name} {kind}" for name, kind in types.items())
-    return executors.mapped(in_order.select(*names), follow, columns)
+    moved = [batch.filter(batch[events.MOVED]).select(names) for batch in changes()]
+    if not any(moved):
+        return
+    keys = pa.Table.from_batches(moved)
+    matcher = Matcher(keys.take(np.unique(row_ids(keys), return_index=True)[1]))
+    involved = pa.Table.from_batches(
+        batch.take(matcher.find(batch.select(names).columns)[0]) for batch in changes()
+    ).sort_by([(events.ORDINAL, "ascending"), (DELETED, "descending")])
+    keys = involved.select(names)
+    ordinals, deletes = (involved[name].to_pylist() for name in (events.ORDINAL, DELETED))
+    if ends := list(_ends(ordinals, deletes, row_ids(keys).tolist())):
+        first, last, deleted = map(list, zip(*ends, strict=True))
+        columns = [*keys.take(first).columns, *keys.take(last).columns, pa.array(deleted)]
+        yield from pa.table(columns, [*map(first_key, attnums), *names, DELETED]).to_batches()
 
 
-def _ends(changes: Iterable[tuple[Any, ...]]) -> Iterator[tuple[_Key, _Key, bool]]:
-    """Each earlier row's first key, its last key, and whether it has gone."""
-    arrived: dict[_Key, list[_Key | None]] = defaultdict(list)  # first keys; None for an insert
-    left: dict[int, tuple[_Key | None, _Key]] = {}  # by the ordinal that both halves of a move have
-    for ordinal, tombstone, *values in changes:
-        key = tuple(values)
-        if tombstone:
-            left[ordinal] = arrived[key].pop() if arrived[key] else key, key
+def _arrivals_and_departures(columns: records.Columns, keys: list[str]) -> pa.RecordBatch:
+    """The changes in which a row takes a key or leaves one."""
+    operations = columns[events.OPERATION]
+    moved = columns.get(events.MOVED, pa.repeat(False, len(operations)))
+    batch = pa.record_batch(
+        {name: columns[name] for name in (events.ORDINAL, *keys)}
+        | {events.MOVED: moved, DELETED: pc.equal(operations, events.DELETE)}
+    )
+    return batch.filter(pc.or_kleene(moved, pc.not_equal(operations, events.UPDATE)))
+
+
+def _ends(
+    ordinals: list[int], deletes: list[bool], keys: list[int]
+) -> Iterator[tuple[int, int, bool]]:
+    """For each earlier row that has moved: its first change, its last, and whether it has gone."""
+    # A row is its first change and its latest. One that was inserted has no first.
+    by_key: dict[int, list[tuple[int | None, int]]] = defaultdict(list)
+    left: dict[int, tuple[int | None, int]] = {}  # by the ordinal that both halves of a move have
+    for change, (ordinal, is_delete, key) in enumerate(zip(ordinals, deletes, keys, strict=True)):
+        if is_delete:
+            left[ordinal] = by_key[key].pop()[0] if by_key[key] else change, change
         else:
-            arrived[key].append(left.pop(ordinal)[0] if ordinal in left else None)
-    yield from ((first, last, True) for first, last in left.values() if first)
-    yield from ((first, last, False) for last, each in arrived.items() for first in each if first)
+            by_key[key].append((left.pop(ordinal)[0] if ordinal in left else None, change))
+    present = (row for rows in by_key.values() for row in rows)
+    for rows, gone in ((left.values(), True), (present, False)):
+        for first, last in rows:
+            if first is not None and keys[first] != keys[last]:
+                yield first, last, gone

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres.connection import scalar
-from airflow_provider_pglogical.sinks.interface import DivergedError
 from airflow_provider_pglogical.sinks.postgres.target import Target
 
 
@@ -30,7 +30,7 @@ class OwnColumns:
         if old is None or not target.exists:
             return None
         ours = {field.name for layout in (old, target.layout) for field in layout.fields}
-        own = [c for c in target.columns().values() if c.name not in ours and not c.generated]
+        own = [c for c in target.columns.values() if c.name not in ours and not c.generated]
         if not own or not (pairs := _identifying(old, target.layout, replace=replace)):
             return None
         before, after = zip(*pairs, strict=True)
@@ -46,13 +46,13 @@ class OwnColumns:
     def returning(self) -> str:
         """For a DELETE from the table, aliased `t`."""
         values = (f"t.{quote(n)} AS {a}" for n, a in zip(self.names, self.aliases, strict=True))
-        row = identity(f"t.{quote(field.name)}" for field in self.before)
+        row = row_text(f"t.{quote(field.name)}" for field in self.before)
         return f"RETURNING {row} AS identity, {', '.join(values)}"
 
     def kept(self, gone: str, moves: str | None, *, soft_deletes: bool) -> str:
         """A query for the values of the deleted rows, by the `identity` and `copy` that gets them.
 
-        `moves` has the columns `identity`, `destination` and `tombstone`. Where several rows end
+        `moves` has the columns `identity`, `destination` and `removed`. Where several rows end
         at one identity, one that moved there and stayed comes first.
         """
         own = ", ".join(self.aliases)
@@ -61,7 +61,7 @@ class OwnColumns:
             stays = f"UNION ALL SELECT identity, 2, {own} FROM {gone}"  # as a deleted row
             rows = f"""
                 SELECT coalesce(destination, identity) AS identity,
-                       coalesce(tombstone, true)::int AS rank, {own}
+                       coalesce(removed, true)::int AS rank, {own}
                 FROM ({numbered(gone)}) g FULL JOIN ({numbered(f"({moves})")}) m
                      USING (identity, copy)
                 WHERE coalesce(g.copy, 0) > 0  -- keeps it a full join, and so no nested loop
@@ -70,7 +70,8 @@ class OwnColumns:
         return numbered(f"({rows})", "ORDER BY rank")
 
 
-def identity(values: Iterable[str]) -> str:
+def row_text(values: Iterable[str]) -> str:
+    """Text compares where a type has no equality, and tells 1.0 from 1.00."""
     return f'ROW({", ".join(values)})::text COLLATE "C"'
 
 
@@ -81,7 +82,7 @@ def numbered(rows: str, order: str = "") -> str:
 
 def require_free_names(target: Target, old: Layout, *, replace: bool) -> None:
     """A new column of the source takes over one of its name only if that has no values of note."""
-    columns, names = target.columns(), {field.attnum: field.name for field in old.fields}
+    columns, names = target.columns, {field.attnum: field.name for field in old.fields}
     for field in target.layout.fields:
         renamed_by_hand = field.attnum in names and names[field.attnum] not in columns
         if field.name in names.values() or field.name not in columns or renamed_by_hand:

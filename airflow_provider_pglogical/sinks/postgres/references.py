@@ -3,18 +3,14 @@
 A missing relation gets a stand-in: an empty composite type, the lightest thing that is a relation.
 """
 
-import logging
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import psycopg
 
 from airflow_provider_pglogical.config.names import TableName, quote
-from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
-
-logger = logging.getLogger(__name__)
+from airflow_provider_pglogical.sinks.postgres.columns import Column
 
 COMMENT = "Stands in for a relation that a mirrored regclass value names (pglogical)."
 _REFUSALS = (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError)
@@ -40,39 +36,16 @@ def is_reference(kind: str) -> bool:
     return bool(re.fullmatch(r"reg[a-z]+(\[\])?", kind))
 
 
-def cast(value: str, column: Any) -> str:
-    """SQL for a staged value in the type of a target's column."""
-    if column.base_type == "regclass":  # its cast from text refuses a dropped relation's number
-        value = f"regclassin(textout({value}))"
-    return f"{value}::{column.bare_type}"
-
-
-def resolve(
-    connection: Connection,
-    table: TableName,
-    column: Any,
-    staged: str,
-    *,
-    created: bool,
-    stand_ins: bool,
-) -> None:
-    """See to it that the column takes every text that the query `staged` has, and prints it so."""
+def resolves(connection: Connection, column: Column, staged: str, *, stand_ins: bool) -> bool:
+    """Whether the column takes every text of the query `staged`, and prints it so."""
     if _prints_alike(connection, column, staged):
-        return
+        return True
     if stand_ins and column.base_type.removesuffix("[]") == "regclass":
         with connection.transaction():
             if _stand_in(connection, column, staged) and _prints_alike(connection, column, staged):
-                return
+                return True
             raise psycopg.Rollback
-    alter = f"ALTER TABLE {table.sql} ALTER {quote(column.name)} TYPE text"
-    problem = (
-        f"Column {quote(column.name)} of {table} is {column.type}, and one of its values names "
-        "something that the target database lacks."
-    )
-    if not created:
-        raise PglogicalError(f"{problem} Create that object there, or run: {alter};")
-    logger.warning("%s The column becomes text.", problem)
-    connection.execute(alter)
+    return False
 
 
 def create_table(connection: Connection, table: TableName, statement: str) -> None:
@@ -100,9 +73,9 @@ def _point(connection: Connection, predecessors: Sequence[int], new: int) -> Non
             connection.execute(f"UPDATE {pointer.holder} SET {name} = {change}")
 
 
-def _prints_alike(connection: Connection, column: Any, staged: str) -> bool:
+def _prints_alike(connection: Connection, column: Column, staged: str) -> bool:
     """A number may name another object here, so it is not enough that the cast succeeds."""
-    differs = f"SELECT true FROM ({staged}) s (v) WHERE {cast('v', column)}::text <> v LIMIT 1"
+    differs = f"SELECT true FROM ({staged}) s (v) WHERE {column.cast('v')}::text <> v LIMIT 1"
     try:
         with connection.transaction():
             return not scalar(connection, differs)
@@ -110,7 +83,7 @@ def _prints_alike(connection: Connection, column: Any, staged: str) -> bool:
         return False
 
 
-def _stand_in(connection: Connection, column: Any, staged: str) -> bool:
+def _stand_in(connection: Connection, column: Column, staged: str) -> bool:
     """Whether a stand-in could be made for each relation that is missing."""
     value = "unnest(v::text[])" if column.base_type.endswith("[]") else "v"
     missing = f"""

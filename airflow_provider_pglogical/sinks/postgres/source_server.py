@@ -23,18 +23,18 @@ _FEEDS_SOURCE = """
 """
 
 
-class Kinship(enum.Enum):
+class TargetKind(enum.Enum):
     """What a sink's database has to do with the source."""
 
-    NONE = enum.auto()
+    UNRELATED = enum.auto()
     COPY = enum.auto()  # it has the source's identifier and name, and no sign of being the source
     SOURCE = enum.auto()  # what is written to it shows in the source
 
 
-def kinship(connection: Connection, head: Segment) -> Kinship:
+def target_kind(connection: Connection, head: Segment) -> TargetKind:
     source = head.source
     if connection.execute(_IDENTITY).fetchone() != (source.system_id, source.database):
-        return Kinship.NONE
+        return TargetKind.UNRELATED
     has_slot = scalar(connection, _HAS_SLOT, source.slot)
     feeds_it = scalar(connection, _FEEDS_SOURCE, source.timeline, str(head.end.lsn))
-    return Kinship.SOURCE if has_slot or feeds_it else Kinship.COPY
+    return TargetKind.SOURCE if has_slot or feeds_it else TargetKind.COPY

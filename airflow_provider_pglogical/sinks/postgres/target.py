@@ -10,24 +10,20 @@ from psycopg.errors import InsufficientPrivilege
 
 from airflow_provider_pglogical.config.names import TableName, quote
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.postgres.type_shapes import Shape
-from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.postgres import holding, money, references
+from airflow_provider_pglogical.sinks.postgres import columns, holding, money, references
+from airflow_provider_pglogical.sinks.postgres.columns import Column, source_shape
 
-_COLUMNS = """
-    SELECT attname AS name, atttypid AS oid, atttypmod AS typmod,
-           format_type(atttypid, atttypmod) AS type, format_type(atttypid, -1) AS bare_type,
-           typnamespace::regnamespace::text AS type_schema,
-           format_type(coalesce(nullif(typbasetype, 0), atttypid), -1) AS base_type,
-           attgenerated <> '' AS generated, atthasdef AS has_default,
-           attidentity <> '' OR EXISTS (
-               SELECT FROM pg_index WHERE indrelid = attrelid AND (indisunique OR indisexclusion)
-                  AND (attnum = ANY(indkey) OR indexprs IS NOT NULL)) AS is_unique
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-    WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped
+# A composite type may stand in for the table.
+_TABLE = "SELECT oid, relkind FROM pg_class WHERE oid = to_regclass(%s) AND relkind <> 'c'"
+_BUILT_IN = """
+    SELECT name, format_type(t.oid, -1)
+    FROM unnest(%s::text[]) name JOIN pg_type t ON t.oid = to_regtype(name)
+    WHERE typnamespace = 'pg_catalog'::regnamespace
 """
 _HAS_TRIGGERS = """
     SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND (tgrelid = %(t)s::regclass
@@ -47,37 +43,35 @@ _SAME_CURRENCY = "Give the target's database the source's lc_monetary, with ALTE
 
 
 class Target:
+    """The table that is to have a layout, as one connection sees it."""
+
     def __init__(self, connection: Connection, layout: Layout) -> None:
         self.connection, self.layout = connection, layout
         self.name = TableName.parse(layout.target)
-        kind = "SELECT relkind FROM pg_class WHERE oid = to_regclass(%s)"
-        self._kind = scalar(connection, kind, self.name.sql)
-        self.exists = self._kind not in (None, "c")  # a composite type may stand in for it
+        found = connection.execute(_TABLE, [self.name.sql]).fetchone()
+        self.exists, self.oid = bool(found), found.oid if found else 0
+        # For a FROM clause: its own rows, and not those of tables that inherit from it.
+        self.rows = self.name.sql if found and found.relkind == "p" else f"ONLY {self.name.sql}"
 
-    @property
-    def rows(self) -> str:
-        """For a FROM clause: its own rows, and not those of tables that inherit from it."""
-        return self.name.sql if self._kind == "p" else f"ONLY {self.name.sql}"
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        return columns.read(self.connection, self.name)
 
-    def columns(self) -> dict[str, Any]:
-        return {row.name: row for row in self.connection.execute(_COLUMNS, [self.name.sql])}
-
-    def read(self) -> str:
-        """A query for its rows, with the values that the log has."""
-        columns, values = self.columns(), []
+    def staging_types(self, old: Layout | None) -> dict[int, str]:
+        """By attnum. A value keeps its type if its column has that, so that tasks parse it."""
+        kinds = sorted({f.type for f in self.layout.fields if not references.is_reference(f.type)})
+        built_in: dict[str, str] = dict(self.connection.execute(_BUILT_IN, [kinds]).fetchall())
+        old_names = {field.attnum: field.name for field in old.fields} if old else {}
+        types = {}
         for field in self.layout.fields:
-            column, name = columns.get(field.name), quote(field.name)
-            places = column and _amount_places(column, field)
-            values.append(name if places is None else money.as_logged(name, places))
-        return f"SELECT {', '.join(values)} FROM {self.rows}"
-
-    def first_key_among(self, values: list[str]) -> str:
-        """A condition on its rows, which the index of its key serves."""
-        listed = sql.Literal(values).as_string(self.connection)
-        return f"{quote(self.layout.key_fields[0].name)} = ANY({listed})"
+            kind = built_in.get(field.type, "text")
+            names = {field.name, old_names.get(field.attnum, "")} & self.columns.keys()
+            fits = all(self.columns[name].bare_type == kind for name in names)
+            types[field.attnum] = kind if fits else "text"
+        return types
 
     def has_rows(self) -> bool:
-        return self.exists and scalar(self.connection, f"SELECT EXISTS (SELECT FROM {self.rows})")
+        return bool(scalar(self.connection, f"SELECT true FROM {self.rows} LIMIT 1"))
 
     def emptying(self) -> str:
         """SQL that takes all its rows away, and no other table's."""
@@ -94,8 +88,8 @@ class Target:
         schema = quote(self.name.schema)
         if not scalar(self.connection, "SELECT to_regnamespace(%s)", schema):
             self.connection.execute(f"CREATE SCHEMA {schema}")
-        columns = ", ".join(f"{quote(f.name)} {self._type(f)}" for f in self.layout.fields)
-        statement = f"CREATE TABLE {self.name.sql} ({columns})"
+        fields = ", ".join(f"{quote(f.name)} {self._type(f)}" for f in self.layout.fields)
+        statement = f"CREATE TABLE {self.name.sql} ({fields})"
         references.create_table(self.connection, self.name, statement)
 
     def comment(self, old: Layout | None) -> None:
@@ -107,55 +101,59 @@ class Target:
             with contextlib.suppress(InsufficientPrivilege), self.connection.transaction():
                 self.connection.execute(f"COMMENT ON {what} IS {comment}")
 
+    def alter(self, action: str) -> None:
+        self.connection.execute(f"ALTER TABLE {self.name.sql} {action}")
+        vars(self).pop("columns", None)
+
     def add_key(self) -> None:
-        if self.layout.key:
-            self._alter(
-                f"ADD PRIMARY KEY ({', '.join(quote(f.name) for f in self.layout.key_fields)})"
-            )
+        if key := ", ".join(quote(field.name) for field in self.layout.key_fields):
+            self.alter(f"ADD PRIMARY KEY ({key})")
+            # Without statistics, the planner may scan the whole table for a few keys.
+            self.connection.execute(f"ANALYZE {self.name.sql} ({key})")
 
     def drop_key(self) -> None:
-        for name, columns in self.connection.execute(_KEY, [self.name.sql]).fetchall():
-            self._alter(f"DROP CONSTRAINT {quote(name)}")
-            for column in columns:
-                self._alter(f"ALTER {quote(column)} DROP NOT NULL")
+        for name, key in self.connection.execute(_KEY, [self.name.sql]).fetchall():
+            self.alter(f"DROP CONSTRAINT {quote(name)}")
+            for column in key:
+                self.alter(f"ALTER {quote(column)} DROP NOT NULL")
 
     def evolve(self, old: Layout | None, *, emptied: bool) -> None:
         """Across a new base, attnums mean nothing, so an emptied table goes by names."""
-        actual = self.columns()
+        actual = dict(self.columns)
         identity = attrgetter("name" if emptied else "attnum")
         before = {identity(field): field for field in (old.fields if old else ())}
         for field in self.layout.fields:
             was, name = before.pop(identity(field), None), quote(field.name)
             if was and was.name != field.name and was.name in actual:
-                self._alter(f"RENAME {quote(was.name)} TO {name}")
+                self.alter(f"RENAME {quote(was.name)} TO {name}")
                 actual[field.name] = actual.pop(was.name)
             if field.name not in actual:
                 if was and not emptied:
                     raise DivergedError(f"{self.name} lacks column {name}.")
-                self._alter(f"ADD {name} {self._type(field)}")
+                self.alter(f"ADD {name} {self._type(field)}")
             else:
                 self._retype(actual[field.name], was, field, emptied=emptied)
         for dropped in before.values():
-            self._alter(f"DROP IF EXISTS {quote(dropped.name)}")
+            self.alter(f"DROP IF EXISTS {quote(dropped.name)}")
 
-    def _retype(self, column: Any, was: Field | None, field: Field, *, emptied: bool) -> None:
+    def _retype(self, column: Column, was: Field | None, field: Field, *, emptied: bool) -> None:
         """A column follows the source's change of type if it had the old one, or has to."""
         name, holds = quote(field.name), self._holds(column, field)
         if was and was.type != field.type and (column.type == was.type or not holds):
             kind = self._type(field)
-            self._alter(f"ALTER {name} TYPE {kind} USING {name}::text::{kind}")
+            self.alter(f"ALTER {name} TYPE {kind} USING {name}::text::{kind}")
         elif not holds:
             raise PglogicalError(self._misfit(column, field, written=was is not None))
-        elif was and not emptied and _amount_places(column, was) != _amount_places(column, field):
+        elif was and not emptied and column.amount_places(was) != column.amount_places(field):
             raise DivergedError(
                 f"The source's money in {name} of {self.name} has other places now."
             )
 
-    def _misfit(self, column: Any, field: Field, *, written: bool) -> str:
+    def _misfit(self, column: Column, field: Field, *, written: bool) -> str:
         name, kind = quote(field.name), self._type(field)
         found = f"Column {name} of {self.name} is {column.type}, which"
         alter = f"ALTER TABLE {self.name.sql} ALTER {name} TYPE {kind} USING"
-        places = money.places(_source_shape(field))
+        places = money.places(source_shape(field))
         if places is not None and kind == "numeric" and column.base_type == "money":
             return (
                 f"{found} has {places} decimal places in the source, and not here. "
@@ -167,16 +165,16 @@ class Target:
         run = f"Run: {alter} {name}::text::{kind};"
         return f"{found} cannot hold every {field.type} exactly.{repair} {run}"
 
-    def _holds(self, column: Any, field: Field) -> bool:
-        source = _source_shape(field)
-        if (column.type == field.type and not source) or _amount_places(column, field) is not None:
+    def _holds(self, column: Column, field: Field) -> bool:
+        source = source_shape(field)
+        if (column.type == field.type and not source) or column.amount_places(field) is not None:
             return True
         own = self._shape(column.oid, column.typmod)
         return holding.holds(own, source or Shape.named(field.type))
 
     def _type(self, field: Field) -> str:
         """The source's type if the target has the same, and not only one of its name."""
-        source, namesake = _source_shape(field), self._namesakes.get(field.type)
+        source, namesake = source_shape(field), self._namesakes.get(field.type)
         if namesake and (not source or holding.is_same(self._shape(namesake.oid, -1), source)):
             return field.type
         if not source or not (places := money.places_within(source)):
@@ -199,25 +197,3 @@ class Target:
         return {
             row.name: row for row in self.connection.execute(_TYPES, [names, references.COMMENT])
         }
-
-    def _alter(self, action: str) -> None:
-        self.connection.execute(f"ALTER TABLE {self.name.sql} {action}")
-
-
-def cast(value: str, column: Any, field: Field) -> str:
-    """SQL for a staged value in a column's type.
-
-    That is without the type's modifier, since a cast cuts silently where an assignment objects.
-    """
-    places = _amount_places(column, field)
-    return references.cast(value, column) if places is None else money.as_amount(value, places)
-
-
-def _source_shape(field: Field) -> Shape | None:
-    """None where the name says all. A field that has become text still has its column's shape."""
-    return Shape.parse(field.shape) if field.shape and field.type != "text" else None
-
-
-def _amount_places(column: Any, field: Field) -> int | None:
-    """Of the source's money, if the column holds that as a number."""
-    return money.places(_source_shape(field)) if column.type == "numeric" else None

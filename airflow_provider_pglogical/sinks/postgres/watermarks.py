@@ -1,4 +1,4 @@
-"""Watermarks in the target's table `_cdc.watermarks`. This needs no Spark."""
+"""Watermarks in the target's table `_cdc.watermarks`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +8,15 @@ from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 
+_CREATE = """
+    CREATE TABLE _cdc.watermarks (
+        target text PRIMARY KEY,
+        relation regclass NOT NULL,  -- a table that was dropped and made again has no watermark
+        created boolean NOT NULL,  -- by the pipeline, which then keeps its key in step too
+        position text NOT NULL,
+        state jsonb NOT NULL
+    )
+"""
 _READ = """
     SELECT state::text, created FROM _cdc.watermarks
     WHERE target = %(target)s AND relation = to_regclass(%(sql)s)
@@ -25,6 +34,14 @@ class Stored:
 
     watermark: Watermark | None = None
     created: bool = False
+
+
+def set_up(connection: Connection) -> None:
+    """IF NOT EXISTS would need the privilege to create them even where they exist."""
+    if not scalar(connection, "SELECT count(*) FROM pg_namespace WHERE nspname = '_cdc'"):
+        connection.execute("CREATE SCHEMA _cdc")
+    if not scalar(connection, "SELECT to_regclass('_cdc.watermarks')"):
+        connection.execute(_CREATE)
 
 
 def read(connection: Connection, target: str) -> Stored:

@@ -1,0 +1,82 @@
+"""The columns of a table in the target, and how the log's values get into and out of them."""
+
+from dataclasses import dataclass
+
+from psycopg.rows import args_row
+
+from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.log.layout import Field
+from airflow_provider_pglogical.postgres.connection import Connection
+from airflow_provider_pglogical.postgres.type_shapes import Shape
+from airflow_provider_pglogical.sinks.postgres import money
+
+_COLUMNS = """
+    SELECT attname, atttypid, atttypmod, format_type(atttypid, atttypmod),
+           format_type(atttypid, -1), format_type(coalesce(nullif(typbasetype, 0), atttypid), -1),
+           coalesce((
+               WITH RECURSIVE bases (oid) AS (
+                   SELECT atttypid UNION SELECT typbasetype FROM pg_type JOIN bases USING (oid))
+               SELECT oprnamespace::regnamespace::text FROM bases JOIN pg_operator o
+                   ON oprname = '=' AND oprleft = bases.oid AND oprright = bases.oid
+               ORDER BY o.oid LIMIT 1), 'pg_catalog'),
+           attgenerated <> '', atthasdef,
+           attidentity <> '' OR EXISTS (
+               SELECT FROM pg_index WHERE indrelid = attrelid AND (indisunique OR indisexclusion)
+                  AND (attnum = ANY(indkey) OR indexprs IS NOT NULL))
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+"""
+
+
+@dataclass(frozen=True)
+class Column:
+    """In its SQL, the table is aliased `t`. A `field` is what the source has in the column."""
+
+    name: str
+    oid: int  # of its type
+    typmod: int
+    type: str
+    bare_type: str  # without the modifier
+    base_type: str  # the bare type, or the one below if that is a domain
+    operator_schema: str  # an extension's type has its `=` in its own schema
+    generated: bool
+    has_default: bool
+    is_unique: bool
+
+    @property
+    def sql(self) -> str:
+        return f"t.{quote(self.name)}"
+
+    def cast(self, value: str, field: Field | None = None) -> str:
+        """SQL for a logged value in the column's type.
+
+        That is without the modifier, since a cast cuts silently where an assignment objects.
+        """
+        if field and (places := self.amount_places(field)) is not None:
+            return money.as_amount(value, places)
+        if self.base_type == "regclass":  # its cast from text refuses a dropped relation's number
+            value = f"regclassin(textout({value}))"
+        return f"{value}::{self.bare_type}"
+
+    def equals(self, value: str, field: Field) -> str:
+        """SQL for whether it has a logged value, by the equality that an index has."""
+        return f"{self.sql} OPERATOR({self.operator_schema}.=) {self.cast(value, field)}"
+
+    def as_logged(self, field: Field) -> str:
+        """SQL for its value, which prints as the log has it."""
+        places = self.amount_places(field)
+        return self.sql if places is None else money.as_logged(self.sql, places)
+
+    def amount_places(self, field: Field) -> int | None:
+        """Those of the source's money, if the column holds that as a number."""
+        return money.places(source_shape(field)) if self.type == "numeric" else None
+
+
+def read(connection: Connection, table: TableName) -> dict[str, Column]:
+    columns = connection.cursor(row_factory=args_row(Column)).execute(_COLUMNS, [table.sql])
+    return {column.name: column for column in columns}
+
+
+def source_shape(field: Field) -> Shape | None:
+    """None where the name says all. A field that has become text still has its column's shape."""
+    return Shape.parse(field.shape) if field.shape and field.type != "text" else None
