@@ -15,9 +15,9 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.steps.wording import duration, moment, size
 
 if TYPE_CHECKING:
+    from airflow_provider_pglogical.config.connections import Connections
     from airflow_provider_pglogical.postgres.connection import Database
     from airflow_provider_pglogical.source.backlog import Backlog
-    from airflow_provider_pglogical.steps.bound_pipeline import Connections
 
 Finding = dict[str, Any]
 
@@ -54,7 +54,7 @@ class WatchedSlot:
 
 
 @dataclass(frozen=True)
-class Lag:
+class Lag(serialization.Tagged):
     """The condition of `SlotLagSensor`."""
 
     slot: WatchedSlot
@@ -99,7 +99,7 @@ class Lag:
 
 
 @dataclass(frozen=True)
-class Unhealthy:
+class Unhealthy(serialization.Tagged):
     """The condition of `SlotHealthSensor`."""
 
     slot: WatchedSlot
@@ -127,7 +127,7 @@ class Unhealthy:
 
 
 @dataclass(frozen=True)
-class Fresh:
+class Fresh(serialization.Tagged):
     """The condition of `FreshnessSensor`."""
 
     log_uri: str
@@ -138,8 +138,8 @@ class Fresh:
     kind: str = field(default="fresh", init=False)
 
     def check(self, connections: "Connections") -> Reading:
+        from airflow_provider_pglogical.bound_pipeline import open_log
         from airflow_provider_pglogical.steps import freshness
-        from airflow_provider_pglogical.steps.bound_pipeline import open_log
         from airflow_provider_pglogical.steps.ranges import parse_edge
 
         target = parse_edge(self.target, "target")

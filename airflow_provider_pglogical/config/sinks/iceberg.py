@@ -1,15 +1,14 @@
 """An Iceberg sink, as the user declares it."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.names import TableName
-from airflow_provider_pglogical.config.secret_keys import is_named_secret, is_secret
+from airflow_provider_pglogical.config.secret_keys import is_secret
 from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.config.serialization import stored_through
 from airflow_provider_pglogical.config.sinks import iceberg_properties as known
 from airflow_provider_pglogical.config.sinks.lake import LakeSink, escaped
 from airflow_provider_pglogical.config.sinks.sink import Sink, SparkRequirements
@@ -17,20 +16,8 @@ from airflow_provider_pglogical.config.validation import (
     checked_location,
     checked_uri,
     require,
-    require_choice,
-    require_text_maps,
     require_trimmed,
 )
-from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from airflow_provider_pglogical.log.formats import Watermark
-    from airflow_provider_pglogical.log.log import Log
-    from airflow_provider_pglogical.plan.job_specs import Secrets
-    from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 VERSION = "1.12.0"
 _RUNTIMES = {"3.5": "3.5_2.12", "4.0": "4.0_2.13", "4.1": "4.1_2.13"}  # by Spark's version
@@ -49,10 +36,6 @@ _CLOUD_VALUES = {
 }
 
 
-def _without_secrets(properties: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in properties.items() if not is_secret(key)}
-
-
 @dataclass(frozen=True, kw_only=True)
 class IcebergSink(LakeSink):
     """Apache Iceberg tables, one for each source table.
@@ -60,8 +43,7 @@ class IcebergSink(LakeSink):
     :param warehouse: Where the tables lie. With no ``catalog``, it must be a local path, and
         becomes a file-system catalog.
     :param catalog: Iceberg's catalog properties, such as ``{"type": "rest", "uri": ...}``.
-        Passwords, tokens and access keys are refused here. Other secrets, such as
-        ``header.Authorization``, are kept out of the log. Sinks that are to share a JDBC catalog
+        Secrets are refused here: they go in ``conn_id``. Sinks that are to share a JDBC catalog
         give the same ``catalog-name``, which by default is the sink's ``name``.
     :param conn_id: An Airflow connection with the catalog's secrets: a ``postgres`` connection's
         login for a JDBC catalog, an ``aws`` connection's keys, or any other connection's extra as
@@ -81,18 +63,16 @@ class IcebergSink(LakeSink):
     """
 
     warehouse: str | None = None
-    catalog: Mapping[str, str] = field(
-        default_factory=dict, metadata=stored_through(_without_secrets)
-    )
+    catalog: Mapping[str, str] = field(default_factory=dict)
     conn_id: str | None = None
     name: str = "iceberg"
     writer: Literal["auto", "arrow", "spark"] = "auto"
     kind: str = field(default="iceberg", init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.warehouse is not None:
+            object.__setattr__(self, "warehouse", checked_location("warehouse", self.warehouse))
         super().__post_init__()
-        require_text_maps(self, "catalog")
-        require_choice("writer", self.writer, "auto", "arrow", "spark")
         require(
             "uri" not in self.catalog or not self.file_system,
             "The catalog has a uri but no type. Add one, as in {'type': 'rest', 'uri': ...}.",
@@ -103,12 +83,10 @@ class IcebergSink(LakeSink):
         )
         for key, value in self.catalog.items():
             require(
-                not is_named_secret(key) and "password=" not in value.lower(),
+                not is_secret(key) and "password=" not in value.lower(),
                 f"The catalog property {key!r} holds a secret, which a DAG must not. Put it in "
                 "the extra of an Airflow connection, and pass that as IcebergSink(conn_id=...).",
             )
-        if self.warehouse is not None:
-            object.__setattr__(self, "warehouse", checked_location("warehouse", self.warehouse))
         if given := self.catalog.get("warehouse"):
             warehouse = checked_location("The catalog's warehouse", given)
             object.__setattr__(self, "catalog", {**self.catalog, "warehouse": warehouse})
@@ -123,8 +101,11 @@ class IcebergSink(LakeSink):
                 f"The warehouse {where} has no catalog, and Iceberg's file-system catalog is safe "
                 "on local paths only. Add one: IcebergSink(catalog={'type': 'rest', 'uri': ...}).",
             )
-        if self.writer == "arrow" and self.needs_sql:
-            raise ConfigurationError(str(UnsupportedError(self.needs_sql)))
+        require(
+            not (self.writer == "arrow" and self.needs_sql),
+            f"The Arrow writer cannot write it, since {self.needs_sql}. "
+            "Use IcebergSink(writer='auto') or writer='spark'.",
+        )
 
     @property
     def properties(self) -> dict[str, str]:
@@ -188,7 +169,7 @@ class IcebergSink(LakeSink):
 
     @property
     def address(self) -> object:
-        return sorted(_without_secrets(self.properties).items())
+        return sorted(self.properties.items())
 
     def catalog_entry(self, table: TableName) -> tuple[str, str] | None:
         if self.file_system:
@@ -208,38 +189,7 @@ class IcebergSink(LakeSink):
         return super().shares_folders_with(other) and not one_catalog
 
     def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:
-        declared = {key: value for key, value in self.catalog.items() if is_secret(key)}
-        return (of_connection(self.conn_id) if self.conn_id else {}) | declared
-
-    def with_secrets_of(self, declared: Sink | None) -> Sink:
-        # Secrets are for the catalog that they were declared with.
-        if not (isinstance(declared, IcebergSink) and declared.address == self.address):
-            return self
-        secrets = {key: value for key, value in declared.catalog.items() if is_secret(key)}
-        return replace(self, catalog={**self.catalog, **secrets})
-
-    def hidden_properties(self, log_uri: str, secrets: "Secrets") -> dict[str, str]:
-        """The rest of its catalog's properties. By default, S3 is reached as the log is."""
-        as_the_log = "aws" in self.clouds and not log_uri.startswith(("gs:", "az:", "abfs"))
-        defaults = known.of_storage(secrets.storage) if as_the_log else {}
-        if "s3.access-key-id" in secrets.catalog:
-            defaults.pop("s3.session-token", None)
-        return defaults | secrets.catalog
-
-    def check_catalog(self, log_uri: str, secrets: "Secrets") -> None:
-        from airflow_provider_pglogical.sinks.iceberg.arrow.catalog import check
-
-        what = f"The catalog's type in sink {self.name}"
-        require_choice(what, self.catalog_type or "rest", *known.TYPES)
-        if not self.file_system:
-            check(self, self.hidden_properties(log_uri, secrets) | self.properties)
-
-    def read_watermarks(
-        self, targets: Collection[str], log_uri: str, secrets: "Secrets"
-    ) -> "dict[str, Watermark | None]":
-        from airflow_provider_pglogical.sinks.iceberg.stored_marks import watermarks
-
-        return watermarks(self, self.hidden_properties(log_uri, secrets) | self.properties, targets)
+        return of_connection(self.conn_id) if self.conn_id else {}
 
     def can_do_without_jars(self, tables: Sequence[Table]) -> bool:
         return not (self.needs_sql or any(known.table_obstacle(t.properties) for t in tables))
@@ -270,8 +220,3 @@ class IcebergSink(LakeSink):
             f"Sink {self.name} needs the SQL writer, since {reason}. That needs Iceberg's JAR, "
             f"which this Spark {spark_version} lacks. {mend}"
         )
-
-    def open_writer(self, spark: "SparkSession", log: "Log", secrets: "Secrets") -> "SinkWriter":
-        from airflow_provider_pglogical.sinks.iceberg.choice import open_writer
-
-        return open_writer(spark, self, self.hidden_properties(log.store.uri, secrets))
