@@ -6,10 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from airflow_provider_pglogical.config.sinks.delta import DeltaSink
 from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
@@ -19,6 +18,8 @@ from airflow_provider_pglogical.spark.launchers.installation import Installation
 ROOT = os.geteuid() == 0
 # PostgreSQL does not run as root, so root's tools must lie where another user can read them.
 CACHE = Path("/var/cache" if ROOT else Path.home() / ".cache", "airflow-provider-pglogical")
+# The slow tests' other reader and writer of Delta tables, for the Spark of requirements-dev.txt.
+DELTA_SPARK = "io.delta:delta-spark_4.1_2.13:4.4.1"
 
 
 def apt(*packages: str) -> bool:
@@ -129,8 +130,11 @@ def ensure_chromium() -> None:
 
 
 def ensure_jars(sink: Sink) -> None:
-    """Have Spark resolve a sink's JARs. If it cannot, Maven does: Spark looks in its cache too."""
-    coordinates = sink.spark_requirements(Installation.find().minor).packages
+    ensure_packages(sink.spark_requirements(Installation.find().minor).packages)
+
+
+def ensure_packages(coordinates: Sequence[str]) -> None:
+    """Have Spark resolve these JARs. If it cannot, Maven does: Spark looks in its cache too."""
     cached = Path.home().glob(".ivy2*/jars/*.jar")
     names = {"{}_{}-{}.jar".format(*each.split(":")) for each in coordinates}
     if names <= {jar.name for jar in cached}:
@@ -157,7 +161,7 @@ def ensure_all_jars() -> None:
     ensure_jars(
         IcebergSink(warehouse="s3://lake", catalog={"type": "jdbc", "uri": "jdbc:postgresql:"})
     )
-    ensure_jars(DeltaSink(warehouse="/lake"))
+    ensure_packages([DELTA_SPARK])
 
 
 EXTRAS: dict[str, Callable[[], object]] = {

@@ -1,13 +1,15 @@
 """Files under one URI. A write is durable when it returns."""
 
 import contextlib
+import io
 import os
 import time
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +70,14 @@ class Store:
             return bytes(obstore.get_range(self._client, path, start=offset, length=length))
         return None
 
+    def open(self, path: str) -> Any:
+        """A seekable stream, for a file of which only parts are needed."""
+        trying = partial(self._trying, "read", path)
+        with trying():
+            if self._folder:
+                return (self._folder / path).open("rb")
+            return _Stream(obstore.open_reader(self._client, path), trying)
+
     def put(self, path: str, data: bytes) -> None:
         self._write(path, data, replace=True)
 
@@ -109,7 +119,7 @@ class Store:
         if overwritten:
             raise PglogicalError(
                 f"The store at {self.uri} overwrote a file in spite of If-None-Match. The log "
-                "needs create-if-absent. Upgrade the store, or choose another log_uri."
+                "and Delta tables need create-if-absent. Upgrade the store, or choose another."
             )
 
     def _write(self, path: str, data: bytes, *, replace: bool) -> bool:
@@ -146,9 +156,23 @@ class Store:
         except (OSError, BaseError) as error:
             cause = str(error).split("\n\nDebug source")[0]
             raise TransientError(
-                f"Could not {verb} {self.uri}/{path}: {cause}. Check that the log's storage is "
+                f"Could not {verb} {self.uri}/{path}: {cause}. Check that this storage is "
                 "reachable, writable and not full, then retry."
             ) from None
+
+
+class _Stream(io.RawIOBase):
+    """obstore's reader, as the kind of file that Arrow takes."""
+
+    def __init__(self, reader: Any, trying: Callable[[], AbstractContextManager[None]]) -> None:
+        self._reader, self._trying = reader, trying
+
+    def read(self, size: int = -1) -> bytes:
+        with self._trying():
+            return bytes(self._reader.read(None if size < 0 else size))
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._reader.seek(offset, whence))
 
 
 def _scratch_path() -> str:

@@ -4,23 +4,11 @@ from dataclasses import dataclass, field
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.lake import LakeSink, escaped
-from airflow_provider_pglogical.config.sinks.sink import Sink, SparkRequirements
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import (
     checked_uri,
     require,
 )
-
-_PACKAGES = {  # by Spark's version
-    "3.5": "io.delta:delta-spark_2.12:3.3.3",
-    **{minor: f"io.delta:delta-spark_{minor}_2.13:4.4.1" for minor in ("4.0", "4.1", "4.2")},
-}
-_CONF = {
-    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
-    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-    # By default, each look at a table takes 50 tasks, and each VACUUM 10,000.
-    "spark.databricks.delta.snapshotPartitions": "4",
-    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "16",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +65,3 @@ class DeltaSink(LakeSink):
     def shares_folders_with(self, other: Sink) -> bool:
         # A Delta table is its folder, so two such sinks write the very same tables.
         return super().shares_folders_with(other) and type(other) is not type(self)
-
-    def spark_requirements(self, spark_version: str) -> SparkRequirements:
-        if spark_version in _PACKAGES:
-            return SparkRequirements([_PACKAGES[spark_version]], _CONF)
-        problem = (
-            f"Sink {self.name} needs Delta's JAR, which the provider knows for Spark "
-            f"{', '.join(_PACKAGES)}, and this is {spark_version}. Use one of those, or name your "
-            "own with SparkOptions(packages=[...], default_packages=False)."
-        )
-        return SparkRequirements(conf=_CONF, no_packages=problem)

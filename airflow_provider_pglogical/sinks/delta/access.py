@@ -3,31 +3,56 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from airflow_provider_pglogical.config.locations import folder
 from airflow_provider_pglogical.config.sinks.delta import DeltaSink
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.access import SinkAccess
+from airflow_provider_pglogical.sinks.delta import watermarks
+from airflow_provider_pglogical.sinks.delta.log import DeltaLog
+from airflow_provider_pglogical.threads import side_by_side
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
     from airflow_provider_pglogical.sinks.interface import SinkWriter
+
+_READS_AT_ONCE = 8
+_CLOUDS = {
+    "s3": "aws",
+    "s3a": "aws",
+    "gs": "google",
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+}
 
 
 class DeltaAccess(SinkAccess[DeltaSink], kind="delta"):
     """Through the files of its warehouse."""
 
+    def check_catalog(self) -> None:
+        self._warehouse()
+
     def read_watermarks(self, targets: Collection[str]) -> dict[str, Watermark | None]:
-        from airflow_provider_pglogical.sinks.delta.commits import watermarks
+        warehouse = self._warehouse()
 
-        # Only Spark has the credentials for another store than the log's.
-        warehouse = folder(self.sink.warehouse) or ""
-        if warehouse.startswith("/") or warehouse.split(":")[0] == self.log_uri.split(":")[0]:
-            return watermarks(warehouse.rstrip("/"), self.secrets.storage, targets)
-        return {}
+        def read(target: str) -> Watermark | watermarks.Doubt | None:
+            return watermarks.find(log := DeltaLog(warehouse, target), log.latest())
 
-    def open_writer(self, spark: "SparkSession", log: Log) -> "SinkWriter":
+        found = zip(targets, side_by_side(read, targets, _READS_AT_ONCE), strict=True)
+        return {target: mark for target, mark in found if not isinstance(mark, watermarks.Doubt)}
+
+    def open_writer(self, tasks: Tasks, log: Log) -> "SinkWriter":
         from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
 
-        return DeltaWriter(spark, self.sink)
+        return DeltaWriter(tasks, self._warehouse())
+
+    def _warehouse(self) -> Store:
+        uri = self.sink.warehouse
+        if uri.startswith("hdfs:"):
+            raise ConfigurationError(
+                f"Sink {self.sink.name} has its warehouse on HDFS, which a DeltaSink cannot reach. "
+                "Mount that folder on every node, and give its path."
+            )
+        # The log's connection is of no use on another cloud.
+        own, logs = (_CLOUDS.get(each.partition(":")[0]) for each in (uri, self.log_uri))
+        return Store(uri, self.secrets.storage if logs in (own, None) else {})

@@ -1,35 +1,50 @@
-"""Which columns a Delta table can be partitioned by, given that it keeps their values as text."""
+"""Partition values, which Delta's log keeps as text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+import pyarrow as pa
 
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.spark.sql import quoted
+from airflow_provider_pglogical.sinks.delta.log import Fields
 
-_READ_AS_NULL = ["", "__HIVE_DEFAULT_PARTITION__"]
-_ESCAPED = r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]"""  # three bytes each in a folder's name
+_READ_AS_NULL = ("", "__HIVE_DEFAULT_PARTITION__")
+_ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]""")  # three bytes in a folder's name
 _NAME_MAX = 255
+_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
-def unfit(rows: DataFrame, layout: Layout, names: Sequence[str]) -> list[str]:
-    """Those of these columns that would lose a value of these rows."""
-    kinds = {field.name: field.type for field in layout.fields if field.name in names}
-    lossy = {name for name, kind in kinds.items() if kind.startswith(("binary", "array"))}
-    if texts := [name for name, kind in kinds.items() if kind == "string"]:
-        (verdicts,) = rows.agg(*(F.bool_or(_is_lost(name)) for name in texts)).collect()
-        lossy |= {name for name, verdict in zip(texts, verdicts, strict=True) if verdict}
-    return [name for name in names if name in lossy]
+def possible(layout: Layout) -> list[str]:
+    """Those of the layout's partition columns whose types have a text."""
+    kinds = {field.name: field.type for field in layout.fields}
+    return [n for n in layout.partition_columns if not kinds[n].startswith(("binary", "array"))]
 
 
-def maybe_damaged(table: DataFrame, layout: Layout, names: Sequence[str]) -> bool:
-    """Whether a writer that did not look at the values may have turned one into NULL."""
-    texts = [f.name for f in layout.fields if f.name in names and f.type == "string"]
-    return any(not table.where(F.col(quoted(name)).isNull()).isEmpty() for name in texts)
+def unfit(files: Iterable[Fields]) -> set[str]:
+    """The columns in which other engines would misread a value, or could not name its folder."""
+    return {
+        name
+        for file in files
+        for name, text in file["partitionValues"].items()
+        if text in _READ_AS_NULL
+        or len(_ESCAPED.sub("%00", name + (text or "")).encode()) >= _NAME_MAX
+    }
 
 
-def _is_lost(name: str) -> Column:
-    value = F.col(quoted(name))
-    folder = F.regexp_replace(F.concat(F.lit(name), value), _ESCAPED, "%00")
-    return value.isin(_READ_AS_NULL) | (F.octet_length(folder) + len("=") > _NAME_MAX)
+def to_text(value: pa.Scalar) -> str | None:
+    if not value.is_valid:
+        return None
+    if pa.types.is_decimal(value.type):
+        return f"{value.as_py():f}"
+    text: str = value.cast(pa.string()).as_py()
+    if pa.types.is_timestamp(value.type) and value.type.tz:
+        return text.replace(" ", "T")
+    return _FLOATS.get(text, text) if pa.types.is_floating(value.type) else text
+
+
+def from_text(text: str | None, kind: pa.DataType) -> pa.Scalar:
+    if not text:
+        return pa.scalar(None, kind)
+    if pa.types.is_timestamp(kind):  # one without a zone was written in UTC
+        return pa.scalar(text.removesuffix("Z")).cast(pa.timestamp("us")).cast(kind)
+    return pa.scalar(text).cast(kind)

@@ -1,53 +1,78 @@
-"""Keep floating-point columns out of a Delta table's statistics.
+"""The statistics in a file's `add` action, by which readers skip the file."""
 
-Spark makes NaN a file's maximum, and readers that compare with it skip that file's rows.
-"""
+import contextlib
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
 
-from collections.abc import Collection, Iterator, Mapping
-
-from pyspark.sql import Row
+import pyarrow as pa
 
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.sinks.lake import frames
-from airflow_provider_pglogical.spark.sql import literal, quoted
+from airflow_provider_pglogical.sinks.lake import parquet
 
-_COLUMNS, _COUNT = "delta.dataSkippingStatsColumns", "delta.dataSkippingNumIndexedCols"
-_BOUNDED = ("int", "bigint", "decimal", "date", "timestamp", "string")
-_MOST = 32  # as Delta's default
+TEXT_LENGTH = 32  # as Delta's own default
 
 
-def floats(layout: Layout) -> list[str]:
-    return [field.name for field in layout.fields if field.type in ("float", "double")]
+def chosen(schema: pa.Schema, layout: Layout, properties: Mapping[str, str]) -> list[str]:
+    """The columns that the properties name. By default, the first 32 and those that we look up."""
+    if (listed := properties.get("delta.dataSkippingStatsColumns")) is not None:
+        wanted = {name.strip().strip("`").lower() for name in listed.split(",")}
+        return [name for name in schema.names if name.lower() in wanted]
+    if (count := properties.get("delta.dataSkippingNumIndexedCols", "")).isdigit():
+        return list(schema.names[: int(count)])
+    keys = [field.name for field in layout.key_fields]
+    first = schema.names if count == "-1" else schema.names[:32]
+    return [n for n in schema.names if n in first or n in keys or n.startswith("_cdc_")]
 
 
-def properties(layout: Layout, unusable: Collection[str] = ()) -> dict[str, str]:
-    """Delta refuses a list with a partition column, or one of a type that has no bounds."""
-    if not floats(layout):
-        return {}
-    usable = (f.name for f in layout.fields if f.type.startswith(_BOUNDED))
-    names = [name for name in usable if name not in {*unusable, *layout.partition_columns}]
-    # The list overrides the count. That count is for an empty list, and marks the list as ours.
-    return {_COUNT: "0"} | ({_COLUMNS: ",".join(map(quoted, names[:_MOST]))} if names else {})
+def of(rows: pa.Table, names: Collection[str]) -> str:
+    """As JSON, which is put together here because `json` cannot write a decimal exactly."""
+    parts: dict[str, list[str]] = {"minValues": [], "maxValues": [], "nullCount": []}
+    for field in rows.schema:
+        if field.name in names and not pa.types.is_nested(field.type):
+            low, high, nulls = parquet.statistics(rows[field.name], TEXT_LENGTH)
+            texts = (*(_bounds(low, high, field.type) or (None, None)), nulls)
+            for entries, text in zip(parts.values(), texts, strict=True):
+                entries += [f"{json.dumps(field.name)}:{text}"] * (text is not None)
+    objects = ",".join(f'"{key}":{{{",".join(entries)}}}' for key, entries in parts.items())
+    return f'{{"numRecords":{len(rows)},{objects}}}'
 
 
-def are_chosen_by_user(properties: Mapping[str, str]) -> bool:
-    return _COLUMNS in properties or _COUNT in properties
+def loosened(stats: str | None, rows: int) -> str:
+    """For a file that has lost rows, so that its bounds may no longer be among its values."""
+    if not stats or "numRecords" not in json.loads(stats):
+        stats = json.dumps({"numRecords": rows})
+    if "tightBounds" in json.loads(stats):
+        return re.sub(r'("tightBounds":\s*)true', r"\1false", stats)
+    return stats.rstrip().removesuffix("}") + ',"tightBounds":false}'
 
 
-def clauses(
-    layout: Layout, declared: Mapping[str, str], detail: Row, types: Mapping[str, str]
-) -> Iterator[str]:
-    """For ALTER TABLE. The list must suit both the table's present columns, and the layout's.
+def _bounds(low: Any, high: Any, kind: pa.DataType) -> tuple[str, str] | None:
+    """Both as JSON, if every reader can read them."""
+    if low is None or high is None or isinstance(low, bytes | bool):
+        return None
+    if isinstance(low, Decimal):
+        return f"{low:f}", f"{high:f}"
+    if isinstance(low, float) and (math.isinf(low) or math.isinf(high)):
+        return None
+    if not pa.types.is_temporal(kind):
+        return json.dumps(low), json.dumps(high)
+    with contextlib.suppress(OverflowError):  # beyond the years 1 to 9999
+        if pa.types.is_date(kind):
+            return _day(low), _day(high)
+        # Delta's times end at milliseconds, and not every reader allows for that.
+        return _time(low // 1000, kind), _time(-(-high // 1000), kind)
+    return None
 
-    `declared` are the user's properties, and `detail` is the row of DESCRIBE DETAIL.
-    """
-    stored = {key: value for key, value in detail.properties.items() if key not in declared}
-    if are_chosen_by_user(stored) and stored.get(_COUNT) != "0" and _COUNT not in declared:
-        return
-    unbounded = (f.name for f in layout.fields if not types.get(f.name, "").startswith(_BOUNDED))
-    unusable = {*unbounded, *detail.partitionColumns}
-    wanted = {} if are_chosen_by_user(declared) else properties(layout, unusable)
-    if not wanted.items() <= stored.items():
-        yield frames.set_properties(wanted)
-    if stale := stored.keys() & {_COLUMNS, _COUNT} - wanted.keys():
-        yield f"UNSET TBLPROPERTIES ({', '.join(map(literal, stale))})"
+
+def _day(days: int) -> str:
+    return f'"{date(1970, 1, 1) + timedelta(days)}"'
+
+
+def _time(milliseconds: int, kind: pa.DataType) -> str:
+    time = datetime(1970, 1, 1) + timedelta(milliseconds=milliseconds)
+    return f'"{time.isoformat(timespec="milliseconds")}{"Z" if kind.tz else ""}"'

@@ -1,75 +1,90 @@
-"""Delete a Delta table's unused files, and the entries of its log that tell of them."""
+"""Delete the files that a Delta table no longer needs, and the old entries of its log."""
 
-import json
+import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from urllib.parse import unquote
 
-from pyspark.sql import SparkSession
+from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.log.store import SCRATCH
+from airflow_provider_pglogical.sinks.delta import change_feed, vectors
+from airflow_provider_pglogical.sinks.delta.log import (
+    VERSIONED,
+    Action,
+    DeltaLog,
+    Fields,
+    Snapshot,
+    checkpoints,
+)
+from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
-from airflow_provider_pglogical.sinks.lake import disk, frames, leftovers
-from airflow_provider_pglogical.spark.sql import literal, quoted
-
-# With these, each commit makes a checkpoint, which forgets all files that have been removed.
-_FORGETFUL = {
-    "delta.deletedFileRetentionDuration": "interval 0 seconds",
-    "delta.checkpointInterval": "1",
-}
-_SET_ASIDE = "pglogical.usual-properties"
-_INVENTORY = "path string, length long, isDir boolean, modificationTime long"
-_ENTRY = re.compile(r"(?:.*/)?(\d{20})\.(.+)")
-
-
-def unused_files(spark: SparkSession, location: str) -> list[str]:
-    """Our files among those that VACUUM would delete, which is any that the table does not list."""
-    found = spark.sql(f"VACUUM {quoted('delta', location)} DRY RUN").collect()
-    return [
-        row.path
-        for row in found
-        if leftovers.is_ours(location, leftovers.path_below(location, row.path), leftovers.DELTA)
-    ]
+_UNDER_WAY = timedelta(days=1)  # a younger file may be of a commit that is yet to be made
+_OURS = re.compile(
+    rf"({change_feed.FOLDER}/)?pglogical-[-0-9a-f]+\.parquet"
+    rf"|(_delta_log/)?{SCRATCH}/pglogical-[0-9a-f]+"  # what a killed job was writing
+)
+_PERIOD = re.compile(r"(\d+) +((?:micro|milli)?second|minute|hour|day|week)s? *")
 
 
-def delete(
-    spark: SparkSession, location: str, files: list[str], run: Callable[[str], None]
-) -> None:
-    """`run` runs a statement that commits."""
-    if not files:
-        return
-    rows = [(file, 0, False, 0) for file in files]
-    inventory = spark.createDataFrame(rows, _INVENTORY)
-    with frames.view_of(inventory) as view:
-        run(f"VACUUM {quoted('delta', location)} USING INVENTORY (SELECT * FROM {view})")
+def delete_expired(log: DeltaLog) -> None:
+    """As the table's retention properties say."""
+    written, table, now = log.table.list(), log.latest(), datetime.now(UTC)
+    retention = _period(table, "delta.deletedFileRetentionDuration", "7 days")
+    since = (now - retention).timestamp() * 1000
+    recent = _paths(
+        each for each in table.all("remove") if each.get("deletionTimestamp", 0) > since
+    )
+    old = {path for path, time in written.items() if time < now - max(retention, _UNDER_WAY)}
+    delete_unused(log, table, (old | _paths(table.all("remove"))) & written.keys() - recent)
+    if table.properties.get("delta.enableExpiredLogCleanup", "true").lower() == "true":
+        oldest = now - _period(table, "delta.logRetentionDuration", "30 days")
+        expired = checkpoints(name for name, time in log.store.list().items() if time < oldest)
+        delete_log_before(log, max(expired, default=0))
+
+
+def delete_unused(log: DeltaLog, table: Snapshot, paths: set[str]) -> None:
+    """Those of these files that were written for the table, and that this version lacks."""
+    location, removed = log.table.uri, _paths(table.all("remove"))
+    for path in paths - _paths(table.all("add")):
+        if (
+            path in removed
+            or _OURS.fullmatch(path)
+            or leftovers.is_ours(location, path, leftovers.DELTA)
+        ):
+            folder, name = posixpath.split(path)
+            checksum = posixpath.join(folder, f".{name}.crc")  # Hadoop keeps one on a local disk
+            log.table.delete([path, checksum] if leftovers.DELTA.fullmatch(path) else [path])
     disk.delete_empty_partitions(location)
 
 
-def delete_uncommitted(location: str, before: Collection[str]) -> None:
-    """The new files of a write to a local disk that has failed, which Delta leaves."""
-    new = disk.files_below(location).keys() - before
-    disk.delete(location, [p for p in new if leftovers.is_ours(location, p, leftovers.DELTA)])
+def delete_uncommitted(log: DeltaLog, table: Snapshot, actions: Iterable[Action]) -> None:
+    """The new files of a commit that has lost a race to this version."""
+    written = _paths(fields for kind, fields in actions if kind in ("add", "cdc"))
+    log.table.delete(written - _paths([*table.all("add"), *table.all("remove")]))
 
 
-def delete_log_before(location: str, version: int) -> bool:
-    """Whether that could be done: on a local disk, and if this version has a checkpoint.
-
-    Delta's own cleanup keeps at least a day's entries. They have each file's bounds and partition.
-    """
-    log = f"{location}/_delta_log"
-    entries = [match for path in disk.files_below(log) if (match := _ENTRY.fullmatch(path))]
-    if not any(int(each[1]) == version and each[2].startswith("checkpoint.") for each in entries):
-        return False
-    disk.delete(log, sorted(each[0] for each in entries if int(each[1]) < version))
-    return True
+def delete_log_before(log: DeltaLog, version: int) -> None:
+    """That version has a checkpoint. Writers count on the oldest entries going first."""
+    files = filter(None, map(VERSIONED.fullmatch, log.store.list() if version else ()))
+    log.store.delete(name for at, name in sorted((int(m[1]), m[0]) for m in files) if at < version)
 
 
-def forgetful(properties: Mapping[str, str]) -> dict[str, str]:
-    """The properties to set before an erasure. They keep the usual ones, in case the job dies."""
-    usual = json.dumps({key: properties.get(key) for key in _FORGETFUL})
-    return _FORGETFUL | {_SET_ASIDE: properties.get(_SET_ASIDE, usual)}
+def _paths(files: Iterable[Fields]) -> set[str]:
+    """Of these actions' data files and deletion vectors."""
+    return {path for file in files for path in _paths_of(file)}
 
 
-def restoring(properties: Mapping[str, str]) -> list[str]:
-    """The clauses of ALTER TABLE that undo `forgetful`, given what that returned."""
-    usual = json.loads(properties[_SET_ASIDE])
-    had = {key: value for key, value in usual.items() if value is not None}
-    lacked = ", ".join(map(literal, [*usual.keys() - had.keys(), _SET_ASIDE]))
-    return [frames.set_properties(had)] * bool(had) + [f"UNSET TBLPROPERTIES IF EXISTS ({lacked})"]
+def _paths_of(file: Fields) -> Iterator[str]:
+    yield unquote(file["path"])
+    if "deletionVector" in file and (path := vectors.path_of(file["deletionVector"])):
+        yield path
+
+
+def _period(table: Snapshot, key: str, default: str) -> timedelta:
+    value = table.properties.get(key, default)
+    text = value.lower().strip().removeprefix("interval").strip()
+    if not text or _PERIOD.sub("", text):
+        raise ConfigurationError(f"{key} is {value!r}. Give a period such as 'interval {default}'.")
+    parts = (timedelta(**{f"{unit}s": int(count)}) for count, unit in _PERIOD.findall(text))
+    return sum(parts, timedelta())
