@@ -1,1 +1,5 @@
-"""The SQL writer: Spark SQL and Iceberg's JAR, for whatever the Arrow writer cannot reach."""
+"""The SQL writer: Spark writes an Iceberg table's files, through Iceberg's JAR.
+
+It is for what PyIceberg cannot reach. The kernel's tasks and Spark's queries pass rows to each
+other through a `spool`.
+"""

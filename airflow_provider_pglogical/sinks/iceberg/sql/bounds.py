@@ -3,14 +3,14 @@
 It leaves NaN out of them, and DuckDB then skips the file that has one.
 """
 
+from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.column_metrics import (
     COLUMN_METRICS,
     metrics_of_others,
 )
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable, State
-from airflow_provider_pglogical.sinks.lake import frames
-from airflow_provider_pglogical.spark.sql import literal
+from airflow_provider_pglogical.sinks.iceberg.sql.text import literal
 
 
 def properties(layout: Layout) -> dict[str, str]:
@@ -29,5 +29,5 @@ def turn_off(table: IcebergTable, state: State, layout: Layout) -> None:
 
 def forget_other_columns(table: IcebergTable, state: State, layout: Layout) -> None:
     """Before the table loses its other columns."""
-    if stale := metrics_of_others(state.properties, frames.column_types(layout)):
+    if stale := metrics_of_others(state.properties, records.column_types(layout)):
         table.alter(f"UNSET TBLPROPERTIES ({', '.join(map(literal, stale))})")

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable
 
+from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.sinks.iceberg.sql import frames
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-from airflow_provider_pglogical.sinks.lake import disk, frames, leftovers
+from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +17,7 @@ _LISTINGS = {"all_files": "file_path", "all_manifests": "path", "snapshots": "ma
 def may_be_faulty(table: IcebergTable, layout: Layout) -> bool:
     """Whether a file is from the Arrow writer of format 2, or has NaN or a column that is gone."""
     # A file has a size for each Parquet column: two for a map, and one for any other.
-    kinds = frames.column_types(layout).values()
+    kinds = records.column_types(layout).values()
     columns = sum(1 + kind.startswith("map") for kind in kinds)
     condition = (
         f"file_path RLIKE '/[0-9a-f-]{{36}}[.]parquet$' OR size(column_sizes) > {columns} "
@@ -43,9 +45,8 @@ def delete_old_orphans(table: IcebergTable, location: str, *, in_cloud: bool) ->
 
 def delete_unlisted(table: IcebergTable, location: str, paths: Iterable[str]) -> None:
     """Of these files in a local folder, which no commit that is under way may have written."""
-    if not (
-        ours := [path for path in paths if leftovers.is_ours(location, path, leftovers.ICEBERG)]
-    ):
+    ours = [path for path in paths if leftovers.is_ours(location, path, leftovers.ICEBERG)]
+    if not ours:
         return
     listed = {
         row[0].rpartition("/")[2]

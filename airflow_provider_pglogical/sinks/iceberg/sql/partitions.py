@@ -11,7 +11,7 @@ from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log.layout import Layout, lake_name
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable
-from airflow_provider_pglogical.spark.sql import quoted
+from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 
 T = TypeVar("T")
 

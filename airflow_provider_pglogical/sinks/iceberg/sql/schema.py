@@ -1,11 +1,15 @@
 """Change an Iceberg table's columns. Every step can be taken twice."""
 
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.log.layout import Layout, wider
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.lake import frames
-from airflow_provider_pglogical.spark.sql import quoted
+from airflow_provider_pglogical.sinks.iceberg.sql.text import literal, quoted
+from airflow_provider_pglogical.sinks.interface import Commit
 
 _PROMOTIONS = (("int", "bigint"), ("float", "double"))
 
@@ -38,7 +42,7 @@ def evolve(table: IcebergTable, old: Layout, new: Layout) -> None:
 
 def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
     """Let a table take rows of this layout in place of its own, which keep every value."""
-    actual, wanted = column_types(table), frames.column_types(layout)
+    actual, wanted = column_types(table), records.column_types(layout)
     retyped = {name: kind for name, kind in wanted.items() if actual.get(name, kind) != kind}
     for name, kind in retyped.items():
         if not (wider(actual[name], kind) or (actual[name], kind) in _PROMOTIONS):
@@ -64,7 +68,29 @@ def make_room(table: IcebergTable, old: Layout | None, layout: Layout) -> None:
         place = f"AFTER {quoted(name)}"
 
 
+def in_old_names(rows: DataFrame, old: Layout, new: Layout) -> DataFrame:
+    """A table's rows, as they were before a killed commit took some steps towards its layout."""
+    present, names = set(rows.columns), {field.attnum: field.name for field in new.fields}
+    for field in (each for each in old.fields if each.name not in present):
+        if field.attnum not in names:
+            rows = rows.withColumn(field.name, F.lit(None).cast(field.type))
+        elif names[field.attnum] in present:
+            rows = rows.withColumn(field.name, F.col(quoted(names[field.attnum])))
+    newer = records.column_types(new).keys() - records.column_types(old).keys()
+    return rows.select(*(quoted(name) for name in rows.columns if name not in newer))
+
+
+def set_comments(table: IcebergTable, commit: Commit) -> None:
+    """After the commit. Replacing a table's rows may have removed its comments."""
+    comments = commit.layout.changed_comments(commit.previous.layout if commit.previous else None)
+    for name, text in (comments | (commit.layout.comments if commit.replace else {})).items():
+        if name:
+            table.alter(f"ALTER COLUMN {quoted(name)} COMMENT {literal(text or '')}")
+        else:
+            table.set_properties({"comment": text or ""})
+
+
 def drop_others(table: IcebergTable, layout: Layout) -> None:
     """Once its rows have been replaced, the table's other columns are empty."""
-    for name in column_types(table).keys() - frames.column_types(layout).keys():
+    for name in column_types(table).keys() - records.column_types(layout).keys():
         table.alter(f"DROP COLUMN {quoted(name)}")

@@ -1,7 +1,9 @@
 """One Iceberg table, through Spark SQL alone, so that Spark Connect can run it too."""
 
+import contextlib
 import uuid
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pyspark.errors import AnalysisException, UnsupportedOperationException
@@ -9,12 +11,17 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.iceberg import marks
+from airflow_provider_pglogical.sinks.iceberg.sql import frames
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import Spool
+from airflow_provider_pglogical.sinks.iceberg.sql.text import condition, literal, quoted
 from airflow_provider_pglogical.sinks.interface import lost_race
-from airflow_provider_pglogical.sinks.lake.frames import set_properties
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, unstamp
-from airflow_provider_pglogical.spark.sql import condition, literal, quoted
 
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
 ALL_EARLIER = (
@@ -36,15 +43,16 @@ class State:
 
     @property
     def is_copied(self) -> bool:
-        """The properties speak of the current snapshot."""
+        """Whether the watermark in the properties is that of the current snapshot."""
         return marks.is_copied(self.properties, self.snapshot)
 
 
 class IcebergTable:
     """A table of a Spark catalog. It need not exist."""
 
-    def __init__(self, spark: SparkSession, catalog: str, target: str) -> None:
+    def __init__(self, spark: SparkSession, catalog: str, target: str, store: Store) -> None:
         self.spark, self.catalog, self.target = spark, catalog, TableName.parse(target)
+        self._store = store  # for spools
         self.name = quoted(catalog, *self.target)
 
     def read(self) -> DataFrame:
@@ -54,6 +62,14 @@ class IcebergTable:
         if snapshot is None:
             return self.read().limit(0)
         return self.spark.sql(f"SELECT * FROM {self.name} VERSION AS OF {snapshot}")
+
+    def stored_rows(self, rows: DataFrame, layout: Layout, spool: Spool) -> StoredRows:
+        """Some reading of the table, for the kernel."""
+        files = self.spark.table(f"{self.name}.data_files")
+        ((count, size),) = files.agg(F.sum("record_count"), F.sum("file_size_in_bytes")).collect()
+        others = [name for name in rows.columns if name not in records.column_types(layout)]
+        scan = partial(frames.scan, rows, layout, spool)
+        return StoredRows(scan, count or 0, size or 0, other_columns=others)
 
     def location(self) -> str:
         rows = self.spark.sql(f"DESCRIBE TABLE EXTENDED {self.name}").collect()
@@ -70,7 +86,8 @@ class IcebergTable:
         return f"CALL {quoted(self.catalog)}.system.{procedure}({listed})"
 
     def set_properties(self, properties: dict[str, str]) -> None:
-        self.alter(set_properties(properties))
+        pairs = ", ".join(f"{literal(key)} = {literal(text)}" for key, text in properties.items())
+        self.alter(f"SET TBLPROPERTIES ({pairs})")
 
     def state(self) -> State | None:
         """None if there is no such table."""
@@ -92,22 +109,23 @@ class IcebergTable:
         return state if state.is_copied else replace(state, watermark=self._from_history(state))
 
     def _from_history(self, state: State) -> Watermark | None:
-        table_log = self.spark.table(f"{self.name}.snapshots").select(
+        rows = self.spark.table(f"{self.name}.snapshots").select(
             "snapshot_id",
             "parent_id",
             "operation",
-            F.unix_millis("committed_at").alias("millis"),
-            F.try_element_at("summary", F.lit(STATE)).alias("state"),
+            F.unix_millis("committed_at"),
+            F.try_element_at("summary", F.lit(STATE)),
         )
-        snapshots = {str(row[0]): marks.Ancestor(*row[1:]) for row in table_log.collect()}
-        return marks.from_history(
-            self.name,
-            state.snapshot,
-            state.properties,
-            snapshots,
-            self._branches(),
-            lambda _: self.read_at(state.snapshot),
-        )
+        snapshots = {str(row[0]): marks.Ancestor(*row[1:]) for row in rows.collect()}
+        with contextlib.closing(Spool(self._store)) as spool:
+            return marks.from_history(
+                self.name,
+                state.snapshot,
+                state.properties,
+                snapshots,
+                self._branches(),
+                lambda mark: self.stored_rows(self.read_at(state.snapshot), mark.layout, spool),
+            )
 
     def branch(self, state: State, watermark: Watermark) -> str:
         name = f"pglogical_{watermark.commit}_{uuid.uuid4().hex[:12]}"
@@ -157,7 +175,7 @@ class IcebergTable:
             self.alter(f"DROP {ref.type} IF EXISTS {quoted(ref.name)}")
         return [ref.name for ref in refs]
 
-    def stamps(self) -> list[Watermark]:
+    def watermarks(self) -> list[Watermark]:
         """The watermarks of all its snapshots."""
         snapshots = self.spark.table(f"{self.name}.snapshots")
         states = snapshots.select(F.try_element_at("summary", F.lit(STATE))).collect()
