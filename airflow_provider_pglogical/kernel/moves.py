@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from airflow_provider_pglogical.kernel import events, records
 from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder, slices
-from airflow_provider_pglogical.kernel.matching import Matcher, row_ids
+from airflow_provider_pglogical.kernel.events import Operation
+from airflow_provider_pglogical.kernel.matching import Hashes, hashes, row_ids
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.plan.plan import Plan
+from airflow_provider_pglogical.protocol import arrays
 
 Moves = Callable[[], Iterable[pa.RecordBatch]]  # can be pickled
 DELETED = "deleted"
@@ -56,18 +57,19 @@ def moves(decoder: Decoder, parts: Sequence[ChunkSlice]) -> Iterator[pa.RecordBa
     attnums = [field.attnum for field in decoder.layout.fields]
     names = list(map(records.value, attnums))
 
-    def changes() -> Iterator[pa.RecordBatch]:
+    def changes() -> Iterator[tuple[pa.RecordBatch, Hashes]]:
         for part in parts:
             for columns in decoder.decode(part):
-                yield _arrivals_and_departures(columns, names)
+                batch = _arrivals_and_departures(columns, names)
+                yield batch, hashes(records.columns_of(batch), names, len(batch), as_key=False)
 
-    moved = [batch.filter(batch[events.MOVED]).select(names) for batch in changes()]
-    if not any(moved):
+    moved = [keys[arrays.mask(batch[events.MOVED])] for batch, keys in changes()]
+    if not sum(map(len, moved)):
         return
-    keys = pa.Table.from_batches(moved)
-    matcher = Matcher(keys.take(np.unique(row_ids(keys), return_index=True)[1]))
+    wanted = np.unique(np.concatenate(moved))
     involved = pa.Table.from_batches(
-        batch.take(matcher.find(batch.select(names).columns)[0]) for batch in changes()
+        batch.filter(wanted.take(wanted.searchsorted(keys), mode="clip") == keys)
+        for batch, keys in changes()
     ).sort_by([(events.ORDINAL, "ascending"), (DELETED, "descending")])
     keys = involved.select(names)
     ordinals, deletes = (involved[name].to_pylist() for name in (events.ORDINAL, DELETED))
@@ -79,13 +81,10 @@ def moves(decoder: Decoder, parts: Sequence[ChunkSlice]) -> Iterator[pa.RecordBa
 
 def _arrivals_and_departures(columns: records.Columns, keys: list[str]) -> pa.RecordBatch:
     """The changes in which a row takes a key or leaves one."""
-    operations = columns[events.OPERATION]
-    moved = columns.get(events.MOVED, pa.repeat(False, len(operations)))
-    batch = pa.record_batch(
-        {name: columns[name] for name in (events.ORDINAL, *keys)}
-        | {events.MOVED: moved, DELETED: pc.equal(operations, events.DELETE)}
-    )
-    return batch.filter(pc.or_kleene(moved, pc.not_equal(operations, events.UPDATE)))
+    operations, moved = columns[events.OPERATION].to_numpy(), arrays.mask(columns[events.MOVED])
+    kept = {name: columns[name] for name in (events.ORDINAL, events.MOVED, *keys)}
+    batch = pa.record_batch(kept | {DELETED: operations == Operation.DELETE})
+    return batch.filter(moved | (operations != Operation.UPDATE))
 
 
 def _ends(

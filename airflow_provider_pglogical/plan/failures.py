@@ -27,6 +27,11 @@ def failure(error: Exception) -> Failure:
         return Failure(ours[-1][1], transient=ours[-1][0] == TransientError.__name__)
     logger.error("Unexpected error:\n%s", "".join(traceback.format_exception(error))[:6000])
     message = f"{type(error).__name__}: {_without_traces(text)}"
+    if lacking := re.search(r"ModuleNotFoundError: No module named '(\w+)", message):
+        return Failure(
+            f"The Python of a Spark node lacks the module {lacking[1]}. Install its package on the "
+            "driver and on every executor, in the version that Airflow has."
+        )
     refused, message = _is_refusal(error, message), _without_values(message)
     if refused:
         advice = "A retry will not help: mend what this names. The job's output has the details."

@@ -16,8 +16,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan.job_specs import Secrets
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
+    from airflow_provider_pglogical.kernel.tasks import Tasks
     from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 S = TypeVar("S", bound=Sink)
@@ -55,7 +54,7 @@ class SinkAccess(abc.ABC, Generic[S]):
         return {}
 
     @abc.abstractmethod
-    def open_writer(self, spark: "SparkSession", log: Log) -> "SinkWriter":
+    def open_writer(self, tasks: "Tasks", log: Log) -> "SinkWriter":
         """Called in a Spark driver, once per job."""
 
 

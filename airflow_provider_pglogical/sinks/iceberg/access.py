@@ -11,8 +11,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.sinks.access import SinkAccess
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
+    from airflow_provider_pglogical.kernel.tasks import Tasks
     from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 
@@ -49,7 +48,7 @@ class IcebergAccess(SinkAccess[IcebergSink], kind="iceberg"):
 
         return watermarks(self.sink, self.properties, targets)
 
-    def open_writer(self, spark: "SparkSession", log: Log) -> "SinkWriter":
+    def open_writer(self, tasks: "Tasks", log: Log) -> "SinkWriter":
         from airflow_provider_pglogical.sinks.iceberg.choice import open_writer
 
-        return open_writer(spark, self.sink, self.hidden_properties)
+        return open_writer(tasks, self.sink, self.hidden_properties, log.store)

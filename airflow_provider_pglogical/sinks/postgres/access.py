@@ -12,8 +12,7 @@ from airflow_provider_pglogical.sinks.postgres import watermarks
 from airflow_provider_pglogical.sinks.postgres.privileges import role_problems
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
+    from airflow_provider_pglogical.kernel.tasks import Tasks
     from airflow_provider_pglogical.sinks.interface import SinkWriter
 
 
@@ -32,7 +31,7 @@ class PostgresAccess(SinkAccess[PostgresSink], kind="postgres"):
         with self.database.connect() as connection:
             return watermarks.read_all(connection, targets)
 
-    def open_writer(self, spark: "SparkSession", log: Log) -> "SinkWriter":
+    def open_writer(self, tasks: "Tasks", log: Log) -> "SinkWriter":
         from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
 
-        return PostgresWriter(spark, self.database, log.head())
+        return PostgresWriter(self.database, log.head())

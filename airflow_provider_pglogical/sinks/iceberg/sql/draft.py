@@ -10,14 +10,14 @@ from airflow_provider_pglogical.kernel.edit import Edit, StoredRows
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.sinks.iceberg.sql.spool import Spool, SpoolFile, SpoolWriter
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool, SpoolFile, SpoolWriter
 from airflow_provider_pglogical.sinks.interface import Draft
 
 
 class Spooled(NamedTuple):
     """Edits in a spool."""
 
-    spool: Spool
+    spool: SharedSpool
     added: Sequence[SpoolFile] = ()
     removed: Sequence[SpoolFile] = ()
     bounds: Sequence[int] = ()  # of the removed rows' first key column, if that is an integer
@@ -25,7 +25,7 @@ class Spooled(NamedTuple):
 
 @dataclass(frozen=True)
 class SqlDraft(Draft):
-    spool: Spool
+    spool: SharedSpool
     layout: Layout
     stored: Callable[[], StoredRows] | None = None  # has the session, so it stays on the driver
 

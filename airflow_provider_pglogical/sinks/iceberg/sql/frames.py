@@ -13,12 +13,17 @@ from pyspark.sql.types import StructType
 
 from airflow_provider_pglogical.kernel.edit import BATCH_BYTES, DivergedError, Lookup, Reader
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.sinks.iceberg.sql.spool import Spool, SpoolFile, SpoolWriter, shares
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import (
+    SharedSpool,
+    SpoolFile,
+    SpoolWriter,
+    shares,
+)
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 
 
 def of_files(
-    spark: SparkSession, spool: Spool, files: Sequence[SpoolFile], schema: StructType
+    spark: SparkSession, spool: SharedSpool, files: Sequence[SpoolFile], schema: StructType
 ) -> DataFrame:
     """The rows of these files. A column that they lack is NULL."""
     tasks, wanted = shares(files), to_arrow_schema(schema)
@@ -38,7 +43,7 @@ def of_files(
     return spark.range(0, len(tasks), 1, len(tasks)).mapInArrow(read, schema)
 
 
-def scan(rows: DataFrame, layout: Layout, spool: Spool, lookup: Lookup) -> list[Reader]:
+def scan(rows: DataFrame, layout: Layout, spool: SharedSpool, lookup: Lookup) -> list[Reader]:
     """`StoredRows.scan`. A Spark job spools the wanted rows, and the readers read its files."""
     names = list(dict.fromkeys([*lookup.columns, *lookup.tested]))
     if lacking := set(names) - set(rows.columns):
@@ -60,7 +65,7 @@ def scan(rows: DataFrame, layout: Layout, spool: Spool, lookup: Lookup) -> list[
 
 
 def _spool_matching(
-    spool: Spool, lookup: Lookup, batches: Iterable[pa.RecordBatch]
+    spool: SharedSpool, lookup: Lookup, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     writer = SpoolWriter(spool)
     for batch in batches:

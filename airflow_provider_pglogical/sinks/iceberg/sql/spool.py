@@ -29,7 +29,7 @@ class SpoolFile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spool:
+class SharedSpool:
     """One folder of such files, and their key. It can be pickled."""
 
     store: Store
@@ -60,7 +60,7 @@ class Spool:
 class SpoolWriter:
     """Gathers batches into files of about `BATCH_BYTES`."""
 
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: SharedSpool) -> None:
         self._spool, self._size = spool, 0
         self._held: list[pa.RecordBatch] = []
         self._files: list[SpoolFile] = []

@@ -18,7 +18,7 @@ from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.iceberg.sql import frames
-from airflow_provider_pglogical.sinks.iceberg.sql.spool import Spool
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
 from airflow_provider_pglogical.sinks.iceberg.sql.text import condition, literal, quoted
 from airflow_provider_pglogical.sinks.interface import lost_race
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, unstamp
@@ -63,7 +63,7 @@ class IcebergTable:
             return self.read().limit(0)
         return self.spark.sql(f"SELECT * FROM {self.name} VERSION AS OF {snapshot}")
 
-    def stored_rows(self, rows: DataFrame, layout: Layout, spool: Spool) -> StoredRows:
+    def stored_rows(self, rows: DataFrame, layout: Layout, spool: SharedSpool) -> StoredRows:
         """Some reading of the table, for the kernel."""
         files = self.spark.table(f"{self.name}.data_files")
         ((count, size),) = files.agg(F.sum("record_count"), F.sum("file_size_in_bytes")).collect()
@@ -117,7 +117,7 @@ class IcebergTable:
             F.try_element_at("summary", F.lit(STATE)),
         )
         snapshots = {str(row[0]): marks.Ancestor(*row[1:]) for row in rows.collect()}
-        with contextlib.closing(Spool(self._store)) as spool:
+        with contextlib.closing(SharedSpool(self._store)) as spool:
             return marks.from_history(
                 self.name,
                 state.snapshot,

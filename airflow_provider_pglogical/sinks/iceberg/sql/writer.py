@@ -24,7 +24,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql import (
     session,
 )
 from airflow_provider_pglogical.sinks.iceberg.sql.draft import Spooled, SqlDraft
-from airflow_provider_pglogical.sinks.iceberg.sql.spool import Spool
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable, State
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 from airflow_provider_pglogical.sinks.interface import (
@@ -60,10 +60,10 @@ class SqlWriter(SinkWriter):
         return state.watermark if state else None
 
     def begin(self, commit: Commit) -> SqlDraft:
-        spool = Spool(self._store)
+        spool = SharedSpool(self._store)
         return SqlDraft(spool, commit.layout, partial(self._stored_rows, commit, spool))
 
-    def _stored_rows(self, commit: Commit, spool: Spool) -> StoredRows:
+    def _stored_rows(self, commit: Commit, spool: SharedSpool) -> StoredRows:
         """By the present schema, since a snapshot's own lacks what users have altered since."""
         table = self._table(commit.layout.target)
         if not commit.previous or not table.state():
@@ -156,7 +156,7 @@ class SqlWriter(SinkWriter):
         table = self._table(target)
         if not (state := table.state()) or not (mark := state.watermark):
             raise never_written(target)
-        with contextlib.closing(Spool(self._store)) as spool:
+        with contextlib.closing(SharedSpool(self._store)) as spool:
             yield mark, table.stored_rows(table.read_at(state.snapshot), mark.layout, spool)
 
     def clean_up_commit(self, watermark: Watermark) -> None:
@@ -210,7 +210,7 @@ class SqlWriter(SinkWriter):
             erasure.warn_of_dropped_refs(target, table.drop_other_refs())
             table.call("expire_snapshots", ALL_EARLIER)
         # Manifests keep the bounds of the files that their snapshot removed, until the next one.
-        nothing = Spooled(Spool(self._store))
+        nothing = Spooled(SharedSpool(self._store))
         self.publish(Commit(watermark, watermark, Table(watermark.table)), nothing)
         with self._changing(table):
             table.call("expire_snapshots", ALL_EARLIER)
