@@ -9,15 +9,13 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.lake import rollback
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
 
 DEFAULTS = {  # the properties of a new table
     "format-version": "2",
@@ -61,7 +59,7 @@ def branch_commits(refs: Iterable[str]) -> dict[str, int]:
 
 
 def from_metadata(
-    table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], "DataFrame"]
+    table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], StoredRows]
 ) -> Watermark | None:
     """The watermark of the current snapshot, by the table's metadata as JSON."""
     properties, current = metadata.get("properties", {}), metadata.get("current-snapshot-id")
@@ -91,7 +89,7 @@ def from_history(
     properties: Mapping[str, str],
     snapshots: Mapping[str, Ancestor],
     branches: Mapping[str, int],
-    rows: Callable[[Watermark], "DataFrame"],
+    rows: Callable[[Watermark], StoredRows],
 ) -> Watermark | None:
     """The watermark of a snapshot that the properties do not speak of.
 

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 from airflow_provider_pglogical.kernel.tasks import Tasks, packed
+from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks.lake import edits
 from airflow_provider_pglogical.sinks.lake.files import (
     TASK_BYTES,
@@ -15,6 +16,7 @@ from airflow_provider_pglogical.sinks.lake.files import (
 )
 
 _TINY = 64 << 10  # all files up to this size count as equally small
+_CROWD = 32  # more files than arise between two compactions, by default
 _WORN = 0.3  # the share of deleted rows at which Iceberg's own compaction rewrites a file
 
 
@@ -38,6 +40,14 @@ def groups(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
         chosen += packed(candidates[:count], _size, TASK_BYTES)
         chosen += [[file] for file in candidates[count:]]
     return [group for group in chosen if len(group) > 1 or _is_worn(group[0])]
+
+
+def is_crowded(files: TableFiles, live: Iterable[DataFile], watermark: Watermark) -> bool:
+    """Whether a partition has so many small files that its writer should merge them at once.
+
+    Only some commits look, since an append needs no list of the table's files otherwise.
+    """
+    return watermark.commit % 8 == 0 and any(len(each) >= _CROWD for each in groups(files, live))
 
 
 def rewritten(

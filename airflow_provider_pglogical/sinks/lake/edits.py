@@ -69,6 +69,8 @@ def finish(
         for number, positions in each.removed.items():
             removed[number] |= positions
     every_file = files.outdated or names is not None
+    if not (removed or every_file):
+        return added
     touched = [(f, removed[n]) for n, f in scan.numbered(live) if n in removed or every_file]
     # Starting tasks takes longer than writing a few deletes.
     if not (every_file or files.copy_on_write) and len(touched) <= 64:

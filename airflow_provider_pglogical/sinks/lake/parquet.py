@@ -48,8 +48,7 @@ def statistics(column: pa.ChunkedArray, length: int | None = None) -> Statistics
     nulls, length = column.null_count, min(length or _LONG, _LONG)
     if nan_count(column):
         return Statistics(nulls=nulls)
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.int32() if pa.types.is_date(column.type) else pa.int64())
+    column = as_numbers(column)
     if _longest(column) > _LONG:
         cut = pc.utf8_slice_codeunits if is_text(column.type) else pc.binary_slice
         column = cut(column, 0, length + 1)
@@ -61,6 +60,13 @@ def statistics(column: pa.ChunkedArray, length: int | None = None) -> Statistics
             low[:length], high if len(high) <= length else _above(high[:length]), nulls
         )
     return Statistics(low, high, nulls)
+
+
+def as_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Dates and times as Parquet stores them, since Python cannot hold them all."""
+    if not pa.types.is_temporal(column.type):
+        return column
+    return column.cast(pa.int32() if pa.types.is_date(column.type) else pa.int64())
 
 
 def nan_count(column: pa.Array | pa.ChunkedArray) -> int:

@@ -1,15 +1,16 @@
-"""The Arrow writer: executors write an Iceberg table's files, and no JAR is involved.
+"""The Arrow writer: tasks write an Iceberg table's files through `sinks.lake`, with no JAR.
 
 | Module | Job |
 |---|---|
 | `writer` | The `SinkWriter`, which runs on the driver |
-| `small`, `large` | Carry out an edit: within one task, or over many |
-| `draft` | One commit in the making: its schema, its files and its snapshot |
-| `evolution` | The changes to schema and partitioning that a layout calls for |
-| `data_files` | Read and write Parquet files, with positions |
+| `draft` | The steps of a commit that run in tasks |
+| `transaction` | One change to a table's metadata: its schema, its snapshot and its properties |
+| `evolution` | The schema and partitioning that a layout calls for |
+| `data_files` | Iceberg's side of Parquet files: field ids, partitions and delete files |
 | `metrics` | The counts and bounds of a file that is written |
 | `mending` | Find the faulty files of earlier releases |
-| `manifests` | From changed files to a snapshot |
+| `manifests` | List a snapshot's files, and write the next snapshot |
+| `updates` | The changes to metadata that PyIceberg lacks |
 | `cleanup` | Snapshot expiry and orphan removal |
 | `tables` | What the writer needs of a table in any catalog |
 | `catalog`, `storage` | PyIceberg's catalogs, and its access to files |

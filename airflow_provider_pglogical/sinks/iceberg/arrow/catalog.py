@@ -31,9 +31,9 @@ from airflow_provider_pglogical.config.sinks.iceberg_properties import (
     for_pyiceberg,
 )
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.sinks.iceberg import marks
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution, manifests
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
+from airflow_provider_pglogical.sinks.iceberg.arrow.updates import OwnUpdate
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit, lost_race
 from airflow_provider_pglogical.sinks.lake import folders
@@ -192,9 +192,7 @@ class CatalogTable:
         )
 
     def first_version(self, commit: Commit) -> CatalogVersion:
-        schema = evolution.schema_for(None, None, commit.layout, emptied=True)
-        spec = evolution.spec_for(None, schema, commit.layout, commit.options)
-        properties = marks.DEFAULTS | {**commit.options.properties}
+        schema, spec, properties = evolution.new_table(commit)
         if warehouse := self.catalog.sink.location:
             folders.require_own("/".join([warehouse, *self._name]), folders.ICEBERG)
         with self.catalog.asking():
@@ -211,11 +209,19 @@ class CatalogTable:
         with self.catalog.asking():
             if (before := self._load()) is None:
                 raise lost_race(self.target)
+            is_rest = self.catalog.sink.catalog_type == "rest"
+            updates = tuple(
+                _dated(each, before.metadata)
+                for each in staged.updates
+                if not (is_rest and isinstance(each, OwnUpdate))
+            )
             try:
-                after = self.catalog.client.commit_table(before, *staged).metadata
+                after = self.catalog.client.commit_table(
+                    before, staged.requirements, updates
+                ).metadata
             except Exception as error:
                 after = self._after_failure(staged, error)
-        if self.catalog.sink.catalog_type != "rest":  # which keeps its own metadata files
+        if not is_rest:  # which keeps its own metadata files
             stale = cleanup.stale_metadata(before.metadata, after)
             delete_files(before.io, set(stale), "metadata")
 
@@ -254,6 +260,14 @@ class CatalogTable:
         if sink.catalog_type != "rest" and not (sink.clouds or local_path(location)):
             raise UnsupportedError("only Hadoop's configuration says how to reach its files")
         return CatalogVersion(table.metadata, Storage(table.io.properties))
+
+
+def _dated(update: u.TableUpdate, table: TableMetadata) -> u.TableUpdate:
+    """The fence lets others change a table's properties after a snapshot was staged."""
+    if not isinstance(update, u.AddSnapshotUpdate):
+        return update
+    now = {"timestamp_ms": manifests.date_after(table)}
+    return u.AddSnapshotUpdate(snapshot=update.snapshot.model_copy(update=now))
 
 
 def check(sink: IcebergSink, properties: Mapping[str, str]) -> None:

@@ -66,7 +66,7 @@ def delete_unused(
     gone = [each for each in before.snapshots if not after.snapshot_by_id(each.snapshot_id)]
     ids = {each.snapshot_id for each in gone}
     freed = (p for p in (*_files(io, gone), *_statistics(before, ids)) if _name(p) not in needed)
-    _delete(io, [*freed, *_orphans(io, after, needed, orphans_before)])
+    delete(io, [*freed, *_orphans(io, after, needed, orphans_before)])
 
 
 def delete_tagged(io: Storage, metadata: TableMetadata, tag: str) -> None:
@@ -74,10 +74,10 @@ def delete_tagged(io: Storage, metadata: TableMetadata, tag: str) -> None:
     places = load_location_provider(metadata.location, metadata.properties)
     for place in (places.data_path, places.metadata_path):
         with contextlib.suppress(OSError):
-            _delete(io, [f"{place}/{path}" for path in io.files_below(place) if tag in path])
+            delete(io, [f"{place}/{path}" for path in io.files_below(place) if tag in path])
 
 
-def _delete(io: Storage, paths: Iterable[str]) -> None:
+def delete(io: Storage, paths: Iterable[str]) -> None:
     for path in paths:
         if local_path(path):
             disk.delete(path.rpartition("/")[0], [_name(path)])

@@ -1,156 +1,183 @@
 """An Iceberg table's Parquet files. PyIceberg's own reader gives no positions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import array
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pyiceberg import manifest as m
 from pyiceberg import transforms, types
 from pyiceberg.io import FileIO
-from pyiceberg.io import pyarrow as arrow_io
-from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
+from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.partitioning import PartitionField
 from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.sorting import NullOrder, SortDirection, SortField
 from pyiceberg.typedef import Record
 from pyiceberg.utils.decimal import decimal_to_unscaled
+from pyroaring import BitMap64
 
-from airflow_provider_pglogical.kernel.matching import row_ids
-from airflow_provider_pglogical.protocol.arrays import Ints, Mask
+from airflow_provider_pglogical.kernel.lake_types import arrow_type
+from airflow_provider_pglogical.kernel.records import column_types
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
-from airflow_provider_pglogical.sinks.lake import leftovers
+from airflow_provider_pglogical.sinks.lake import leftovers, parquet
+from airflow_provider_pglogical.sinks.lake.files import (
+    MAX_HELD_BYTES,
+    DataFile,
+    Statistics,
+    TableFiles,
+)
 
-_BATCH_BYTES = 16 << 20
-_MAX_HELD_BYTES = 256 << 20  # of rows that wait in memory for their files
+_PATH_ID = 2147483546
 _DELETES = Schema(
-    types.NestedField(2147483546, "file_path", types.StringType(), required=True),
+    types.NestedField(_PATH_ID, "file_path", types.StringType(), required=True),
     types.NestedField(2147483545, "pos", types.LongType(), required=True),
 )
 _WHOLE_PATHS = {"write.metadata.metrics.default": "full"}  # so readers match deletes to one file
+_BLOOM = "write.parquet.bloom-filter"
 
 
-class LiveFile(NamedTuple):
-    """A data file of a snapshot, with the position delete files that apply to it."""
+class Entry(NamedTuple):
+    """A data file as manifests have it, with position delete files that apply to it."""
 
-    data: DataFile
-    deletes: tuple[DataFile, ...]
-
-    def may_hold(self, field: types.NestedField, bounds: tuple[int, int]) -> bool:
-        """Whether the file can have a row whose integer column lies within these bounds."""
-        low, high = (
-            (each or {}).get(field.field_id)
-            for each in (self.data.lower_bounds, self.data.upper_bounds)
-        )
-        if low is None or high is None:
-            return True
-        least, most = (int.from_bytes(each, "little", signed=True) for each in (low, high))
-        return least <= bounds[1] and most >= bounds[0]
+    data: m.DataFile
+    deletes: frozenset[m.DataFile]
 
 
-class DataFiles:
-    """Reads and writes the files of one table, by the schema, spec and properties of `metadata`."""
+class NewDeletes(NamedTuple):
+    """A new delete file, and those whose positions it has taken over."""
+
+    file: m.DataFile
+    merged: list[m.DataFile]
+
+
+class IcebergFiles(TableFiles):
+    """Goes by the schema, spec, sort order and properties of `metadata`."""
 
     def __init__(self, metadata: TableMetadata, io: FileIO, tag: str) -> None:
-        self._io, self._tag = io, tag
-        self.schema, self._spec = metadata.schema(), metadata.spec()
-        self._location, self._properties = metadata.location, metadata.properties
-        self.fields = {field.name: field for field in self.schema.fields}
+        self._io, self._tag, self._location = io, tag, metadata.location
+        self._schema, self._spec = metadata.schema(), metadata.spec()
+        self._order, self._properties = metadata.sort_order(), metadata.properties
+        self.fields = {field.name: field for field in self._schema.fields}
+        self.schema = schema_to_pyarrow(self._schema)
+        # Iceberg's default applies to a table that someone else has made.
+        mode = self._properties.get("write.merge.mode", "copy-on-write")
+        self.copy_on_write = mode == "copy-on-write"
+        target = self._number("write.target-file-size-bytes", MAX_HELD_BYTES)
+        self.target_bytes = min(target, MAX_HELD_BYTES)
 
-    @cached_property
-    def _arrow_schema(self) -> pa.Schema:
-        return arrow_io.schema_to_pyarrow(self.schema)
+    @classmethod
+    def named_as(cls, layout: Layout, metadata: TableMetadata, io: FileIO) -> "IcebergFiles":
+        """For reading under a layout's names and types.
 
-    @property
-    def target_bytes(self) -> int:
-        """How much goes in one file, measured in memory."""
-        return min(self._number("write.target-file-size-bytes", 512 << 20), _MAX_HELD_BYTES)
+        A job of the SQL writer may have renamed columns since, and died before its commit.
+        """
+        files, ours = cls(metadata, io, ""), column_types(layout)
+        schemas = (metadata.schema(), *reversed(metadata.schemas))
+        named = ({field.name: field for field in schema.fields} for schema in schemas)
+        then = next((each for each in named if each.keys() >= ours.keys()), {})
+        present = {field.field_id for field in files.fields.values()}
+        files.fields |= {name: field for name, field in then.items() if field.field_id in present}
+        theirs = [field for field in files.schema if field.name not in ours]
+        files.schema = pa.schema([*((n, arrow_type(kind)) for n, kind in ours.items()), *theirs])
+        return files
 
-    def read(self, file: LiveFile, names: Sequence[str]) -> Iterator[tuple[Ints, pa.RecordBatch]]:
-        """These columns of a file's live rows, a batch at a time, each with the rows' positions."""
-        alive, start = self.alive(file), 0
-        schema = pa.schema(self._arrow_schema.field(name) for name in names)
-        with self._io.new_input(file.data.file_path).open() as stream:
-            parquet = pq.ParquetFile(stream)
-            stored = _names_by_id(parquet)
-            wanted = [stored.get(self.fields[name].field_id) for name in names]
-            present, size = list(filter(None, wanted)), _batch_rows(parquet.metadata)
-            for batch in parquet.iter_batches(size, columns=present, use_threads=False):
-                columns = [
-                    batch[name].cast(field.type) if name else pa.nulls(len(batch), field.type)
-                    for name, field in zip(wanted, schema, strict=True)
-                ]
-                keep, rows = alive[start : start + len(batch)], pa.record_batch(columns, schema)
-                yield start + np.flatnonzero(keep), rows if keep.all() else rows.filter(keep)
-                start += len(batch)
+    def open(self, path: str) -> Any:
+        return self._io.new_input(path).open()
 
-    def write(self, batches: Iterable[pa.RecordBatch]) -> Iterator[DataFile]:
-        """Write rows that have the table's names. Columns that they lack are NULL."""
-        held, size = [], 0
-        for batch in filter(len, batches):
-            held.append(self._conformed(batch))
-            if (size := size + held[-1].nbytes) >= self.target_bytes:
-                yield from self._write_partitions(pa.Table.from_batches(held))
-                held, size = [], 0
-        if held:
-            yield from self._write_partitions(pa.Table.from_batches(held))
+    def sources(self, file: DataFile, stored: pa.Schema) -> Mapping[str, str]:
+        names = {int((f.metadata or {}).get(b"PARQUET:field_id", 0)): f.name for f in stored}
+        if 0 in names:
+            raise UnsupportedError("one of its files was imported, and has no field ids")
+        return {name: names[f.field_id] for name, f in self.fields.items() if f.field_id in names}
 
-    def write_deletes(self, data: DataFile, positions: Ints) -> DataFile:
-        path = pa.repeat(pa.scalar(data.file_path, pa.large_string()), len(positions))
-        rows = pa.table([path, np.sort(positions)], schema=arrow_io.schema_to_pyarrow(_DELETES))
-        content = DataFileContent.POSITION_DELETES
-        return self._write_file(rows, _DELETES, content, data.spec_id, data.partition)
+    def statistics(self, file: DataFile, name: str) -> Statistics:
+        if (field := self.fields.get(name)) is None:
+            return Statistics()
+        # Earlier releases' bounds of text could hide rows.
+        return metrics.of_column(file.entry.data, field, text=leftovers.is_tagged(file.path))
 
-    def alive(self, file: LiveFile) -> Mask:
-        """For each of a file's positions, whether no delete file names it."""
-        alive = np.ones(file.data.record_count, np.bool_)
-        for deletes in file.deletes:
-            with self._io.new_input(deletes.file_path).open() as stream:
-                rows = pq.ParquetFile(stream).read(["file_path", "pos"], use_threads=False)
-            own = rows.filter(pc.equal(rows["file_path"], file.data.file_path))
-            alive[own["pos"].to_numpy()] = False
-        return alive
+    def deleted(self, file: DataFile) -> BitMap64:
+        data, deletes = file.entry
+        if any(each.file_format != m.FileFormat.PARQUET for each in (data, *deletes)):
+            raise UnsupportedError("some of its files are not Parquet")
+        return BitMap64().union(*(self._positions(each, file) for each in deletes))
 
-    def _conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        names = set(batch.schema.names)
-        columns = [
-            batch[field.name].cast(field.type)
-            if field.name in names
-            else pa.nulls(len(batch), field.type)
-            for field in self._arrow_schema
-        ]
-        return pa.record_batch(columns, self._arrow_schema)
+    def partition_values(self, rows: pa.Table) -> list[pa.Array]:
+        return [self._transformed(rows, field) for field in self._spec.fields]
 
-    def _write_partitions(self, rows: pa.Table) -> Iterator[DataFile]:
-        """One file at a time, however many partitions the rows have."""
-        schema = sanitize_column_names(self.schema)  # readers go by field ids
-        rows = pa.table(rows.columns, schema=arrow_io.schema_to_pyarrow(schema))
-        spec, content = self._spec, DataFileContent.DATA
-        if not spec.fields:
-            yield self._write_file(rows, schema, content, spec.spec_id, Record())
-            return
-        values = pa.table({str(f.field_id): self._transformed(rows, f) for f in spec.fields})
-        ids = row_ids(values)
-        order = np.argsort(ids, kind="stable")
-        rows, starts = rows.take(order), np.flatnonzero(np.diff(ids[order], prepend=-1))
-        partitions = values.take(order[starts]).to_pylist()
-        for start, stop, partition in zip(
-            starts, [*starts[1:], len(rows)], partitions, strict=True
-        ):
-            record = Record(*partition.values())
-            yield self._write_file(rows[start:stop], schema, content, spec.spec_id, record)
+    def write_file(self, rows: pa.Table, partition: Sequence[pa.Scalar]) -> m.DataFile:
+        schema = sanitize_column_names(self._schema)  # readers go by field ids
+        rows = pa.table(self._sorted(rows).columns, schema=schema_to_pyarrow(schema))
+        return self._write(
+            rows,
+            schema,
+            f"{leftovers.new_name(self._tag)}.parquet",
+            self._bloom_filters(rows),
+            self._spec.spec_id,
+            content=m.DataFileContent.DATA,
+            partition=Record(*(value.as_py() for value in partition)),
+            **metrics.of_rows(rows, schema, self._properties),
+        )
 
-    def _transformed(self, rows: pa.Table, field: PartitionField) -> pa.Array:
-        """Each row's value of a partition field, as manifests hold it: times are integers."""
-        source = self.schema.find_field(field.source_id)
-        column = rows.column(self.schema.fields.index(source)).combine_chunks()
-        if pa.types.is_temporal(column.type):
-            column = column.view(pa.int32() if pa.types.is_date(column.type) else pa.int64())
+    def write_deletes(self, file: DataFile, positions: BitMap64) -> NewDeletes:
+        """It takes over the file's delete files of about its size, so that they stay few."""
+        (data, deletes), merged = file.entry, []
+        for each in sorted(filter(_is_for_one_file, deletes), key=lambda f: f.record_count):
+            if each.record_count <= 2 * len(positions):
+                positions = positions | self._positions(each, file)
+                merged.append(each)
+        # A path for each row would take far more memory than the positions.
+        paths = pa.repeat(pa.scalar(file.path, pa.large_string()), min(len(positions), 1 << 16))
+        count, numbers = len(positions), np.frombuffer(positions.to_array(), np.int64)
+        column = pa.chunked_array([paths] * -(-count // len(paths)))[:count]
+        rows = pa.table([column, numbers], schema=schema_to_pyarrow(_DELETES))
+        written = self._write(
+            rows,
+            _DELETES,
+            f"{leftovers.new_name(self._tag)}-deletes.parquet",
+            {"use_dictionary": ["file_path"]},
+            data.spec_id,
+            content=m.DataFileContent.POSITION_DELETES,
+            partition=data.partition,
+            **metrics.of_rows(rows, _DELETES, _WHOLE_PATHS),
+        )
+        return NewDeletes(written, merged)
+
+    def _positions(self, deletes: m.DataFile, file: DataFile) -> BitMap64:
+        is_own = _is_for_one_file(deletes)
+        with self.open(deletes.file_path) as stream:
+            reader = pq.ParquetFile(stream, read_dictionary=["file_path"])
+            rows = reader.read(["pos"] if is_own else ["file_path", "pos"], use_threads=False)
+        own = rows if is_own else rows.filter(pc.equal(rows["file_path"], file.path))
+        return BitMap64(array.array("Q", own["pos"].to_numpy().tobytes()))
+
+    def _sorted(self, rows: pa.Table) -> pa.Table:
+        columns, ascending = [], []
+        for field in self._order.fields:
+            values = self._transformed(rows, field)
+            columns += [values.is_null(), values]
+            ascending += [
+                field.null_order == NullOrder.NULLS_LAST,
+                field.direction == SortDirection.ASC,
+            ]
+        keys = [(str(n), "ascending" if up else "descending") for n, up in enumerate(ascending)]
+        if not keys:
+            return rows
+        return rows.take(pc.sort_indices(pa.table(columns, [name for name, _ in keys]), keys))
+
+    def _transformed(self, rows: pa.Table, field: PartitionField | SortField) -> pa.Array:
+        """Each row's value of a field, as manifests hold it: times are integers."""
+        if (source := self._schema.find_field(field.source_id)) not in self._schema.fields:
+            raise UnsupportedError("it is partitioned or sorted by a nested field")
+        column = parquet.as_numbers(rows[source.name]).combine_chunks()
         if str(field.transform) == "identity":
             return column
         distinct, kind = column.dictionary_encode(), source.field_type
@@ -160,67 +187,69 @@ class DataFiles:
             values, kind = map(_shortest_bytes, values), types.BinaryType()
         return pa.array(map(field.transform.transform(kind), values)).take(distinct.indices)
 
-    def _write_file(
+    def _bloom_filters(self, rows: pa.Table) -> dict[str, Any]:
+        filters = {
+            stored: {
+                "ndv": min(self._number(f"{_BLOOM}-ndv.column.{name}", len(rows)), len(rows)),
+                "fpp": float(self._properties.get(f"{_BLOOM}-fpp.column.{name}", 0.01)),
+            }
+            for name, stored in zip(self.fields, rows.column_names, strict=True)
+            if self._properties.get(f"{_BLOOM}-enabled.column.{name}", "").lower() == "true"
+        }
+        if filters and "bloom_filter_options" not in pq.write_table.__code__.co_varnames:
+            raise UnsupportedError(f"PyArrow {pa.__version__} writes no Bloom filters")
+        return {"bloom_filter_options": filters} if filters else {}
+
+    def _write(
         self,
         rows: pa.Table,
         schema: Schema,
-        content: DataFileContent,
+        name: str,
+        options: dict[str, Any],
         spec_id: int,
-        partition: Record,
-    ) -> DataFile:
-        is_data = content == DataFileContent.DATA
-        name = f"{leftovers.new_name(self._tag)}{'' if is_data else '-deletes'}.parquet"
+        **described: Any,
+    ) -> m.DataFile:
         path = load_location_provider(self._location, self._properties).new_data_location(name)
-        output, footers = self._io.new_output(path), list[pq.FileMetaData]()
-        options = self._parquet_options(rows)
-        options["write_statistics"] = metrics.parquet_statistics(rows, schema)
+        output = self._io.new_output(path)
         with output.create(overwrite=True) as stream:
-            pq.write_table(rows, stream, metadata_collector=footers, **options)
-        file = DataFile.from_args(
-            content=content,
+            footer = parquet.write(rows, stream, **self._parquet_options(), **options)
+        file = m.DataFile.from_args(
             file_path=path,
-            file_format=FileFormat.PARQUET,
-            partition=partition,
+            file_format=m.FileFormat.PARQUET,
             file_size_in_bytes=len(output),
-            **metrics.of_rows(rows, schema, self._properties if is_data else _WHOLE_PATHS),
-            **metrics.of_footer(footers[0], schema),
+            **described,
+            **metrics.of_footer(footer, schema),
         )
         file.spec_id = spec_id
         return file
 
-    def _parquet_options(self, rows: pa.Table) -> dict[str, Any]:
+    def _parquet_options(self) -> dict[str, Any]:
         codec = self._properties.get("write.parquet.compression-codec", "zstd").lower()
-        level = self._properties.get("write.parquet.compression-level")
-        group_bytes = self._number("write.parquet.row-group-size-bytes", 128 << 20)
+        level = codec in ("zstd", "gzip", "brotli") and self._number(
+            "write.parquet.compression-level", 0
+        )
         return {
             "compression": "none" if codec == "uncompressed" else codec,
-            "compression_level": int(level)
-            if level and codec in ("zstd", "gzip", "brotli")
-            else None,
-            "row_group_size": max(1, len(rows) * group_bytes // max(rows.nbytes, group_bytes)),
+            "compression_level": level or None,
+            "group_bytes": self._number(
+                "write.parquet.row-group-size-bytes", parquet.ROW_GROUP_BYTES
+            ),
             "data_page_size": self._number("write.parquet.page-size-bytes", 1 << 20),
             "dictionary_pagesize_limit": self._number("write.parquet.dict-size-bytes", 2 << 20),
-            "store_decimal_as_integer": True,  # as Iceberg's specification has it
-            "store_schema": False,
         }
 
     def _number(self, key: str, default: int) -> int:
         return int(self._properties.get(key, default))
 
 
+def _is_for_one_file(deletes: m.DataFile) -> bool:
+    low, high = (
+        (each or {}).get(_PATH_ID) for each in (deletes.lower_bounds, deletes.upper_bounds)
+    )
+    return low is not None and low == high
+
+
 def _shortest_bytes(value: Decimal) -> bytes:
     """What Iceberg hashes for a decimal's bucket. PyIceberg 0.11 pads some negative ones."""
     unscaled = decimal_to_unscaled(value)
     return unscaled.to_bytes(max(unscaled, ~unscaled).bit_length() // 8 + 1, "big", signed=True)
-
-
-def _names_by_id(parquet: pq.ParquetFile) -> dict[int, str]:
-    ids = {f.name: (f.metadata or {}).get(b"PARQUET:field_id") for f in parquet.schema_arrow}
-    if None in ids.values():
-        raise UnsupportedError("one of its files was imported, and has no field ids")
-    return {int(field_id): name for name, field_id in ids.items() if field_id}
-
-
-def _batch_rows(footer: pq.FileMetaData) -> int:
-    size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
-    return int(np.clip(_BATCH_BYTES * footer.num_rows // max(size, 1), 1, 1 << 20))

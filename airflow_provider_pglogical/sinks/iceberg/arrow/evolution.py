@@ -1,18 +1,28 @@
 """The Iceberg schema and partition spec that a layout calls for, given those that a table has."""
 
+# PyIceberg's models take their fields' names, but are typed by their aliases.
+# mypy: disable-error-code="call-arg"
+
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from pyiceberg import transforms, types
 from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
+from pyiceberg.table import update as u
 from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.kernel.edit import DivergedError
+from airflow_provider_pglogical.kernel.records import column_types
 from airflow_provider_pglogical.log.layout import RESCUED, Layout, wider
-from airflow_provider_pglogical.sinks.interface import DivergedError
-from airflow_provider_pglogical.sinks.lake.frames import column_types
+from airflow_provider_pglogical.sinks.iceberg import marks
+from airflow_provider_pglogical.sinks.iceberg.arrow.updates import RenameClashingPartitionFields
+from airflow_provider_pglogical.sinks.iceberg.column_metrics import metrics_of_others
+from airflow_provider_pglogical.sinks.interface import Commit
 
 _PRIMITIVES = {
     "string": types.StringType(),
@@ -33,6 +43,48 @@ _TRANSFORMS = {
     "day": transforms.DayTransform,
     "hour": transforms.HourTransform,
 }
+
+
+def new_table(commit: Commit) -> tuple[Schema, PartitionSpec, dict[str, str]]:
+    """The schema, spec and properties of a table that a commit creates."""
+    schema = schema_for(None, None, commit.layout, emptied=True)
+    spec = spec_for(None, schema, commit.layout, commit.options)
+    return schema, spec, marks.DEFAULTS | _properties(commit)
+
+
+def updates_for(table: TableMetadata, commit: Commit) -> Iterator[Any]:
+    """What gives a table the commit's layout and properties."""
+    old, layout = commit.previous.layout if commit.previous else None, commit.layout
+    schema = schema_for(table, old, layout, emptied=commit.replace or not old)
+    if schema.fields != table.schema().fields:
+        # A REST catalog gives a schema that it already has its earlier id.
+        if (same := next((each for each in table.schemas if each == schema), None)) is None:
+            next_id = max(each.schema_id for each in table.schemas) + 1
+            same = schema.model_copy(update={"schema_id": next_id})
+            yield u.AddSchemaUpdate(schema=same)
+        yield u.SetCurrentSchemaUpdate(schema_id=same.schema_id)
+    if not old or (commit.replace and (old.partition_by or layout.partition_by)):
+        spec = spec_for(table, schema, layout, commit.options)
+        if spec.spec_id not in table.specs():
+            yield u.AddPartitionSpecUpdate(spec=spec)
+        yield u.SetDefaultSpecUpdate(spec_id=spec.spec_id)
+    if (renaming := RenameClashingPartitionFields(schema)).changed_fields(table):
+        yield renaming
+    if not {field.source_id for field in table.sort_order().fields} <= schema.field_ids:
+        if table.sort_order_by_id(UNSORTED_SORT_ORDER.order_id) is None:
+            yield u.AddSortOrderUpdate(sort_order=UNSORTED_SORT_ORDER)
+        yield u.SetDefaultSortOrderUpdate(sort_order_id=UNSORTED_SORT_ORDER.order_id)
+    if not (properties := _properties(commit)).items() <= table.properties.items():
+        yield u.SetPropertiesUpdate(updates=properties)
+    if stale := metrics_of_others(table.properties, schema.column_names):
+        yield u.RemovePropertiesUpdate(removals=stale)
+
+
+def _properties(commit: Commit) -> dict[str, str]:
+    # The format's version is given as a property, but stored apart from them.
+    given = {k: v for k, v in commit.options.properties.items() if k != "format-version"}
+    comments = commit.layout.changed_comments(commit.previous.layout if commit.previous else None)
+    return {"comment": comments[""] or ""} | given if "" in comments else given
 
 
 def lake_type(kind: types.IcebergType) -> str | None:

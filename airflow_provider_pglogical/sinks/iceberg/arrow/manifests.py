@@ -1,42 +1,69 @@
-"""From the files that a commit adds and removes to its snapshot."""
+"""List a snapshot's files, and write the snapshot that follows it."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import cached_property
 
 from pyiceberg import manifest as m
 from pyiceberg.io import FileIO
 from pyiceberg.table import snapshots
+from pyiceberg.table.delete_file_index import DeleteFileIndex
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
+from pyiceberg.utils.concurrent import ExecutorFactory
 
+from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import Entry
 from airflow_provider_pglogical.sinks.lake import leftovers
+from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
 
 _Group = tuple[int, m.ManifestContent]  # a manifest holds one spec's data files, or its deletes
 
 
-@dataclass
-class FileChanges:
-    """The data and delete files that a commit adds and removes."""
+class Listing:
+    """A snapshot's files. Its manifests are read only once their entries are needed."""
 
-    added: list[m.DataFile] = field(default_factory=list)
-    removed: list[m.DataFile] = field(default_factory=list)
+    def __init__(self, snapshot: Snapshot | None, io: FileIO) -> None:
+        self.snapshot, self._io = snapshot, io
 
-    @classmethod
-    def joined(cls, parts: Iterable["FileChanges"]) -> "FileChanges":
-        whole = cls()
-        for part in parts:
-            whole.added += part.added
-            whole.removed += part.removed
-        return whole
+    def __iter__(self) -> Iterator[DataFile]:
+        return iter(self._files)
 
-    @property
-    def operation(self) -> Operation:
-        adds_rows = [file.content == m.DataFileContent.DATA for file in self.added]
-        if all(adds_rows) and not self.removed:
-            return Operation.APPEND
-        return Operation.OVERWRITE if any(adds_rows) else Operation.DELETE
+    @cached_property
+    def manifests(self) -> list[m.ManifestFile]:
+        listed = self.snapshot.manifests(self._io) if self.snapshot else []
+        return [each for each in listed if each.has_added_files() or each.has_existing_files()]
+
+    @cached_property
+    def entries(self) -> dict[m.ManifestFile, list[m.ManifestEntry]]:
+        pool = ExecutorFactory.get_or_create()
+        read = pool.map(lambda manifest: manifest.fetch_manifest_entry(self._io), self.manifests)
+        return dict(zip(self.manifests, read, strict=True))
+
+    @cached_property
+    def _files(self) -> list[DataFile]:
+        index, data, files = DeleteFileIndex(), [], []
+        for entry in (entry for entries in self.entries.values() for entry in entries):
+            if entry.data_file.content == m.DataFileContent.DATA:
+                data.append((entry.sequence_number or 0, entry.data_file))
+            else:
+                index.add_delete_file(entry, entry.data_file.partition)
+        for sequence, file in data:
+            deletes = frozenset(index.for_data_file(sequence, file, file.partition))
+            sizes = file.file_size_in_bytes, file.record_count, sum(f.record_count for f in deletes)
+            partition = file.spec_id, repr(file.partition)
+            files.append(DataFile(file.file_path, *sizes, partition, Entry(file, deletes)))
+        return files
+
+    def removed_by(self, changes: FileChanges) -> set[m.DataFile]:
+        """The data files that go, and the delete files that then apply to nothing or are merged."""
+        merged = {file for _, new in changes.deletes for file in new.merged}
+        if not (gone := {file.path for file in changes.removed}):
+            return merged
+        staying = (file.entry for file in self if file.path not in gone)
+        needed = {file for data, deletes in staying for file in (data, *deletes)}
+        return merged | {e.data_file for each in self.entries.values() for e in each} - needed
 
 
 class _DeleteManifestWriter(m.ManifestWriterV2):
@@ -51,68 +78,69 @@ class _DeleteManifestWriter(m.ManifestWriterV2):
 
 
 class SnapshotWriter:
-    """Writes the manifests of one snapshot that follows a table's current one."""
+    """Writes the manifests of one snapshot that follows a table's current one, the `parent`."""
 
-    def __init__(self, metadata: TableMetadata, io: FileIO, tag: str) -> None:
-        self._io, self._tag = io, tag
-        self._metadata, self._parent = metadata, metadata.current_snapshot()
+    def __init__(self, metadata: TableMetadata, parent: Listing, io: FileIO, tag: str) -> None:
+        self._metadata, self._parent, self._io, self._tag = metadata, parent, io, tag
         self._id = metadata.new_snapshot_id()
         self._locations = load_location_provider(metadata.location, metadata.properties)
 
-    def write(
-        self, changes: FileChanges, operation: Operation, stamp: dict[str, str], *, emptied: bool
-    ) -> Snapshot:
-        """With `emptied`, none of the parent's files is kept."""
-        parent, sequence = self._parent, self._metadata.next_sequence_number()
-        parent_id, kept = parent.snapshot_id if parent else None, None if emptied else parent
-        manifests = list(self._manifests(kept, changes, merge=operation == Operation.REPLACE))
+    def write(self, changes: FileChanges, state: dict[str, str], *, same_rows: bool) -> Snapshot:
+        """`state` goes into the summary."""
+        parent, sequence = self._parent.snapshot, self._metadata.next_sequence_number()
+        parent_id = parent.snapshot_id if parent else None
+        added = changes.added + [new.file for _, new in changes.deletes]
+        removed = self._parent.removed_by(changes)
+        manifests = list(self._manifests(added, removed, merge=same_rows))
         name = f"snap-{self._id}-1-{leftovers.new_name(self._tag)}.avro"
         path = self._locations.new_metadata_location(name)
         output = self._io.new_output(path)
         with m.write_manifest_list(2, output, self._id, parent_id, sequence, "deflate") as writer:
             writer.add_manifests(manifests)
-        counts = _counts(changes, kept.summary if kept else None)
+        counts = _counts(added, removed, parent.summary if parent else None)
+        operation = Operation.REPLACE if same_rows else _operation(changes)
         return Snapshot.model_validate(
             {
                 "snapshot-id": self._id,
                 "parent-snapshot-id": parent_id,
                 "sequence-number": sequence,
+                "timestamp-ms": date_after(self._metadata),
                 "manifest-list": path,
-                "summary": Summary(operation, **counts, **stamp),
+                "summary": Summary(operation, **counts, **state),
                 "schema-id": self._metadata.current_schema_id,
             }
         )
 
     def _manifests(
-        self, parent: Snapshot | None, changes: FileChanges, *, merge: bool
+        self, added: list[m.DataFile], removed: set[m.DataFile], *, merge: bool
     ) -> Iterator[m.ManifestFile]:
         """Manifests that lose a file are written again. So are small ones, once there are many."""
-        properties, removed = self._metadata.properties, {f.file_path for f in changes.removed}
-        old = parent.manifests(self._io) if parent else []
+        properties, old = self._metadata.properties, self._parent.manifests
         merge |= len(old) >= int(properties.get("commit.manifest.min-count-to-merge", 100))
         full = int(properties.get("commit.manifest.target-size-bytes", 8 << 20)) // 2
         carried: dict[_Group, list[m.ManifestEntry]] = defaultdict(list)
-        for manifest in (
-            each for each in old if each.has_added_files() or each.has_existing_files()
-        ):
+        for manifest in old:
             small = merge and manifest.manifest_length < full
-            entries = manifest.fetch_manifest_entry(self._io) if small or removed else []
-            if small or any(entry.data_file.file_path in removed for entry in entries):
-                carried[manifest.partition_spec_id, manifest.content] += entries
-            else:
+            entries = self._parent.entries[manifest] if small or removed else []
+            if not (small or any(entry.data_file in removed for entry in entries)):
                 yield manifest
-        added: dict[_Group, list[m.DataFile]] = defaultdict(list)
-        for file in changes.added:
-            added[file.spec_id, m.ManifestContent(min(file.content, 1))].append(file)
-        for group in sorted(added.keys() | carried.keys()):
+            elif self._has_columns(manifest) or any(e.data_file not in removed for e in entries):
+                carried[manifest.partition_spec_id, manifest.content] += entries
+        new: dict[_Group, list[m.DataFile]] = defaultdict(list)
+        for file in added:
+            new[file.spec_id, m.ManifestContent(min(file.content, 1))].append(file)
+        for group in sorted(new.keys() | carried.keys()):
             with self._writer(*group) as writer:
-                for file in added[group]:
+                for file in new[group]:
                     writer.add(m.ManifestEntry.from_args(data_file=file))
                 for entry in carried[group]:
-                    (writer.delete if entry.data_file.file_path in removed else writer.existing)(
-                        entry
-                    )
+                    (writer.delete if entry.data_file in removed else writer.existing)(entry)
             yield writer.to_manifest_file()
+
+    def _has_columns(self, manifest: m.ManifestFile) -> bool:
+        """Whether the table still has those of its spec. If not, no reader could bind it."""
+        spec = self._metadata.specs()[manifest.partition_spec_id]
+        return {field.source_id for field in spec.fields} <= self._metadata.schema().field_ids
 
     def _writer(self, spec_id: int, content: m.ManifestContent) -> m.ManifestWriter:
         kind = m.ManifestWriterV2 if content == m.ManifestContent.DATA else _DeleteManifestWriter
@@ -123,12 +151,25 @@ class SnapshotWriter:
         return kind(spec, schema, output, self._id, "deflate")
 
 
-def _counts(changes: FileChanges, previous: Summary | None) -> dict[str, str]:
+def date_after(metadata: TableMetadata) -> int:
+    """The time of the next snapshot. Java refuses a table whose times go back."""
+    return max(time.time_ns() // 1_000_000, metadata.last_updated_ms + 1)
+
+
+def _operation(changes: FileChanges) -> Operation:
+    if not (changes.removed or changes.deletes):
+        return Operation.APPEND
+    return Operation.OVERWRITE if changes.added else Operation.DELETE
+
+
+def _counts(
+    added: list[m.DataFile], removed: set[m.DataFile], previous: Summary | None
+) -> dict[str, str]:
     """What a summary says of this snapshot's files, and of the table's."""
     metrics = snapshots.UpdateMetrics()
-    for file in changes.added:
+    for file in added:
         metrics.add_file(file)
-    for file in changes.removed:
+    for file in removed:
         metrics.remove_file(file)
     own = Summary(Operation.OVERWRITE, **metrics.to_dict())
     return snapshots.update_snapshot_summaries(own, previous).additional_properties

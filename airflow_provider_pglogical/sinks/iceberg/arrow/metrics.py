@@ -1,23 +1,18 @@
-"""A data file's counts and bounds, by which readers skip it.
+"""A data file's counts and bounds, by which readers skip it."""
 
-They come from the rows themselves. Parquet's own statistics leave out long values and NaN, so
-bounds made from those would hide rows.
-"""
-
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyiceberg import conversions
+from pyiceberg import conversions, types
 from pyiceberg.io import pyarrow as arrow_io
 from pyiceberg.io.pyarrow import MetricModeTypes
+from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
-from pyiceberg.utils.truncate import truncate_upper_bound_binary_string
 
-_SURROGATES = range(0xD800, 0xE000)
+from airflow_provider_pglogical.sinks.lake import parquet
+from airflow_provider_pglogical.sinks.lake.files import Statistics
 
 
 def of_rows(rows: pa.Table, schema: Schema, properties: Mapping[str, str]) -> dict[str, Any]:
@@ -30,10 +25,12 @@ def of_rows(rows: pa.Table, schema: Schema, properties: Mapping[str, str]) -> di
             continue
         values[number], nulls[number] = len(column), column.null_count
         if pa.types.is_floating(column.type):
-            nans[number] = nan_count(column)
-        if wanted.mode.type == MetricModeTypes.COUNTS or nans.get(number):
+            nans[number] = parquet.nan_count(column)
+        if wanted.mode.type == MetricModeTypes.COUNTS or isinstance(
+            column.type, pa.BaseExtensionType
+        ):
             continue
-        edges = _bounds(column, wanted.mode.length)
+        edges = parquet.statistics(column, wanted.mode.length)[:2]
         for bounds, edge in zip((lower, upper), edges, strict=True):
             if edge is not None:
                 bounds[number] = conversions.to_bytes(wanted.iceberg_type, edge)
@@ -58,38 +55,12 @@ def of_footer(footer: pq.FileMetaData, schema: Schema) -> dict[str, Any]:
     return {"column_sizes": sizes, "split_offsets": offsets}
 
 
-def parquet_statistics(rows: pa.Table, schema: Schema) -> list[str]:
-    """The Parquet columns that may have statistics: all but those with a NaN."""
-    columns = zip(schema.fields, rows.columns, strict=True)
-    unordered = {field.field_id for field, column in columns if nan_count(column)}
-    ids = arrow_io.parquet_path_to_id_mapping(schema)
-    return [path for path, number in ids.items() if number not in unordered]
-
-
-def nan_count(column: pa.Array | pa.ChunkedArray) -> int:
-    """SQL engines take NaN for the greatest number, and some do not expect it beyond a bound."""
-    return pc.sum(pc.is_nan(column)).as_py() or 0 if pa.types.is_floating(column.type) else 0
-
-
-def _bounds(column: pa.ChunkedArray, length: int | None) -> tuple[Any, Any]:
-    """Times come as integers. Text and bytes are cut to this length."""
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.int32() if pa.types.is_date(column.type) else pa.int64())
-    low, high = pc.min_max(column).as_py().values()
-    if isinstance(low, float):  # Arrow does not tell the two zeros apart, and Java does
-        return low or -0.0, high or 0.0
-    if isinstance(low, bytes):
-        return low[:length], truncate_upper_bound_binary_string(high, length)
-    if isinstance(low, str):
-        return low[:length], _text_above(high, length)
-    return low, high
-
-
-def _text_above(text: str, length: int | None) -> str | None:
-    """PyIceberg's own function may end in a surrogate, which UTF-8 cannot encode."""
-    if (prefix := text[:length]) == text:
-        return text
-    if not (prefix := prefix.rstrip(chr(sys.maxunicode))):
-        return None
-    following = ord(prefix[-1]) + 1
-    return prefix[:-1] + chr(_SURROGATES.stop if following in _SURROGATES else following)
+def of_column(file: DataFile, field: types.NestedField, *, text: bool) -> Statistics:
+    """What a manifest says of a column: its NULLs, and the bounds of integers, or also of text."""
+    number = field.field_id
+    low, high = ((each or {}).get(number) for each in (file.lower_bounds, file.upper_bounds))
+    nulls = (file.null_value_counts or {}).get(number)
+    kinds = (types.IntegerType, types.LongType, *([types.StringType] if text else []))
+    if low is None or high is None or not isinstance(kind := field.field_type, kinds):
+        return Statistics(nulls=nulls)
+    return Statistics(conversions.from_bytes(kind, low), conversions.from_bytes(kind, high), nulls)
