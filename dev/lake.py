@@ -12,5 +12,5 @@ def iceberg_version(folder: Path | str) -> int:
 
 
 def iceberg_table(folder: Path | str) -> StaticTable:
-    newest = Path(folder, f"metadata/v{iceberg_version(folder)}.metadata.json")
+    (newest,) = Path(folder, "metadata").glob(f"v{iceberg_version(folder)}.*metadata.json")
     return StaticTable.from_metadata(str(newest))

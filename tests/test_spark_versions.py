@@ -73,9 +73,9 @@ def test_a_local_job_gets_icebergs_jar_only_once_it_needs_it(rig, caplog):
     rig.check(TOASTED)
     assert "uses the Arrow writer" in caplog.text
     assert "iceberg-spark-runtime" not in caplog.text
-    rig.lake_sql("ALTER TABLE t WRITE ORDERED BY id")
+    rig.lake_sql("ALTER TABLE t SET TBLPROPERTIES ('write.format.default' = 'avro')")
     assert rig.check(SWAP)["public.t"].updates == 3
-    assert "since it has a sort order" in caplog.text
+    assert "since it has write.format.default=avro" in caplog.text
     assert jars.STARTING_AGAIN in caplog.text
 
 

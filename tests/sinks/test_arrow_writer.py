@@ -7,7 +7,6 @@ from dataclasses import replace
 import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.manifest import ManifestEntryStatus
@@ -21,10 +20,10 @@ from airflow_provider_pglogical.kernel.tasks import InProcess
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderCatalog
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake import leftovers
 from dev.lake import iceberg_table
@@ -90,6 +89,10 @@ class Lake:
         return sum(f.stat().st_size for f in (self.folder / below).rglob("*") if f.is_file())
 
 
+def is_open(batch):
+    return np.array(batch["ended"].is_null())
+
+
 def noise(count):
     return [random.randbytes(20).hex() for _ in range(count)]
 
@@ -100,7 +103,9 @@ def test_a_lookup_skips_files_and_row_groups_by_their_statistics(tmp_path):
     lake.put(range(1000, 2000), ended=1)
 
     def ids(**hints):
-        return [n for batch in lake.scanned(Lookup(["id"], **hints)) for n in batch["id"].to_pylist()]
+        return [
+            n for batch in lake.scanned(Lookup(["id"], **hints)) for n in batch["id"].to_pylist()
+        ]
 
     assert sorted(ids()) == list(range(2000))
     for hints, wanted in [
@@ -115,15 +120,19 @@ def test_a_lookup_skips_files_and_row_groups_by_their_statistics(tmp_path):
     assert ids(bounds=(2000, 3000)) == []
 
 
-def test_a_value_that_a_dictionary_hides_20000_times_is_decoded_in_small_batches(tmp_path, monkeypatch):
+def test_a_value_that_a_dictionary_hides_20000_times_is_decoded_in_small_batches(
+    tmp_path, monkeypatch
+):
     lake, count, value = Lake(tmp_path), 20_000, "x" * 100_000
     monkeypatch.setattr(leftovers, "is_tagged", lambda _: False)  # as Java's files are not
     lake.put(range(count), ended=[1] * (count - 1) + [None])
     path = lake.files()[0].file.file_path
     rows = pq.read_table(path)
     texts = pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [value])
-    pq.write_table(rows.set_column(1, rows.field(1).with_type(texts.type), texts), path, store_schema=False)
-    lookup = Lookup(["text"], lambda b: np.array(b["ended"].is_null()), ["ended"], "ended")
+    pq.write_table(
+        rows.set_column(1, rows.field(1).with_type(texts.type), texts), path, store_schema=False
+    )
+    lookup = Lookup(["text"], is_open, ["ended"], "ended")
     usual = pa.default_memory_pool()
     POOLS.append(pool := pa.proxy_memory_pool(usual))
     pa.set_memory_pool(pool)
@@ -153,7 +162,9 @@ def test_scans_have_the_watermarks_names_after_a_dead_job_renamed_a_column(tmp_p
     lake = Lake(tmp_path)
     lake.put([1])
     lake.alter(*lake.table.update_schema().rename_column("text", "note")._commit()[0])
-    _, draft = lake.begin(replace(LAYOUT, fields=(FIELDS[0], Field(2, "note", "string"), FIELDS[2])))
+    _, draft = lake.begin(
+        replace(LAYOUT, fields=(FIELDS[0], Field(2, "note", "string"), FIELDS[2]))
+    )
     (reader,) = draft.stored_rows().scan(Lookup(["text"]))
     assert [batch["text"].to_pylist() for batch in reader()] == [["a"]]
     assert not draft.stored_rows().other_columns
@@ -212,7 +223,10 @@ def test_a_load_marks_the_files_that_it_replaces_as_deleted(tmp_path):
     table = lake.table
     manifests = table.current_snapshot().manifests(table.io)
     entries = [e for each in manifests for e in each.fetch_manifest_entry(table.io, False)]
-    assert sorted(e.status for e in entries) == [ManifestEntryStatus.ADDED, *[ManifestEntryStatus.DELETED] * 3]
+    assert sorted(e.status for e in entries) == [
+        ManifestEntryStatus.ADDED,
+        *[ManifestEntryStatus.DELETED] * 3,
+    ]
     assert (lake.rows(), table.current_snapshot().summary["total-records"]) == ({3: "a"}, "1")
 
 
@@ -257,11 +271,17 @@ def test_metadata_is_compressed_while_the_table_asks_for_it(tmp_path):
         assert len(lake.rows()) == key + 1
     names = ["v1.gz.metadata.json", "v2.gz.metadata.json", "v3.metadata.json"]
     assert sorted(file.name for file in lake.folder.glob("metadata/*.json")) == names
-    assert [e.metadata_file.rpartition("/")[2] for e in lake.table.metadata.metadata_log] == names[:2]
+    assert [e.metadata_file.rpartition("/")[2] for e in lake.table.metadata.metadata_log] == names[
+        :2
+    ]
 
 
-@pytest.mark.parametrize(("properties", "kept"), [({}, 3), ({"history.expire.max-snapshot-age-ms": "99999"}, 9)])
-def test_old_snapshots_go_once_they_outweigh_the_table_unless_it_has_an_age(tmp_path, monkeypatch, properties, kept):
+@pytest.mark.parametrize(
+    ("properties", "kept"), [({}, 3), ({"history.expire.max-snapshot-age-ms": "99999"}, 9)]
+)
+def test_old_snapshots_go_once_they_outweigh_the_table_unless_it_has_an_age(
+    tmp_path, monkeypatch, properties, kept
+):
     monkeypatch.setattr(cleanup, "_ALWAYS_KEPT", 3)
     monkeypatch.setattr(cleanup, "_MIN_HISTORY_BYTES", 0)
     lake = Lake(tmp_path, **properties)

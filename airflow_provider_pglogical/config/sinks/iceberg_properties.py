@@ -59,14 +59,12 @@ _S3_OPTIONS = {  # by obstore's names
 _UNSUPPORTED_FOR_TABLES = (
     "encryption.",
     "write.location-provider.impl",
-    "write.parquet.bloom-filter-enabled.",
     "write.wap.enabled",
 )
 _SUPPORTED_FOR_TABLES = {
     "format-version": "2",
     "write.format.default": "parquet",
     "write.delete.format.default": "parquet",
-    "write.metadata.compression-codec": "none",
 }
 
 

@@ -17,12 +17,15 @@ from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.lake import rollback
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
 
+HISTORY_RATIO = "pglogical.history.max-size-ratio"  # of files that only old snapshots need
 DEFAULTS = {  # the properties of a new table
     "format-version": "2",
     "write.merge.mode": "merge-on-read",
     "write.update.mode": "merge-on-read",
     "write.spark.fanout.enabled": "false",  # or a task keeps a file open for each partition
     "write.metadata.delete-after-commit.enabled": "true",
+    "write.metadata.previous-versions-max": "10",  # each repeats every snapshot
+    HISTORY_RATIO: "1",
 }
 _SNAPSHOT, _COPIED_AT = "pglogical.snapshot-id", "pglogical.copied-at-ms"
 _BRANCH = re.compile(r"pglogical_(\d+)_\w+")

@@ -13,12 +13,16 @@ from pyiceberg.table.refs import SnapshotRefType
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 
 from airflow_provider_pglogical.config.locations import folder, local_path
+from airflow_provider_pglogical.sinks.iceberg import marks
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
 logger = logging.getLogger(__name__)
 
 _DAY_MILLIS = 86_400_000
+_MAX_AGE = "history.expire.max-snapshot-age-ms"
+_ALWAYS_KEPT = 24  # snapshots, whatever they weigh, since queries may still be reading them
+_MIN_HISTORY_BYTES = 4 << 20
 ORPHAN_SECONDS = 3 * 86_400  # a younger file may belong to a commit that is under way
 
 
@@ -29,9 +33,14 @@ def is_allowed(metadata: TableMetadata, location: str) -> bool:
 
 
 def expired(metadata: TableMetadata) -> list[int]:
-    """The snapshots that no tag, branch or `history.expire.*` property keeps."""
+    """The snapshots that no tag, branch or `history.expire.*` property keeps.
+
+    A table without an age of its own may also limit its history by size.
+    """
     properties, now = metadata.properties, time.time_ns() // 1_000_000
-    max_age = int(properties.get("history.expire.max-snapshot-age-ms", 5 * _DAY_MILLIS))
+    max_age = int(properties.get(_MAX_AGE, 5 * _DAY_MILLIS))
+    if _MAX_AGE not in properties and (heavy := _first_too_heavy(metadata)):
+        max_age = min(max_age, now - heavy.timestamp_ms - 1)
     min_count = int(properties.get("history.expire.min-snapshots-to-keep", 1))
     kept = {each.snapshot_id for each in metadata.snapshots if now - each.timestamp_ms <= max_age}
     for ref in metadata.refs.values():
@@ -45,6 +54,23 @@ def expired(metadata: TableMetadata) -> list[int]:
                 or now - each.timestamp_ms <= (ref.max_snapshot_age_ms or max_age)
             )
     return [each.snapshot_id for each in metadata.snapshots if each.snapshot_id not in kept]
+
+
+def _first_too_heavy(metadata: TableMetadata) -> Snapshot | None:
+    """The newest snapshot that would make the table's history too large a multiple of its size."""
+    ratio, current = metadata.properties.get(marks.HISTORY_RATIO), metadata.current_snapshot()
+    if not (ratio and current):
+        return None
+    room = max(float(ratio) * _bytes(current, "total-files-size"), _MIN_HISTORY_BYTES)
+    for count, snapshot in enumerate(ancestors_of(current, metadata)):
+        if room < 0 and count >= _ALWAYS_KEPT:
+            return snapshot
+        room -= _bytes(snapshot, "removed-files-size")  # which only earlier snapshots need
+    return None
+
+
+def _bytes(snapshot: Snapshot, key: str) -> int:
+    return int((snapshot.summary and snapshot.summary[key]) or 0)
 
 
 def stale_metadata(before: TableMetadata, after: TableMetadata) -> list[str]:

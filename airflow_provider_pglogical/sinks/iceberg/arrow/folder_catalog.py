@@ -4,6 +4,7 @@ A staged commit is the new metadata, under a name that nobody reads. Publishing 
 """
 
 import contextlib
+import gzip
 import json
 import os
 import re
@@ -22,7 +23,6 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.disk import flush
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
-from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.interface import Commit, lost_race
 from airflow_provider_pglogical.sinks.lake import disk, folders, leftovers
 from airflow_provider_pglogical.sinks.lake.locking import locked
@@ -36,6 +36,7 @@ class Staged(NamedTuple):
 
     base: "FolderVersion"
     file: Path
+    name: str  # that it gets
     expired: list[str]  # older metadata files that it no longer lists
 
 
@@ -65,7 +66,7 @@ class FolderTable:
 
     def current(self) -> tuple["FolderVersion", dict[str, Any]] | None:
         version, data = self._latest()
-        return (version, json.loads(data)) if version.number else None
+        return (version, json.loads(version.decoded(data))) if version.number else None
 
     def first_version(self, commit: Commit) -> "FolderVersion":
         folders.require_own(self.location, folders.ICEBERG)
@@ -77,10 +78,9 @@ class FolderTable:
             with locked(local_path(self.warehouse), self.target):
                 if self._latest()[0] != staged.base:
                     raise lost_race(self.target)
-                number = staged.base.number + 1
-                os.link(staged.file, self.folder / _name(number))
+                os.link(staged.file, self.folder / staged.name)
                 flush(self.folder)
-                self._hint(number)
+                self._hint(staged.base.number + 1)
         except FileExistsError:  # a writer that takes no lock
             raise lost_race(self.target) from None
         finally:
@@ -91,11 +91,11 @@ class FolderTable:
     def folder(self) -> Path:
         return Path(local_path(self.location) or "", "metadata")
 
-    def write_staged(self, text: str) -> Path:
+    def write_staged(self, data: bytes) -> Path:
         file = self.folder / f"{leftovers.new_name(leftovers.new_tag())}.staged"
         try:
             with _LOCAL.new_output(str(file)).create() as stream:
-                stream.write(text.encode())
+                stream.write(data)
         except TransientError:
             file.unlink(missing_ok=True)
             raise
@@ -107,13 +107,11 @@ class FolderTable:
         if not (versions := list(filter(None, map(_VERSION.fullmatch, names)))):
             return FolderVersion(self), b""
         newest = max(versions, key=lambda match: int(match[1]))
-        if newest[0] != _name(int(newest[1])):
-            raise UnsupportedError("its metadata is compressed")
         data = (self.folder / newest[0]).read_bytes()
-        return FolderVersion(self, int(newest[1]), zlib.crc32(data)), data
+        return FolderVersion(self, int(newest[1]), newest[0], zlib.crc32(data)), data
 
     def _hint(self, number: int) -> None:
-        draft = self.write_staged(str(number))
+        draft = self.write_staged(b"%d" % number)
         (self.folder / ".version-hint.text.crc").unlink(missing_ok=True)
         draft.replace(self.folder / "version-hint.text")
 
@@ -124,6 +122,7 @@ class FolderVersion:
 
     table: FolderTable
     number: int = 0  # before the table exists
+    name: str = ""  # of its metadata file
     checksum: int = 0
 
     @property
@@ -138,10 +137,13 @@ class FolderVersion:
         if not self.number:
             return None
         with contextlib.suppress(FileNotFoundError):
-            data = (self.table.folder / _name(self.number)).read_bytes()
+            data = (self.table.folder / self.name).read_bytes()
             if zlib.crc32(data) == self.checksum:
-                return TableMetadataUtil.parse_raw(data.decode())
+                return TableMetadataUtil.parse_raw(self.decoded(data))
         raise lost_race(self.table.target)
+
+    def decoded(self, data: bytes) -> str:
+        return (gzip.decompress(data) if ".gz" in self.name else data).decode()
 
     def for_task(self) -> "FolderVersion":
         return self
@@ -149,11 +151,10 @@ class FolderVersion:
     def stage(
         self, evolved: TableMetadata, applied: Sequence[TableUpdate], rest: Sequence[TableUpdate]
     ) -> Staged:
-        previous = f"{self.location}/metadata/{_name(self.number)}" if self.number else None
+        previous = f"{self.location}/metadata/{self.name}" if self.number else None
         new = update_table_metadata(evolved, tuple(rest), metadata_location=previous)
-        file = self.table.write_staged(new.model_dump_json())
-        return Staged(self, file, cleanup.stale_metadata(evolved, new))
-
-
-def _name(number: int) -> str:
-    return f"v{number}.metadata.json"
+        data, name = new.model_dump_json().encode(), f"v{self.number + 1}"
+        if new.properties.get("write.metadata.compression-codec", "").lower() == "gzip":
+            data, name = gzip.compress(data), f"{name}.gz"
+        file, stale = self.table.write_staged(data), cleanup.stale_metadata(evolved, new)
+        return Staged(self, file, f"{name}.metadata.json", stale)

@@ -33,7 +33,7 @@ def faulty_files(transaction: Transaction, tasks: Tasks) -> list[DataFile]:
 
 
 def _is_faulty(files: IcebergFiles, ids: set[int], bucketed: set[int], file: DataFile) -> bool:
-    """`ids` are the table's fields, and `bucketed` the decimals by whose buckets it is partitioned."""
+    """`ids` are the table's fields, and `bucketed` the decimals whose buckets partition it."""
     if (file.entry.data.column_sizes or {}).keys() - ids:
         return True  # it has a column that the table has lost, perhaps by an exclusion
     # Only the bounds of several row groups were merged, and so could be wrong.
