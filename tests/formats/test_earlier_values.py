@@ -42,12 +42,12 @@ def as_in_format_1(patch):
 
 
 def put_nulls(sinks, schema, table, *columns):
-    delta = f"delta.`{sinks.rig.folder}/delta/{schema}/{table}`"
     for column in columns:
-        update = f"SET {column} = NULL WHERE map_contains_key(_cdc_rescued, '{column}')"
         if sinks.kind == "delta":
-            sinks.rig.spark().sql(f"UPDATE {delta} {update}")
+            is_rescued = f"_cdc_rescued['{column}'] IS NOT NULL"
+            sinks.rig.delta(table, schema).update({column: "NULL"}, predicate=is_rescued)
         else:
+            update = f"SET {column} = NULL WHERE map_contains_key(_cdc_rescued, '{column}')"
             sinks.rig.lake_sql(f"UPDATE {schema}.{table} {update}")
     assert sinks.rig.rows(table, schema)["until"].null_count >= 2
 

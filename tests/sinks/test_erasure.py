@@ -7,6 +7,7 @@ import pytest
 from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.plan import erasure
 from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.sinks.delta import vacuum
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.lake import disk
 from tests.sinks.test_lakes import Killed
@@ -178,7 +179,7 @@ def test_a_pattern_reaches_dropped_columns_and_spares_tables_that_never_had_one(
     [
         ("iceberg", cleanup, "delete_unused"),
         pytest.param("iceberg-sql", disk, "delete_empty_partitions", marks=pytest.mark.slow),
-        pytest.param("delta", disk, "delete", marks=pytest.mark.slow),
+        ("delta", vacuum, "delete_log_before"),
     ],
 )
 def test_the_next_run_finishes_what_a_killed_one_began(make_rig, monkeypatch, kind, owner, step):

@@ -6,12 +6,11 @@ from dataclasses import replace
 from decimal import Decimal
 
 import duckdb
-import pyarrow as pa
 import pytest
-from deltalake import QueryBuilder
 from pyiceberg import expressions
 
 from airflow_provider_pglogical import Table
+from tests.support import delta
 from tests.support.duck import duckdb_with_iceberg
 
 COLUMNS = (
@@ -73,13 +72,12 @@ def iceberg_misses(rig, names):
         return found + misses("DuckDB", lambda where: duck.sql(query + where).fetchone()[0], wanted)
 
 
-def spark_misses(rig, table, wanted):
+def spark_misses(rig, wanted):
     counts = (
-        f"SELECT {n}, count(id) FROM {table} WHERE {name} {sign} {literal(value)}"
+        f"SELECT {n}, count(id) FROM t WHERE {name} {sign} {literal(value)}"
         for n, (name, sign, value, _) in enumerate(wanted)
     )
-    statement = " UNION ALL ".join(counts)
-    found = dict(rig.lake_sql(statement) if table == "t" else rig.spark().sql(statement).collect())
+    found = dict(rig.lake_sql(" UNION ALL ".join(counts)))
     return [f"Spark: {each!r:.80}" for n, each in enumerate(wanted) if found[n] != each[-1]]
 
 
@@ -99,7 +97,7 @@ def test_iceberg_bounds_hide_no_row(make_rig, sink):
     rig.configure(compact_every=1)
     rig.check("INSERT INTO t (id, s) VALUES (7, 'a')")
     wanted = [*lookups(rig, ["s"], "="), *lookups(rig, ["f"], [">="])]
-    assert found + iceberg_misses(rig, names) + spark_misses(rig, "t", wanted) == []
+    assert found + iceberg_misses(rig, names) + spark_misses(rig, wanted) == []
     # The properties of a column go with it, or Java would refuse to set any other.
     rig.configure(sinks=[replace(rig.pipeline.sinks[0], writer="arrow")])
     rig.check("ALTER TABLE t DROP f")
@@ -117,10 +115,10 @@ def test_negative_decimals_are_in_javas_buckets(rig):
 
 
 def delta_misses(rig, names):
-    queries, folder = QueryBuilder().register("t", rig.delta("t")), rig.folder / "delta/public/t"
+    table = rig.delta("t")
 
     def count(where):
-        return len(pa.table(queries.execute(f"SELECT * FROM t WHERE {where}").read_all()))
+        return len(delta.select(table, f"SELECT * FROM t WHERE {where}"))
 
     wanted = list(lookups(rig, names))
     found = misses("delta-rs", count, wanted)
@@ -129,16 +127,4 @@ def delta_misses(rig, names):
         query = "SELECT count(*) FROM t WHERE "
         finite = [w for w in wanted if w[0] == "f" and w[1] == "=" and math.isfinite(w[2])]
         found += misses("DuckDB", lambda where: duck.sql(query + where).fetchone()[0], finite)
-    return found + spark_misses(rig, f"delta.`{folder}`", list(lookups(rig, ["f"], [">="])))
-
-
-@pytest.mark.slow
-def test_delta_statistics_hide_no_row_and_follow_the_columns(make_rig):
-    rig = make_rig(sinks=["delta"])
-    fill(rig)
-    assert delta_misses(rig, ["wide", "cents", "f", "s", "ts"]) == []
-    rig.configure(tables=[Table("t", partition_by=["id"])])
-    rig.check("ALTER TABLE t DROP wide, ADD n int")
-    assert delta_misses(rig, ["f"]) == []
-    rig.check("ALTER TABLE t DROP f, DROP s")
-    assert not any("Skipping" in key for key in rig.delta("t").metadata().configuration)
+    return found

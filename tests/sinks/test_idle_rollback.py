@@ -29,7 +29,7 @@ def found(rig):
         ways.Postgres,
         *(
             pytest.param(way, marks=slow)
-            for way in (ways.IcebergHalfway, ways.IcebergCompaction, ways.Delta, ways.DeltaRs)
+            for way in (ways.IcebergHalfway, ways.IcebergCompaction, ways.Delta)
         ),
     ],
 )

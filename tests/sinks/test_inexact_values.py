@@ -11,6 +11,7 @@ from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
 from airflow_provider_pglogical.steps import check, verify
+from tests.support import delta
 
 GREATEST = Decimal("9" * 20 + "." + "9" * 18)
 LAST, FIRST = datetime.max.replace(tzinfo=UTC), datetime.min.replace(tzinfo=UTC)
@@ -119,7 +120,7 @@ def test_a_numeric_keeps_its_lake_type_until_the_user_or_the_source_asks(rig):
 
 @pytest.mark.parametrize(
     "kind",
-    ["iceberg", *(pytest.param(k, marks=pytest.mark.slow) for k in ("iceberg-sql", "delta"))],
+    ["iceberg", "delta", pytest.param("iceberg-sql", marks=pytest.mark.slow)],
 )
 def test_a_filter_finds_infinity_in_a_partition_column(make_rig, kind):
     by = ["d", "tz", "ts"] if kind == "delta" else ["month(d)", "hour(tz)", "day(ts)", "d2"]
@@ -133,9 +134,8 @@ def test_a_filter_finds_infinity_in_a_partition_column(make_rig, kind):
     def found(column, later):
         moment = "2010-01-01" if not later else "2030-01-01"
         if kind == "delta":
-            table = f"delta.`{rig.folder}/delta/public/t`"
-            query = f"SELECT id FROM {table} WHERE {column} {'<>'[later]} '{moment}'"
-            return sorted(row.id for row in rig.spark().sql(query).collect())
+            query = f"SELECT id FROM t WHERE {column} {'<>'[later]} '{moment}'"
+            return sorted(key for (key,) in delta.select(rig.delta("t"), query))
         moment += {"ts": "T00:00:00", "tz": "T00:00:00+00:00"}.get(column, "")
         scan = rig.iceberg("t").scan((GreaterThan if later else LessThan)(column, moment))
         return sorted(scan.to_arrow()["id"].to_pylist())

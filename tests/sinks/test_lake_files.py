@@ -12,13 +12,12 @@ import pytest
 
 from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
 from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderTable
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.spark import executors
 from tests.sinks.test_contract import SWAP, TOASTED
 
-LAKES = ["iceberg", *(pytest.param(k, marks=pytest.mark.slow) for k in ("iceberg-sql", "delta"))]
+LAKES = ["iceberg", "delta", pytest.param("iceberg-sql", marks=pytest.mark.slow)]
 NAMES = {  # as each writer gives them
     "iceberg": "data/{}.parquet",
     "iceberg-sql": "data/00000-7-{}-0-00001.parquet",
@@ -94,12 +93,8 @@ def test_a_write_that_fails_names_its_file_and_leaves_none(rig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "owner", "step"),
-    [("iceberg-sql", IcebergTable, "branch"), ("delta", DeltaWriter, "_commit")],
-)
-def test_a_full_disk_under_sparks_writers(make_rig, monkeypatch, kind, owner, step):
-    rig = make_rig(sinks=[kind])
+def test_a_full_disk_under_the_sql_writer(make_rig, monkeypatch):
+    rig = make_rig(sinks=[kind := "iceberg-sql"])
     rig.sync(TOASTED)
     before = files_of(folder := folder_of(rig, kind))
 
@@ -108,7 +103,7 @@ def test_a_full_disk_under_sparks_writers(make_rig, monkeypatch, kind, owner, st
         raise RuntimeError(f"java.io.IOException: {os.strerror(errno.ENOSPC)}")
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, step, fill_up)
+        patch.setattr(IcebergTable, "branch", fill_up)
         with pytest.raises(TransientError, match=f"Could not write {folder}: No space left"):
             rig.sync(SWAP)
     assert files_of(folder) == before

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from pyiceberg.table import StaticTable
 
-from airflow_provider_pglogical import DeltaSink, IcebergSink, PglogicalError, Table
+from airflow_provider_pglogical import IcebergSink, PglogicalError, Table
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
@@ -181,18 +181,13 @@ def test_someone_elses_table_is_not_overwritten(rig):
     assert rig.rows("t").to_pylist() == [{"theirs": 1}]
 
 
-@pytest.mark.slow
-def test_nor_is_one_in_delta_or_one_that_a_history_would_take(make_rig):
-    rig = make_rig(sinks=["postgres", "delta"])
-    history, delta = replace(rig.pipeline.sinks[0], mode="history"), rig.pipeline.sinks[1]
+def test_nor_is_one_that_a_history_would_take(make_rig):
+    rig = make_rig(sinks=["postgres"])
     rig.target("CREATE TABLE t_history AS SELECT 1 AS theirs")
-    rig.spark().sql("SELECT 1 AS theirs").write.format("delta").save(f"{rig.folder}/delta/public/t")
-    rig.configure(sinks=[history, delta])
-    with pytest.raises(PglogicalError) as raised:
+    rig.configure(sinks=[replace(rig.pipeline.sinks[0], mode="history")])
+    with pytest.raises(PglogicalError, match="holds rows that no pipeline wrote"):
         rig.sync(TOASTED)
-    assert str(raised.value).count("holds rows that no pipeline wrote") == 2
     assert rig.target("SELECT * FROM t_history") == [(1,)]
-    assert rig.rows("t").to_pylist() == [{"theirs": 1}]
 
 
 def test_a_sink_that_is_down_holds_up_neither_the_slot_nor_the_others(make_rig):
@@ -207,19 +202,6 @@ def test_a_sink_that_is_down_holds_up_neither_the_slot_nor_the_others(make_rig):
     assert rig.rows("t").sort_by("id")["big"][0].as_py()[0] == "2"
     rig.uris["target"] = working
     rig.check()
-
-
-@pytest.mark.slow
-def test_delta_mirrors_and_escapes_what_it_cannot_name(make_rig):
-    rig = make_rig(sinks=["delta"], compact_every=2)
-    rig.sync(TOASTED + 'CREATE TABLE odd (id int PRIMARY KEY, "a b" int, "A" int, a int)')
-    rig.sync(SWAP + "ALTER TABLE t ADD x int; DELETE FROM t WHERE id = 9")
-    rig.assert_equal("t")
-    assert rig.rows("odd").column_names == ["id", "a_x20b", "A", "a_", "_cdc_rescued"]
-    assert "MERGE" in [commit["operation"] for commit in rig.delta("t").history()]
-    rig.configure(sinks=[DeltaSink(warehouse="s3://lake/delta")])
-    with pytest.raises(PglogicalError, match="default log store"):
-        rig.sync()
 
 
 @pytest.mark.slow

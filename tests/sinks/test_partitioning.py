@@ -1,13 +1,10 @@
 """Any `partition_by`, and any change of it, leaves a table that can be written."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
-from airflow_provider_pglogical.sinks.delta import partitions
-from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
 
 
 def sync_giving_way(rig, script=""):
@@ -51,36 +48,3 @@ def test_iceberg_follows_every_change_of_partitioning(make_rig, sink):
         assert not any(report.loaded for report in reports.values())
         for table, each in changes.items():
             assert len(rig.iceberg(table).spec().fields) == len(each[step])
-
-
-@pytest.mark.slow
-def test_delta_gives_up_a_partition_column_that_would_lose_a_value(make_rig, caplog):
-    rig = make_rig(sinks=["delta"], compact_every=None)
-    rig.configure(tables=[Table("t", partition_by=["e", "h", "l", "b", "a", "k k"])])
-    rig.check("""
-        CREATE TABLE t (id int PRIMARY KEY, e text, h text, l text, b bytea, a int[], "k k" text);
-        INSERT INTO t VALUES (1, 'x', '__HIVE_DEFAULT_PARTITION__', repeat('/', 85), '\\xff', '{1}', repeat('/', 82));
-    """)
-    assert rig.delta("t").metadata().partition_columns == ["e", "k_x20k"]
-    rig.check("UPDATE t SET e = ''; ALTER TABLE t ADD times timestamp[]")
-    assert rig.delta("t").metadata().partition_columns == ["k_x20k"]
-    assert "public.t is not partitioned by 'e'" in caplog.text
-
-
-@pytest.mark.slow
-def test_a_delta_table_in_which_release_1_lost_a_value_is_loaded_again(make_rig, monkeypatch):
-    rig = make_rig(sinks=["delta"], tables=[Table("t", partition_by=["r"])])
-    write = DeltaWriter.write
-    with monkeypatch.context() as patch:
-        patch.setattr(partitions, "unfit", lambda *_: [])
-        patch.setattr(
-            DeltaWriter,
-            "write",
-            lambda self, w: write(self, replace(w, watermark=replace(w.watermark, format=1))),
-        )
-        rig.sync("CREATE TABLE t (id int PRIMARY KEY, r text); INSERT INTO t VALUES (1, '')")
-    assert rig.rows("t")["r"].to_pylist() == [None]
-    assert rig.check("INSERT INTO t VALUES (2, 'x')")["public.t"].loaded
-    assert not rig.check("ALTER TABLE t ADD n int; UPDATE t SET n = 1")["public.t"].loaded
-    rig.configure(tables=[Table("t", column_types={"r": "timestamp_ntz"})])
-    rig.check("UPDATE t SET r = '2020-01-01 00:00:00'")

@@ -6,6 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import PostgresSink
 from tests.sinks.test_contract import forget_receipts
+from tests.support import delta
 
 slow = pytest.mark.slow
 KEYLESS = "CREATE TABLE t (id int); ALTER TABLE t REPLICA IDENTITY FULL;"
@@ -76,43 +77,20 @@ class Postgres(Iceberg):
 class Delta(Iceberg):
     sink = "delta"
 
-    def sql(self, statement, table):
-        name = f"delta.`{self.rig.folder}/delta/public/{table}`"
-        return self.rig.spark().sql(statement.format(name)).collect()
-
     def save(self):
         self.saved = {table: self.rig.delta(table).version() for table in TABLES}
 
     def go_back(self):
         for table, version in self.saved.items():
-            self.sql(f"RESTORE {{}} TO VERSION AS OF {version}", table)
-
-
-class DeltaRs(Delta):
-    """To the commit of the rows, which comes before that of the watermark's copy."""
-
-    def go_back(self):
-        for table, version in self.saved.items():
-            self.rig.delta(table).restore(version - 1)
+            self.rig.delta(table).restore(version)
 
 
 class DeltaThenCleaned(Delta):
     def go_back(self):
-        for table, version in self.saved.items():
-            times = {row.version: row.timestamp for row in self.sql("DESCRIBE HISTORY {}", table)}
-            self.sql(f"RESTORE {{}} TO TIMESTAMP AS OF '{times[version]}'", table)
-            self.sql("OPTIMIZE {}", table)
-        self.clean()
-
-    def clean(self):
+        super().go_back()
         for table in TABLES:
-            self.sql("ALTER TABLE {} SET TBLPROPERTIES ('owned.by' = 'someone')", table)
-            self.rig.delta(table).create_checkpoint()
-            version = self.rig.delta(table).version()
-            for file in (self.rig.folder / "delta/public" / table).glob("_delta_log/0*"):
-                if int(file.name[:20]) < version:
-                    file.unlink()
-        self.rig.spark()._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
+            self.rig.delta(table).alter.set_table_description("restored")
+            delta.clean_log(self.rig.folder / "delta/public" / table)
 
 
 def mirror_and_changelog(make_rig, kind):
@@ -144,6 +122,8 @@ def assert_right(rig, operations):
     [
         Iceberg,
         Postgres,
+        Delta,
+        DeltaThenCleaned,
         *(
             pytest.param(way, marks=slow)
             for way in (
@@ -151,9 +131,6 @@ def assert_right(rig, operations):
                 *(type(f"{w.__name__}Sql", (w,), {"sink": "iceberg-sql"}) for w in ICEBERG_WAYS),
                 IcebergCompaction,
                 IcebergCompactionThenExpiry,
-                Delta,
-                DeltaRs,
-                DeltaThenCleaned,
             )
         ),
     ],
@@ -169,9 +146,11 @@ def test_a_mirror_and_a_changelog_that_went_back_are_set_right(make_rig, way):
     assert_right(rig, ["delete"] + ["insert"] * 5)
 
 
-@slow
-def test_a_delta_table_whose_history_was_only_cleaned_goes_on(make_rig):
+def test_a_delta_changelog_that_was_only_compacted_and_cleaned_goes_on(make_rig):
     rig = mirror_and_changelog(make_rig, "delta")
-    DeltaThenCleaned(rig).clean()
-    assert not rig.sync("INSERT INTO t VALUES (3)")["public.t"].loaded
-    assert_right(rig, ["insert"] * 4)
+    rig.sync("INSERT INTO t VALUES (3)")
+    rig.delta("t_changes").optimize.compact()
+    rig.delta("t_changes").alter.set_table_description("compacted")
+    delta.clean_log(rig.folder / "delta/public/t_changes")
+    rig.sync("INSERT INTO t VALUES (4)")
+    assert_right(rig, ["insert"] * 5)

@@ -222,7 +222,8 @@ def test_a_sink_has_its_own_tables_options_and_namespace(make_rig):
     [
         "iceberg",
         "postgres",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("delta", "iceberg-sql")),
+        "delta",
+        pytest.param("iceberg-sql", marks=pytest.mark.slow),
     ],
 )
 def test_comments_reach_the_sink(make_rig, kind):

@@ -19,7 +19,7 @@ from airflow_provider_pglogical.steps import apply, capture, inspect, setup, sna
 from airflow_provider_pglogical.steps.ranges import Request
 from dev.lake import iceberg_table
 from dev.process import wait_for
-from tests.support import oracle
+from tests.support import delta, oracle
 from tests.support.spark import InProcess
 
 _numbers = itertools.count(1)
@@ -200,9 +200,8 @@ class Rig:
                 for statement in statements:
                     shutil.rmtree(self._folder("delta", "public", statement.split()[-1]))
             else:
-                name = f" delta.`{self._folder('delta', 'public', 't')}` "
                 for statement in statements:
-                    self.spark().sql(statement.replace(" t ", name))
+                    delta.change(self._folder("delta", "public"), statement)
 
     def assert_equal(self, *only, there=None, **how):
         assert self.pipeline.sinks, "there is no sink to compare with the source"
