@@ -6,19 +6,17 @@ That names the stored number exactly, and any PostgreSQL reads it back.
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 
 import pyarrow as pa
 
+from airflow_provider_pglogical.kernel.printing import each_element
 from airflow_provider_pglogical.log.currency import Currency
-from airflow_provider_pglogical.protocol import arrays
 
 _LOGGED = Currency()
-_ELEMENT = re.compile(r'(?<=[{,])(?!NULL[,}])(?:"([^"]*)"|([^{},"]+))')
-_NEEDS_QUOTES = re.compile(r"[, ]")
 # Changes from before a column became money have other text, which is left alone.
 _AS_LOGGED = re.compile(r"-?\$[0-9,]+\.[0-9]{2}")
-_AMOUNT = re.compile(r"-?[0-9]+(\.[0-9]*)?(E[-+]?[0-9]+)?")
+_AMOUNT = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
 
 
 def printed(logged: pa.LargeBinaryArray, currency: Currency | None) -> pa.LargeBinaryArray:
@@ -38,27 +36,12 @@ def as_logged(stored: pa.LargeBinaryArray, currency: Currency | None) -> pa.Larg
 
     def logged(text: str) -> str:
         if _AMOUNT.fullmatch(text):
-            return _LOGGED.printed(round(Decimal(text).scaleb(old.places)))
+            return _LOGGED.printed(int(Decimal(text).scaleb(old.places).to_integral(ROUND_HALF_UP)))
         units = old.units(text)
         return _LOGGED.printed(units) if old.printed(units) == text else text
 
-    return _each(stored, logged)
+    return each_element(stored, logged)
 
 
 def _from_units(logged: pa.LargeBinaryArray, show: Callable[[int], str]) -> pa.LargeBinaryArray:
-    return _each(logged, lambda t: show(_LOGGED.units(t)) if _AS_LOGGED.fullmatch(t) else t)
-
-
-def _each(texts: pa.LargeBinaryArray, change: Callable[[str], str]) -> pa.LargeBinaryArray:
-    """Change each value, or each element of an array."""
-
-    def element(match: re.Match[str]) -> str:
-        text = change(match[2] or match[1])
-        return f'"{text}"' if _NEEDS_QUOTES.search(text) else text
-
-    def value(text: str) -> str:
-        return _ELEMENT.sub(element, text) if text.endswith("}") else change(text)
-
-    distinct = texts.dictionary_encode()
-    changed = [value(text.decode()).encode() for text in distinct.dictionary.to_pylist()]
-    return arrays.pack(changed).take(distinct.indices)
+    return each_element(logged, lambda t: show(_LOGGED.units(t)) if _AS_LOGGED.fullmatch(t) else t)

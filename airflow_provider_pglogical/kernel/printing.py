@@ -1,5 +1,6 @@
 """A lake's values as PostgreSQL prints them: the inverse of `lake_types.typed`."""
 
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -14,13 +15,15 @@ from airflow_provider_pglogical.protocol.messages import UNIX_OFFSET
 _FLOATS = {oids.FLOAT4: pa.float32(), oids.FLOAT8: pa.float64()}
 _DAY = 86_400_000_000
 _NEEDS_QUOTES = r'^$|^[Nn][Uu][Ll][Ll]$|["\\{}, \t\n\r\v\f]'
+# Possessive, or the engine would keep a place to go back to for each character.
+_ELEMENT = re.compile(r'(?<=[{,])(?!NULL[,}])(?:"((?:[^"\\]++|\\.)*+)"|([^{},"]+))', re.DOTALL)
 
 
 def printed(values: pa.Array, oid: int, scale: int | None = None) -> pa.LargeBinaryArray:
     """`oid` is the source's type, or its elements'. A numeric gets at least `scale` places."""
     kind = values.type
     if pa.types.is_list(kind):
-        return array_literals(values, printed(values.flatten(), oid, scale))
+        return _array_literals(values, printed(values.flatten(), oid, scale))
     if pa.types.is_string(kind) or (pa.types.is_binary(kind) and oid != oids.BYTEA):
         return values.cast(pa.large_binary())
     if pa.types.is_binary(kind):
@@ -45,7 +48,7 @@ def numeric(number: Decimal, scale: int = 0) -> str:
     return f"{whole}.{places.rstrip('0'):0<{scale}}".rstrip(".")
 
 
-def array_literals(lists: pa.ListArray, elements: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+def _array_literals(lists: pa.ListArray, elements: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
     """`elements` is the text of `lists.flatten()`."""
     escaped = pc.replace_substring(pc.replace_substring(elements, "\\", "\\\\"), '"', '\\"')
     needs_quotes = pc.match_substring_regex(elements, _NEEDS_QUOTES)
@@ -70,6 +73,24 @@ def each(values: pa.Array, show: Callable[[Any], str | bytes | None]) -> pa.Larg
     distinct = values.dictionary_encode()
     texts = pa.array(map(show, distinct.dictionary.to_pylist()), pa.large_binary())
     return texts.take(distinct.indices)
+
+
+def each_element(
+    texts: pa.LargeBinaryArray, change: Callable[[str], str], *, of_arrays: bool = True
+) -> pa.LargeBinaryArray:
+    """Change the text of each value; or where that is an array's, the text of each element."""
+
+    def element(match: re.Match[str]) -> str:
+        text = change(match[2] or re.sub(r"(?s)\\(.)", r"\1", match[1]))
+        escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+        return f'"{escaped}"' if re.search(_NEEDS_QUOTES, text) else text
+
+    def value(data: bytes) -> bytes:
+        text = data.decode(errors="surrogateescape")
+        changed = _ELEMENT.sub(element, text) if of_arrays and text.endswith("}") else change(text)
+        return changed.encode(errors="surrogateescape")
+
+    return each(texts, value)
 
 
 def _times(values: pa.Array, oid: int) -> pa.LargeBinaryArray:

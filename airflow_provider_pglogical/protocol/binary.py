@@ -88,13 +88,14 @@ def _floats(layout: str, values: pa.LargeBinaryArray) -> pa.Array:
     numbers = _fixed(values, layout)
     size = np.abs(numbers)
     usual = (size == 0) | ((size > 1e-4) & (size < (1e10 if layout == ">f8" else 1e6)))
-    return _except(pa.array(numbers).cast(pa.string()), ~usual, numbers, _float)
+    return _except(pa.array(numbers).cast(pa.string()), ~usual, numbers, float_text)
 
 
-def _float(number: np.floating[Any]) -> str:
+def float_text(number: np.floating[Any]) -> str:
+    """As PostgreSQL prints a `real` or a `double precision`."""
     if not np.isfinite(number):
         return str(Decimal(float(number)))
-    sign, size, kind = "-" if number < 0 else "", abs(number), np.finfo(number.dtype)
+    sign, size, kind = "-" if np.signbit(number) else "", abs(number), np.finfo(number.dtype)
     digits = Decimal(np.format_float_scientific(size))
     if size >= 2 ** (kind.nmant + 1):
         # PostgreSQL never prints a number that lies exactly halfway to the next float.
