@@ -8,7 +8,6 @@ import pytest
 from airflow.sdk import Connection
 
 from airflow_provider_pglogical import (
-    DeltaSink,
     IcebergSink,
     PglogicalError,
     Pipeline,
@@ -67,6 +66,27 @@ def test_every_sink_mirrors(make_rig, monkeypatch, version):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
+def test_delta_needs_no_jar(make_rig, monkeypatch, version):
+    home = environments.virtualenv(f"pyspark=={version}")
+    monkeypatch.setenv("PATH", f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    properties = {"delta.enableDeletionVectors": "true", "delta.checkpointInterval": "1"}
+    rig = make_rig(sinks=["delta"], tables=[Table("t", properties=properties)], compact_every=None)
+    (empty := rig.folder / "empty").mkdir()  # in place of Maven Central, and of every cache
+    monkeypatch.setenv("DEFAULT_ARTIFACT_REPOSITORY", empty.as_uri())
+    monkeypatch.setenv(
+        "JAVA_TOOL_OPTIONS", f"{os.environ['JAVA_TOOL_OPTIONS']} -Duser.home={empty}"
+    )
+    assert version.startswith(installation.Installation.find().minor)
+    submitting(rig)
+    rig.launcher.check()
+    rig.check(TOASTED)
+    rig.check(SWAP)
+    assert list(rig.folder.glob("delta/public/t/_delta_log/*1.checkpoint.parquet"))
+    assert not list(empty.rglob("*.jar"))
+
+
+@pytest.mark.slow
 def test_a_local_job_gets_icebergs_jar_only_once_it_needs_it(rig, caplog):
     caplog.set_level(logging.INFO)
     submitting(rig)
@@ -116,7 +136,6 @@ def test_a_clusters_lists_and_redaction_are_merged_with_ours(fake_spark, tmp_pat
         ("4.2.0", replace(LAKE, writer="spark"), {}, "since it has writer='spark'"),
         ("4.2.0", IcebergSink(catalog={"catalog-impl": "my.Own"}), {}, "no catalog my.Own"),
         ("4.2.0", LAKE, {"tables": [Table("t", properties={"format-version": "3"})]}, "Use Spark 4.1"),
-        ("4.3.0", DeltaSink(warehouse="/lake"), {}, "knows for Spark 3.5, 4.0, 4.1, 4.2"),
     ],
 )  # fmt: skip
 def test_check_names_a_spark_that_a_sink_has_no_jar_for(

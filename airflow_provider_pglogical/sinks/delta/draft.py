@@ -55,7 +55,7 @@ class DeltaDraft(Draft):
         self, staged: Sequence[edits.Staged], watermark: Watermark, tasks: Tasks
     ) -> list[Action]:
         commit, added = self._commit, [add for each in staged for add in each.added]
-        altering, live = self._altering, files.live_files(self._store, self._base)
+        altering, live = self._altering, list(files.live_files(self._store, self._base))
         if (unfit := partitions.unfit(added)) and not commit.replace:
             raise DivergedError(
                 f"Delta cannot keep a value of {min(unfit)!r} in a partition column."

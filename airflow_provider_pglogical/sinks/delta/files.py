@@ -102,8 +102,8 @@ class DeltaFiles(TableFiles):
         return {**file.entry, "deletionVector": vector, "stats": stats}
 
 
-def live_files(store: Store, table: Snapshot) -> list[DataFile]:
-    return [data_file(store, add) for add in table.all("add")]
+def live_files(store: Store, table: Snapshot) -> Iterator[DataFile]:
+    return (data_file(store, add) for add in table.all("add"))
 
 
 def data_file(store: Store, add: Fields) -> DataFile:
@@ -118,7 +118,7 @@ def data_file(store: Store, add: Fields) -> DataFile:
 
 
 def stored_rows(store: Store, table: Snapshot, layout: Layout) -> StoredRows:
-    live = live_files(store, table)
+    live = list(live_files(store, table))
     return StoredRows(
         partial(scan.readers, DeltaFiles.of(store, table, layout), live, layout),
         count=sum(file.rows - file.deleted for file in live),

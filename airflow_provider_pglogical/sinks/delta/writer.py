@@ -6,7 +6,7 @@ A commit is the creation of the log's next entry, which succeeds for one writer 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -34,7 +34,7 @@ from airflow_provider_pglogical.sinks.lake.watermarks import clear_names
 logger = logging.getLogger(__name__)
 
 _ERASURES = f"{watermarks.APP_ID}.erasures"  # an application, whose commits end all drafts
-_Choice = Callable[[files.DeltaFiles, list[DataFile]], Sequence[Sequence[DataFile]]]
+_Choice = Callable[[files.DeltaFiles, Iterable[DataFile]], Sequence[Sequence[DataFile]]]
 
 
 class DeltaWriter(SinkWriter):
@@ -82,6 +82,13 @@ class DeltaWriter(SinkWriter):
                 target,
                 name,
             )
+        store = self._log(target).table
+        own = files.DeltaFiles.of(store, table, mark.layout)
+        try:  # between its own commits, a busy writer is not in its own way
+            if compaction.is_crowded(own, files.live_files(store, table), mark):
+                self._rewrite(target, compaction.groups)
+        except Exception as error:
+            logger.warning("The small files of %s stay for now: %s", target, error)
 
     @contextlib.contextmanager
     def reading(self, target: str) -> Iterator[tuple[Watermark, StoredRows]]:
