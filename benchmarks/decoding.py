@@ -21,8 +21,7 @@ def run(rig: Rig, pipeline: Pipeline) -> None:
 
     def by_column() -> None:
         for chunk, dialect, _ in span.chunks[::_EVERY]:
-            assert chunk.attnums
-            part = ChunkSlice(chunk.extent, chunk.attnums, dialect, span.start.lsn, span.end.lsn)
+            part = ChunkSlice(chunk, dialect, span.start.lsn, span.end.lsn)
             counts[0] += sum(len(columns["ordinal"]) for columns in decoder.decode(part))
 
     def by_message() -> None:

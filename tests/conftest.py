@@ -30,6 +30,10 @@ os.fsync = lambda descriptor: None  # tests end processes, and never the machine
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-spark", action="store_true", help="run jobs' tasks in this process")
+
+
 @pytest.fixture(scope="session")
 def server():
     with Server(tools.pglogical_bin(), shared_preload_libraries="pglogical") as started:
@@ -54,6 +58,7 @@ def metadata_database():
 @pytest.fixture
 def make_rig(request, tmp_path):
     from tests.support.rig import Rig
+    from tests.support.spark import WithoutSpark
 
     with contextlib.ExitStack() as stack:
 
@@ -61,6 +66,8 @@ def make_rig(request, tmp_path):
             server = server or request.getfixturevalue("server")
             folder = Path(tempfile.mkdtemp(dir=tmp_path))
             rig = Rig(server, folder, lambda: request.getfixturevalue("spark"), **options)
+            if request.config.getoption("--no-spark"):
+                rig.launcher = WithoutSpark(rig.spark)
             return stack.enter_context(contextlib.closing(rig))
 
         yield make
@@ -75,7 +82,7 @@ def rig(make_rig):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """No edit counts as small, so each is spread over Spark's tasks."""
-    monkeypatch.setattr("airflow_provider_pglogical.kernel.memory_fold.MAX_BYTES", -1)
+    monkeypatch.setattr("airflow_provider_pglogical.kernel.work.ONE_TASK_BYTES", -1)
 
 
 _SLOW_SINKS = ["iceberg-large", "iceberg-sql", "postgres-large", "delta"]

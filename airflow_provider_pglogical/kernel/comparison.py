@@ -1,121 +1,178 @@
-"""How two sets of a table's rows differ. Both have the sink's column names."""
+"""How a sink's rows differ from the source's. It is a fold of its own, in the same buckets."""
 
-from dataclasses import replace
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
-from airflow_provider_pglogical.kernel.nearest import limits
-from airflow_provider_pglogical.log.layout import RESCUED, Field, Layout
+from airflow_provider_pglogical.kernel import matching, nearest, records, routing, survey
+from airflow_provider_pglogical.kernel.bucket import Bucket
+from airflow_provider_pglogical.kernel.decoder import Decoder
+from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.events import KEY, OPERATION, ROW, Events, Operation
+from airflow_provider_pglogical.kernel.inputs import Inputs, Role, Stream
+from airflow_provider_pglogical.kernel.records import Columns
+from airflow_provider_pglogical.kernel.stored import StoredInput
+from airflow_provider_pglogical.kernel.tasks import Tasks
+from airflow_provider_pglogical.kernel.work import run_alone
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.plan.job_specs import Comparison, Keys
+from airflow_provider_pglogical.protocol import arrays
+from airflow_provider_pglogical.protocol.arrays import Ints
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sinks.lake import frames
-from airflow_provider_pglogical.spark.shuffle_fold import exact_json
-from airflow_provider_pglogical.spark.sql import quoted
 
 _EXAMPLES = 20
-_KEY = "_cdc_key"
-_KIND = """CASE WHEN sink_rows < source_rows THEN 'missing'
-                WHEN sink_rows > source_rows THEN 'extra'
-                WHEN sink_digest <> source_digest THEN 'differing' END"""
+_KINDS = ("missing", "extra", "differing")
 
 
-def compare(source: DataFrame, sink: DataFrame, layout: Layout, position: Position) -> Comparison:
-    kinds = _kinds(source, sink, layout)
-    totals = kinds.groupBy("kind").agg(
-        F.count("*").alias("keys"),
-        F.sum("source_rows").alias("rows"),
-        F.sum("sink_rows").alias("sink_rows"),
-        F.sum("sink_rescued").alias("rescued"),
-    )
-    counts = {row.kind: row for row in totals.collect()}
+@dataclass
+class _Found:
+    """Sums over buckets."""
 
-    def of_kind(kind: str) -> DataFrame:
-        return kinds.where(F.col("kind") == kind).select(_KEY)
+    counts: Counter[str] = field(default_factory=Counter)  # of rows, and of each kind's keys
+    examples: list[tuple[str, str]] = field(default_factory=list)  # each with its kind
+    # By attnum: the sum of the hashes of the source's odd values, less that of the sink's.
+    checksums: Counter[int] = field(default_factory=Counter)
+    rescued: Counter[str] = field(default_factory=Counter)
+    out_of_range: Counter[str] = field(default_factory=Counter)
 
-    def keys(kind: str) -> Keys:
-        if kind not in counts:
-            return Keys()
-        examples = of_kind(kind).orderBy(_KEY).limit(_EXAMPLES).collect()
-        return Keys(counts[kind].keys, tuple(row[_KEY] for row in examples))
+    def add(self, other: "_Found") -> None:
+        self.examples += other.examples
+        for name in ("counts", "checksums", "rescued", "out_of_range"):
+            getattr(self, name).update(getattr(other, name))
 
-    total = sum(row.rows for row in counts.values())
-    found = Comparison(position, total, keys("missing"), keys("extra"), keys("differing"))
-    if any(row.rescued for row in counts.values()):
-        found = _with_inexact_values(found, sink, layout)
-    if found.differing.count:
-        source, sink = (
-            rows.withColumn(_KEY, _key(layout)).join(of_kind("differing"), _KEY, "left_semi")
-            for rows in (source, sink)
+
+@dataclass(frozen=True)
+class Compare:
+    """Compares one table with a snapshot of the source, and perhaps that with the log's rows."""
+
+    decoder: Decoder  # for the columns that the source has
+    stored_layout: Layout
+    position: Position
+    snapshot: Replay
+
+    def run(self, stored: StoredRows, tasks: Tasks, logged: Sequence[Replay] = ()) -> Comparison:
+        layout, definition = self.decoder.layout, self.decoder.definition
+        streams = [Stream(Role.CHANGES, ()), Stream.of(Role.ARRIVING, self.snapshot)]
+        streams += [Stream.of(Role.LOGGED, each) for each in logged]
+        whole, unique = sorted(layout.attnums), definition.unique_columns
+        pairing = [whole, unique] if unique and set(unique) <= layout.attnums else []
+        inputs = Inputs(self.decoder, streams, layout.key or whole, pairing=pairing)
+        reading = StoredInput(inputs, self.stored_layout)
+        readers = stored.scan(reading.lookup(None))
+        sizes = replace(stored, scan=lambda _: [])  # the scan itself may not be pickled
+
+        def buckets(tasks: Tasks, spread: bool) -> list[_Found]:
+            found = survey.take(inputs, survey.Questions(), tasks)
+            count = routing.bucket_count(inputs, found, sizes) if spread else 1
+            router = routing.Router(inputs, found, reading, _compared, buckets=count)
+            return router.run(readers, tasks).results
+
+        total = _Found()
+        for each in run_alone(tasks, inputs.size + 2 * stored.size, buckets):
+            total.add(each)
+        return self._comparison(total, with_log=bool(logged))
+
+    def _comparison(self, found: _Found, *, with_log: bool) -> Comparison:
+        layout, counts = self.decoder.layout, found.counts
+        missing, extra, differing = (
+            Keys(
+                counts[kind], tuple(sorted(k for of, k in found.examples if of == kind)[:_EXAMPLES])
+            )
+            for kind in _KINDS
         )
-        return replace(found, columns=_differing_columns(source, sink, layout, F.col(_KEY)))
-    # Without a key, an altered row counts as one that is missing and one that is extra.
-    if not (layout.key or found.equal) and total == sum(row.sink_rows for row in counts.values()):
-        return replace(found, columns=_differing_columns(source, sink, layout, F.lit(0)))
+        # Without a key, an altered row counts as one that is missing and one that is extra.
+        comparable = layout.key or counts["rows"] == counts["sink rows"]
+        columns = (
+            f.name for f in layout.fields if comparable and found.checksums[f.attnum] % 2**64
+        )
+        return Comparison(
+            self.position,
+            counts["rows"],
+            missing,
+            extra,
+            differing,
+            tuple(columns),
+            bool(counts["log differs"]) if with_log else None,
+            dict(+found.rescued),
+            dict(+found.out_of_range),
+        )
+
+
+def _compared(bucket: Bucket) -> _Found:
+    inputs, found = bucket.inputs, _Found()
+    source, logged = bucket.rows_left(Role.ARRIVING), bucket.rows_left(Role.LOGGED)
+    bucket.require_whole(source)
+    sink = bucket.events[bucket.events[OPERATION] == Operation.STORED]
+    if inputs.pairing and len(logged):
+        # An append-only table gets no updates, so the log says what each of its keys should have.
+        places = bucket.paired(source, logged, inputs.pairing)
+        source[places >= 0] = logged[places[places >= 0]]
+    if inputs.decoder.definition.append_only:  # it may have rows that the source no longer has
+        sink, logged = (
+            rows[matching.counterparts(rows[KEY], source[KEY]) >= 0] for rows in (sink, logged)
+        )
+    missing, extra, ours, theirs = _differences(bucket, source, sink)
+    for kind, rows in zip(_KINDS, (missing, extra, ours), strict=True):
+        keys = rows[np.unique(rows[KEY], return_index=True)[1]][ROW]
+        found.counts[kind] = len(keys)
+        found.examples += [(kind, key) for key in _as_json(bucket, np.sort(keys)[:_EXAMPLES])]
+    found.counts.update({"rows": len(source), "sink rows": len(sink)})
+    found.counts["log differs"] = any(map(len, _differences(bucket, source, logged)))
+    for sign, rows in zip(
+        (1, -1), (ours, theirs) if inputs.keyed else (missing, extra), strict=True
+    ):
+        for attnum, checksum in _checksums(bucket, rows[ROW]):
+            found.checksums[attnum] += sign * checksum
+    _count_inexact_values(bucket, sink[ROW], found)
     return found
 
 
-def _with_inexact_values(found: Comparison, rows: DataFrame, layout: Layout) -> Comparison:
+def _differences(bucket: Bucket, ours: Events, theirs: Events) -> tuple[Events, ...]:
+    """The rows that only we have, those that only they have, and both halves of unequal pairs."""
+    places = matching.counterparts(ours[KEY], theirs[KEY])
+    left, right = ours[places >= 0], theirs[places[places >= 0]]
+    differ = ~bucket.same(sorted(bucket.inputs.decoder.layout.attnums), left[ROW], right[ROW])
+    return ours[places < 0], np.delete(theirs, places[places >= 0]), left[differ], right[differ]
+
+
+def _records(bucket: Bucket, rows: Ints) -> Iterator[tuple[Columns, int]]:
+    sources = bucket.sources(sorted(bucket.inputs.decoder.layout.attnums), rows)
+    return ((columns, part.stop - part.start) for part, columns in bucket.values(sources))
+
+
+def _as_json(bucket: Bucket, rows: Ints) -> Iterator[str]:
+    """Each row's key. Without a key, the row is its own."""
+    layout = bucket.inputs.decoder.layout.identifying
+    for columns, size in _records(bucket, rows):
+        for row in records.to_rows(columns, layout, size).to_pylist():
+            known = {name: value for name, value in row.items() if value is not None}
+            yield json.dumps(known, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+def _checksums(bucket: Bucket, rows: Ints) -> Iterator[tuple[int, int]]:
+    """Of each column. A value is tied to its key, so that a swap shows too."""
+    layout = bucket.inputs.decoder.layout
+    for columns, size in _records(bucket, rows):
+        keys = matching.hashes(columns, records.of(layout.key), size, as_key=True) | np.uint64(1)
+        for attnum in layout.attnums:
+            values = matching.hashes(columns, records.of([attnum]), size, as_key=False)
+            yield attnum, int((keys * values).sum())
+
+
+def _count_inexact_values(bucket: Bucket, rows: Ints, found: _Found) -> None:
     """Rows are equal by their rescued texts, but a query sees the values that stand for those."""
-
-    def counts(field: Field) -> Column:
-        value = F.col(quoted(field.name))
-        rescued = F.try_element_at(RESCUED, F.lit(field.name)).isNotNull()
-        beyond = F.lit(False)
-        if field.type.startswith(("decimal", "int", "bigint")):
-            least, greatest = (
-                F.lit(f"{n:f}").cast(field.type) for n in limits(arrow_type(field.type))
-            )
-            beyond = value.isNull() | value.isin(least, greatest)
-        return F.array(F.count_if(rescued), F.count_if(rescued & beyond))
-
-    (totals,) = rows.where(F.col(RESCUED).isNotNull()).agg(*map(counts, layout.fields)).collect()
-    named = dict(zip((field.name for field in layout.fields), totals, strict=True))
-    return replace(
-        found,
-        rescued={name: count for name, (count, _) in named.items() if count},
-        out_of_range={name: count for name, (_, count) in named.items() if count},
-    )
-
-
-def are_equal(source: DataFrame, other: DataFrame, layout: Layout) -> bool:
-    return _kinds(source, other, layout).where(F.col("kind").isNotNull()).isEmpty()
-
-
-def _kinds(source: DataFrame, sink: DataFrame, layout: Layout) -> DataFrame:
-    """A row per key. Its `kind` says how the two differ in it, and is NULL if they do not."""
-    both = _digests(source, layout, "source").join(_digests(sink, layout, "sink"), _KEY, "full")
-    return both.fillna(0).withColumn("kind", F.expr(_KIND))
-
-
-def _digests(rows: DataFrame, layout: Layout, side: str) -> DataFrame:
-    """Per key, how many rows have it and what they hold."""
-    digest = F.max(F.expr(frames.whole_row(layout))).alias(f"{side}_digest")
-    rescued = (F.count(RESCUED) if layout.typed else F.lit(0)).alias(f"{side}_rescued")
-    by_key = rows.groupBy(_key(layout).alias(_KEY))
-    return by_key.agg(F.count("*").alias(f"{side}_rows"), digest, rescued)
-
-
-def _key(layout: Layout) -> Column:
-    """A row's key as JSON. Without a key, the row is its own."""
-    names = [field.name for field in layout.key_fields] or frames.column_names(layout)
-    return F.expr(exact_json({name: quoted(name) for name in names}))
-
-
-def _differing_columns(
-    source: DataFrame, sink: DataFrame, layout: Layout, key: Column
-) -> tuple[str, ...]:
-    """By a checksum of each column, in which each value is tied to its key."""
-    names = frames.column_names(layout)
-    hashes = F.array(*(F.xxhash64(key, F.expr(exact_json({"v": quoted(n)}))) for n in names))
-
-    def checksums(rows: DataFrame) -> dict[int, object]:
-        by_column = rows.select(F.posexplode(hashes)).groupBy("pos")
-        return {
-            row[0]: row[1]
-            for row in by_column.agg(F.sum(F.col("col").cast("decimal(20)"))).collect()
-        }
-
-    ours, theirs = checksums(source), checksums(sink)
-    return tuple(name for place, name in enumerate(names) if ours.get(place) != theirs.get(place))
+    fields = {each.attnum: each for each in bucket.inputs.decoder.layout.fields}
+    for attnum in records.rescued_in(bucket.spool.types):
+        for _, columns in bucket.values([(records.of([attnum]), rows)]):
+            rescued = arrays.mask(columns[records.rescued(attnum)].is_valid())
+            values, name = columns[records.value(attnum)].filter(rescued), fields[attnum].name
+            found.rescued[name] += len(values)
+            if pa.types.is_decimal(values.type) or pa.types.is_integer(values.type):
+                limits = pa.array([*nearest.limits(values.type), None]).cast(values.type)
+                found.out_of_range[name] += pc.is_in(values, limits).true_count

@@ -1,4 +1,4 @@
-"""From one chunk or base part to records. This runs on executors, and needs only Arrow."""
+"""From one chunk, or one part of a base, to events with typed values."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,18 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
-from airflow_provider_pglogical.kernel import lake_types, records
-from airflow_provider_pglogical.kernel.stamping import Stamping
+from airflow_provider_pglogical.kernel import events, lake_types, records
+from airflow_provider_pglogical.kernel.events import Operation
+from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.log import data_files, hashing, masks
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import BasePart, Extent
+from airflow_provider_pglogical.log.formats import BasePart, Chunk, Extent
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.masks import MaskedError
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import Span
 from airflow_provider_pglogical.protocol import arrays, columnar
-from airflow_provider_pglogical.protocol.arrays import Ints
+from airflow_provider_pglogical.protocol.arrays import Ints, Mask
 from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.columnar import Cells, Rows
 from airflow_provider_pglogical.protocol.dialect import Dialect
@@ -35,23 +36,22 @@ from airflow_provider_pglogical.protocol.messages import (
     UPDATE,
 )
 
-Columns = dict[str, pa.Array]
-_OPERATIONS = pa.array(["update", "insert", "delete"])
-
 
 class ChunkSlice(NamedTuple):
     """The changes of a chunk that fall into a range."""
 
-    extent: Extent
-    attnums: tuple[int, ...]
+    chunk: Chunk
     dialect: Dialect
     start: LSN
     end: LSN
     after_ordinal: int = -1
-    only: bytes | None = None  # a bit for each of those changes
+
+    @property
+    def extent(self) -> Extent:
+        return self.chunk.extent
 
 
-Input = ChunkSlice | BasePart
+Part = ChunkSlice | BasePart
 
 
 class _Sent(NamedTuple):
@@ -66,38 +66,43 @@ class _Sent(NamedTuple):
 def slices(span: Span) -> list[ChunkSlice]:
     """What follows the span's last truncation."""
     last = max(span.truncations, key=lambda each: each.ordinal, default=None)
-    start = last.commit_lsn if last else span.start.lsn
-    parts = []
-    for chunk, dialect, _ in span.chunks:
-        if chunk.last_lsn >= start:
-            assert chunk.attnums, "a chunk in doubt is older than any usable base"
-            after = last.ordinal if last else -1
-            parts.append(
-                ChunkSlice(chunk.extent, chunk.attnums, dialect, start, span.end.lsn, after)
-            )
-    return parts
+    start, after = (last.commit_lsn, last.ordinal) if last else (span.start.lsn, -1)
+    return [
+        ChunkSlice(chunk, dialect, start, span.end.lsn, after)
+        for chunk, dialect, _ in span.chunks
+        if chunk.last_lsn >= start
+    ]
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Reads one table's files of the log, as the records of one layout. It can be pickled."""
+    """Reads one table's files of the log, as events in one layout. It can be pickled.
+
+    A tombstone has only the key or, without a key, the whole old row.
+    """
 
     store: Store
     definition: Definition
-    layout: Layout
-    skipped: frozenset[int] = frozenset()  # columns whose values are not wanted
-    stamping: Stamping | None = None  # for a layout with stamps
+    layout: Layout  # whose key is the source's
     hash_key: str | None = dataclasses.field(default=None, repr=False)
+    keys_only: bool = False  # of other columns, it only tells which values are unchanged
+    # A row counts as absent while its key is NULL. That is for tables that outlive a new base.
+    skips_null_keys: bool = False
 
-    def decode(self, part: Input) -> Iterator[Columns]:
+    def decode(self, part: Part) -> Iterator[Columns]:
         return self._base(part) if isinstance(part, BasePart) else self._changes(part)
+
+    def _wants(self, field: Field) -> bool:
+        return not (self.keys_only and self.layout.key) or field.attnum in self.layout.key
 
     def _base(self, part: BasePart) -> Iterator[Columns]:
         batch = data_files.read(self.store, part.extent)
-        columns = {records.ORDINAL: pa.repeat(-1, len(batch))}
-        columns[records.NEW_KEY] = pa.repeat(True, len(batch))
+        columns = {
+            events.ORDINAL: pa.repeat(-1, len(batch)),
+            events.OPERATION: pa.array(np.full(len(batch), Operation.SNAPSHOT, np.int8)),
+        }
         key_ids = masks.key_ids_of(batch)
-        for field in (f for f in self.layout.source_fields if f.attnum not in self.skipped):
+        for field in filter(self._wants, self.layout.source_fields):
             if (name := str(field.attnum)) not in batch.schema.names:
                 columns |= self.missing(field, len(batch))
             elif name not in key_ids:
@@ -106,72 +111,54 @@ class Decoder:
                 columns |= self._typed(field, batch[name])
             else:
                 raise MaskedError(field.name)
-        yield columns | (self.stamping.of_rows(self.layout, len(batch)) if self.stamping else {})
+        yield columns
 
     def _changes(self, part: ChunkSlice) -> Iterator[Columns]:
-        batch = data_files.read(self.store, part.extent)
+        """The events that leave a row, and then the tombstones."""
+        batch, attnums = data_files.read(self.store, part.extent), part.chunk.attnums
+        assert attnums, "a chunk whose columns are unknown is older than any usable base"
         first, stop = batch["commit_lsn"].to_numpy().searchsorted([part.start, part.end])
         first = max(first, batch["ordinal"].to_numpy().searchsorted(part.after_ordinal + 1))
-        batch = batch[first : max(first, stop)]
-        if part.only:
-            chosen = np.unpackbits(np.frombuffer(part.only, np.uint8), count=len(batch))
-            batch = batch if chosen.all() else batch.filter(chosen.view(np.bool_))
-        if not len(batch):
+        if not len(batch := batch[first : max(first, stop)]):
             return
-        lsns, ordinals = batch["commit_lsn"].to_numpy(), batch["ordinal"].to_numpy()
-        rows = columnar.decode(batch["message"], len(part.attnums), part.dialect, lsns)
-        old = dict(zip(part.attnums, rows.old, strict=True))
-        new = {n: c.completed_by(old[n]) for n, c in zip(part.attnums, rows.new, strict=True)}
+        lsns, keyed = batch["commit_lsn"].to_numpy(), bool(self.layout.key)
+        rows = columnar.decode(batch["message"], len(attnums), part.dialect, lsns)
+        old = dict(zip(attnums, rows.old, strict=True))
+        new = {n: cells.completed_by(old[n]) for n, cells in zip(attnums, rows.new, strict=True)}
         was_null, is_null = self._null_key(rows, old), self._null_key(rows, new)
-        key_changed = self._key_changed(rows, old, new) & ~(was_null | is_null)
-        ends = (rows.operations == DELETE) | key_changed | is_null if self.layout.key else True
-        gone = rows.has_old & ends & ~was_null
-        written = np.flatnonzero((rows.operations != DELETE) & ~is_null)
-        fields = self.layout.source_fields
-        sent = _Sent(rows, lsns, part.dialect.encoding, self._binary_types(batch, part))
-        if len(written):
-            new_key = ((rows.operations == INSERT) | key_changed | was_null)[written]
-            yield self._values(sent, new, written, fields) | {
-                records.ORDINAL: pa.array(ordinals[written]),
-                records.NEW_KEY: pa.array(new_key),
-                records.KEY_CHANGED: pa.array(key_changed[written]),
-                **self._stamps(batch, written, new_key.astype(np.int64)),
-            }
-        if len(removed := np.flatnonzero(gone)):
-            yield self._values(sent, old, removed, self.layout.key_fields or fields) | {
-                records.ORDINAL: pa.array(ordinals[removed]),
-                records.TOMBSTONE: pa.repeat(True, len(removed)),
-                records.KEY_CHANGED: pa.array(key_changed[removed]),
-                **self._stamps(batch, removed, np.full(len(removed), 2)),
-            }
+        moved = self._key_changed(rows, old, new) if keyed else rows.operations == UPDATE
+        moved &= ~(was_null | is_null)
+        lacking = np.zeros(len(batch), np.bool_)
+        for attnum in new.keys() & self.layout.attnums:
+            lacking |= new[attnum].kinds == UNCHANGED
+        places = {
+            events.ORDINAL: batch["ordinal"].to_numpy(),
+            events.LSN: lsns,
+            events.TIME: batch["commit_time"].to_numpy() + UNIX_OFFSET,
+            events.MOVED: moved,
+            events.CARRIES: moved & lacking,
+        }
+        sent = _Sent(rows, lsns, part.dialect.encoding, _binary_types(batch, part))
+        deletes, inserts = rows.operations == DELETE, (rows.operations == INSERT) | was_null
+        written = np.where(inserts | (moved & keyed), Operation.INSERT, Operation.UPDATE)
+        ended = rows.has_old & (deletes | moved | is_null) & ~was_null
+        fields, gone = self.layout.source_fields, np.full(len(batch), Operation.DELETE)
+        for which, operations, tuples, wanted in (
+            (~deletes & ~is_null, written, new, fields),
+            (ended, gone, old, self.layout.key_fields or fields),
+        ):
+            if len(chosen := np.flatnonzero(which)):
+                own = places | {events.OPERATION: operations.astype(np.int8)}
+                columns = {name: pa.array(values[chosen]) for name, values in own.items()}
+                yield columns | self._values(sent, tuples, chosen, wanted)
 
-    def _stamps(self, batch: pa.RecordBatch, chosen: Ints, operations: Ints) -> Columns:
-        """A change of key counts as a delete of the old key, and an insert of the new."""
-        if self.stamping is None:
-            return {}
-        lsns = batch["commit_lsn"].to_numpy()[chosen]
-        times = batch["commit_time"].to_numpy()[chosen] + UNIX_OFFSET
-        commits = {records.COMMIT_LSN: pa.array(lsns), records.COMMIT_TIME: pa.array(times)}
-        named = _OPERATIONS.take(operations)
-        return commits | self.stamping.of_changes(self.layout, named, lsns, times)
-
-    def _binary_types(self, batch: pa.RecordBatch, part: ChunkSlice) -> dict[int, int]:
-        """Tables with stamps also get the changes from before a column's type was altered."""
-        relation = self.stamping and part.dialect.binary and described(batch, part.dialect)
-        attributes = (
-            zip(part.attnums, relation.relation.attributes, strict=True) if relation else ()
-        )
-        return {n: a.type_oid for n, a in attributes if a.type_oid and a.type_oid in PRINTERS}
-
-    def _null_key(self, rows: Rows, tuples: dict[int, Cells]) -> arrays.Mask:
-        """To a table with stamps, a row is absent while its key is NULL. A mirror never reads such
-        changes, since they cost it a new base."""
+    def _null_key(self, rows: Rows, tuples: dict[int, Cells]) -> Mask:
         nulls = np.zeros(len(rows.operations), np.bool_)
-        for attnum in self.layout.key if self.stamping else ():
+        for attnum in self.layout.key if self.skips_null_keys else ():
             nulls |= tuples[attnum].kinds == NULL
         return nulls
 
-    def _key_changed(self, rows: Rows, old: dict[int, Cells], new: dict[int, Cells]) -> arrays.Mask:
+    def _key_changed(self, rows: Rows, old: dict[int, Cells], new: dict[int, Cells]) -> Mask:
         """An old tuple does not imply a key change: a TOASTed key and FULL send one too."""
         key_changed = np.zeros(len(rows.operations), np.bool_)
         updates = np.flatnonzero(rows.has_old & (rows.operations == UPDATE))
@@ -205,7 +192,7 @@ class Decoder:
                 raise ProtocolError(problem, bytes([rows.operations[row]]), 0, LSN(lsns[row]))
             if unchanged.any():
                 columns[records.unchanged(field.attnum)] = pa.array(unchanged)
-            if field.attnum in self.skipped:
+            if not self._wants(field):
                 continue
             column = self.definition.by_attnum[field.attnum]
             if field.attnum in sent.binary_types:
@@ -249,3 +236,11 @@ class Decoder:
                 f"column_types={{{column.name!r}: {other!r}}})."
             )
         return {records.value(field.attnum): values, records.rescued(field.attnum): rescued}
+
+
+def _binary_types(batch: pa.RecordBatch, part: ChunkSlice) -> dict[int, int]:
+    """As the chunk's Relation message has them, since a column's type may be another by now."""
+    if not (part.dialect.binary and (sent := described(batch, part.dialect))):
+        return {}
+    attributes = zip(part.chunk.attnums or (), sent.relation.attributes, strict=True)
+    return {n: a.type_oid for n, a in attributes if a.type_oid and a.type_oid in PRINTERS}

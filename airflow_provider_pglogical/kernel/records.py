@@ -33,9 +33,43 @@ def unchanged(attnum: int) -> str:
     return f"u{attnum}"
 
 
+def other(name: str) -> str:
+    """A column that someone else has added to a sink's table."""
+    return f"x{name}"
+
+
 def of(attnums: Iterable[int]) -> list[str]:
     """The columns that hold these fields' values, rescued or not."""
     return [name for attnum in attnums for name in (value(attnum), rescued(attnum))]
+
+
+def unchanged_in(names: Iterable[str]) -> list[int]:
+    """The attnums that have an `unchanged` flag among these columns."""
+    return [int(name[1:]) for name in names if name.startswith("u")]
+
+
+def rescued_in(names: Iterable[str]) -> list[int]:
+    return [int(name[1:]) for name in names if name.startswith("r") and name[1:].isdigit()]
+
+
+def flag(columns: Columns, name: str, size: int) -> arrays.Mask:
+    return arrays.mask(columns[name]) if name in columns else np.zeros(size, np.bool_)
+
+
+def is_set(columns: Columns, name: str, size: int) -> arrays.Mask:
+    return arrays.mask(columns[name].is_valid()) if name in columns else np.zeros(size, np.bool_)
+
+
+def lacks_any(columns: Columns, size: int) -> arrays.Mask:
+    """Which records have an unchanged value."""
+    lacking = np.zeros(size, np.bool_)
+    for attnum in unchanged_in(columns):
+        lacking |= arrays.mask(columns[unchanged(attnum)])
+    return lacking
+
+
+def columns_of(batch: pa.RecordBatch) -> Columns:
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
 def type_of(field: Field, layout: Layout) -> pa.DataType:
@@ -72,5 +106,5 @@ def to_rows(columns: Mapping[str, pa.Array], layout: Layout, size: int) -> pa.Re
     if not texts:
         return pa.record_batch(rows | {RESCUED: pa.nulls(size, arrow_type(RESCUED_TYPE))})
     present = np.stack([arrays.mask(text.is_valid()) for text in texts.values()], 1)
-    maps = nested.maps(pa.array(list(texts)), list(texts.values()), present, ~present.any(1))
+    maps = nested.maps(pa.array(list(texts)), list(texts.values()), present, present.sum(1) == 0)
     return pa.record_batch(rows | {RESCUED: maps})

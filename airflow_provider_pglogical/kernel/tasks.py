@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+M = TypeVar("M")
 R = TypeVar("R")
 
 
@@ -19,8 +20,8 @@ class Tasks(Protocol):
     def shuffle(
         self,
         items: Sequence[T],
-        produce: Callable[[T], Iterable[tuple[int, bytes]]],
-        consume: Callable[[Iterable[bytes]], R],
+        produce: Callable[[T], Iterable[tuple[int, M]]],
+        consume: Callable[[Iterable[M]], R],
         buckets: int,
     ) -> list[R]:
         """Each item produces messages for numbered buckets, and a task consumes whole buckets."""
@@ -35,18 +36,18 @@ class InProcess:
     def shuffle(
         self,
         items: Sequence[T],
-        produce: Callable[[T], Iterable[tuple[int, bytes]]],
-        consume: Callable[[Iterable[bytes]], R],
+        produce: Callable[[T], Iterable[tuple[int, M]]],
+        consume: Callable[[Iterable[M]], R],
         buckets: int,
     ) -> list[R]:
-        messages: list[list[bytes]] = [[] for _ in range(buckets)]
+        messages: list[list[M]] = [[] for _ in range(buckets)]
         for item in items:
             for bucket, message in produce(item):
                 messages[bucket].append(message)
         return list(map(consume, messages))
 
 
-def packed(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+def packed(items: Iterable[T], size_of: Callable[[T], int], limit: float) -> list[list[T]]:
     """The items in their order, in groups that end as soon as they reach the limit."""
     groups: list[list[T]] = []
     size = limit

@@ -5,44 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pyspark.sql import SparkSession
-
-from airflow_provider_pglogical.kernel.statistics import ChangeStatistics
+from airflow_provider_pglogical.kernel.counts import Counts
+from airflow_provider_pglogical.kernel.edit import DivergedError
+from airflow_provider_pglogical.kernel.from_plan import decoder_of, work_of
+from airflow_provider_pglogical.kernel.moves import moves_of
+from airflow_provider_pglogical.kernel.tasks import Tasks
+from airflow_provider_pglogical.kernel.work import Work
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import erasure, planner
 from airflow_provider_pglogical.plan.failures import failure
-from airflow_provider_pglogical.plan.job_specs import (
-    ApplyJob,
-    ApplyReport,
-    Failure,
-    TableReport,
-)
+from airflow_provider_pglogical.plan.job_specs import ApplyJob, ApplyReport, Failure, TableReport
 from airflow_provider_pglogical.plan.options import options_of
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sinks.interface import (
-    Commit,
-    DivergedError,
-    LostRaceError,
-    SinkWriter,
-)
-from airflow_provider_pglogical.spark import (
-    archived_rows,
-    converting,
-    erasing,
-    offers,
-    session,
-    small_tables,
-    tracking,
-)
+from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter
+from airflow_provider_pglogical.spark import writing
 from airflow_provider_pglogical.spark.audit import Audit
-from airflow_provider_pglogical.spark.decoders import decoder_of
 from airflow_provider_pglogical.spark.each_table import each_table
-from airflow_provider_pglogical.spark.edits import build_edit
-from airflow_provider_pglogical.spark.shuffle_fold import NO_EARLIER_ROW
 from airflow_provider_pglogical.spark.taking_turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -60,13 +42,13 @@ class Apply:
 
     def __init__(
         self,
-        spark: SparkSession,
+        tasks: Tasks,
         log: Log,
         job: ApplyJob,
         writer: SinkWriter,
         hash_key: str | None = None,
     ) -> None:
-        self._spark, self._log, self._job, self._writer = spark, log, job, writer
+        self._tasks, self._log, self._job, self._writer = tasks, log, job, writer
         self._end, self._hash_key = job.end, hash_key
         self._report, self._audit = ApplyReport(), Audit(log, job)
         self._repaired: set[str] = set()  # past their repair, which comes before any merge
@@ -165,75 +147,64 @@ class Apply:
 
     def _commit(self, plans: list[Plan]) -> None:
         by_name = {plan.table_log.name: plan for plan in plans}
-        commits = {name: self._announced(plan) for name, plan in by_name.items()}
-        outcomes = offers.offer(self._spark, self._writer, by_name, commits, self._hash_key)
-        ready = {name: plan for name, plan in by_name.items() if name not in outcomes}
-        outcomes |= small_tables.write(self._spark, self._writer, ready, commits, self._hash_key)
-        if others := [name for name in by_name if name not in outcomes]:
-            session.size_shuffles(self._spark, max(by_name[name].size for name in others))
-            outcomes |= each_table(others, lambda name: self._write(by_name, commits[name]))
-        outcomes.update(self._writer.commit())
+        begun = each_table(by_name, lambda name: self._begin(by_name[name]))
+        ready = {name: each for name, each in begun.items() if not isinstance(each, Exception)}
+        outcomes = (
+            begun | writing.write(self._tasks, self._writer, ready) | self._writer.end_batch()
+        )
         committed, counts = {}, {}
         for name, outcome in outcomes.items():
-            if isinstance(outcome, ChangeStatistics):
-                counts[name] = self._note_commit(by_name[name], outcome).totals
-                committed[name] = by_name[name].watermark
-            elif not self._worth_another_round(by_name[name], outcome):
+            if isinstance(outcome, writing.Written):
+                counts[name] = self._note_commit(by_name[name], outcome.counts).totals
+                committed[name] = outcome.watermark
+            elif isinstance(outcome, Exception) and not self._can_retry(by_name[name], outcome):
                 self._report.failures[name] = failure(outcome)
         receipts.record(self._log, self._job.sink, committed, counts=counts)
 
-    def _announced(self, plan: Plan) -> Commit:
+    def _begin(self, plan: Plan) -> tuple[Commit, Work]:
         name, mark = plan.table_log.name, plan.watermark
         reason = f", because {plan.reason}" if plan.reason else ""
         logger.info("%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
-        return Commit(plan.previous, mark, options)
+        work = work_of(plan, options, self._hash_key)
+        commit = Commit(plan.previous, mark, options, work.replace)
+        if plan.action is Action.ERASE and plan.previous:
+            self._writer.erase(plan.previous)  # the commit then records that
+        if moves := moves_of(plan, decoder_of(plan, self._hash_key)):
+            self._writer.follow_keys(commit, moves)
+        return commit, work
 
-    def _write(self, plans: dict[str, Plan], commit: Commit) -> ChangeStatistics:
-        """Tracking may move the watermark's `latest`, and then replaces the plan."""
-        plan = plans[name := commit.watermark.table]
-        if plan.action is Action.ERASE:
-            erasing.erase(self._writer, commit)
-            return ChangeStatistics()
-        if plan.action is Action.REDACT:
-            erasing.redact(self._writer, plan, commit, self._hash_key)
-            return ChangeStatistics()
-        decoder = decoder_of(plan, self._hash_key)
-        if plan.action is Action.TRACK:
-            plans[name], counted = tracking.track(self._spark, self._writer, plan, commit, decoder)
-            return counted
-        if plan.action is Action.RESHAPE:
-            tracking.reshape(self._writer, plan, commit, decoder)
-            return ChangeStatistics()
-        if plan.action is Action.CONVERT:
-            converting.convert(self._writer, plan, commit, decoder.definition)
-            return ChangeStatistics()
-        edit = build_edit(self._spark, plan, commit.options, decoder)
-        if plan.pairing:
-            archived_rows.load(self._spark, self._writer, plan, commit, decoder, edit)
-        else:
-            self._writer.write(commit.of(edit))
-        return edit.statistics
-
-    def _worth_another_round(self, plan: Plan, error: Exception) -> bool:
-        name = plan.table_log.name
+    def _can_retry(self, plan: Plan, error: Exception) -> bool:
+        """Whether planning the table again may get it further."""
+        name, target = plan.table_log.name, plan.watermark.layout.target
         self._setbacks[name] += 1
         if self._setbacks[name] > _MAX_SETBACKS:
             return False
-        if isinstance(error, DivergedError) or NO_EARLIER_ROW in str(error):
-            how = str(error) if isinstance(error, DivergedError) else "The sink lacks a row."
-            self._diverged[name] = f"it cannot be changed in place: {how.rstrip('.')}"
-            if plan.action in (Action.LOAD, Action.APPEND) or plan.stored_layout:
-                return False
-            logger.warning("%s: %s Writing the whole table again.", name, how)
+        if isinstance(error, LostRaceError) or self._writer.recovers_from(target, error):
             return True
-        now = planner.tables_of(self._log, self._job.sink).get(name)
-        pruned = not now or (now.base, now.floor) != (plan.table_log.base, plan.table_log.floor)
-        return pruned or isinstance(error, LostRaceError)
+        if not isinstance(error, DivergedError):
+            now = planner.tables_of(self._log, self._job.sink).get(name)
+            return not now or (now.base, now.floor) != (plan.table_log.base, plan.table_log.floor)
+        if self._writer.watermark(target) != plan.previous:  # it read another job's rows
+            return True
+        self._diverged[name] = f"it cannot be changed in place: {str(error).rstrip('.')}"
+        if plan.action in (Action.LOAD, Action.APPEND) or plan.stored_layout:
+            return False
+        logger.warning("%s: %s Writing the whole table again.", name, error)
+        return True
 
-    def _note_commit(self, plan: Plan, statistics: ChangeStatistics) -> TableReport:
+    def _note_commit(self, plan: Plan, counts: Counts) -> TableReport:
         """Add what a commit did to the job's report, and return that."""
         name = plan.table_log.name
+        for reason in counts.skipped:
+            logger.warning("%s lacks some changes: %s", plan.watermark.layout.target, reason)
+        if plan.action is Action.ERASE:
+            logger.warning(
+                "%s has been written again, without the clear values of a column that is hashed or "
+                "excluded now. Its earlier versions had them too, so time travel to before now is "
+                "gone.",
+                plan.watermark.layout.target,
+            )
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
         prepares = plan.action in (Action.MERGE, Action.RESHAPE, Action.CONVERT) and not same_layout
         if not (prepares or plan.action is Action.ERASE):
@@ -244,12 +215,15 @@ class Apply:
             plan.watermark.position, loaded=plan.action is Action.LOAD, reason=plan.reason
         )
         if plan.action is Action.REPAIR:
-            report.repaired, report.rewritten = statistics.changes, statistics.rewritten
+            report.repaired, report.rewritten = (
+                counts.inserts + counts.updates + counts.deletes,
+                counts.written,
+            )
         else:
-            report.rewritten = statistics.rewritten if plan.reason else 0
-            report.inserts, report.updates = statistics.inserts, statistics.updates
-            report.deletes, report.truncates = statistics.deletes, len(plan.span.truncations)
-            rescued = {f.name: statistics.rescued[f.attnum] for f in plan.watermark.layout.fields}
+            report.rewritten = counts.written if plan.reason else 0
+            report.inserts, report.updates = counts.inserts, counts.updates
+            report.deletes, report.truncates = counts.deletes, len(plan.span.truncations)
+            rescued = {f.name: counts.rescued[f.attnum] for f in plan.watermark.layout.fields}
             report.rescued = {column: count for column, count in rescued.items() if count}
         self._report.tables.setdefault(name, TableReport(report.watermark)).add(report)
         return report

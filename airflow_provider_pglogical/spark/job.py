@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,13 +12,17 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from airflow_provider_pglogical.config import serialization
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.kernel.tasks import Tasks, packed
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import job_specs, job_warnings
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.sinks.access import access_to
-from airflow_provider_pglogical.spark import compact, executors, jars, rebase, session, verify
+from airflow_provider_pglogical.sinks.interface import SinkWriter
+from airflow_provider_pglogical.spark import compact, jars, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
+from airflow_provider_pglogical.spark.tasks import SparkTasks
 
 logger = logging.getLogger("airflow_provider_pglogical")
 
@@ -26,6 +31,10 @@ _JOB_ARGUMENT = re.compile(r"(?:--[\w-]+=)?(.+/jobs/[^/]+/job\.json)", re.DOTALL
 
 def run(spark: SparkSession, job_uri: str, secrets: job_specs.Secrets) -> bool:
     """Run the job, write its result beside it, and say whether all went well."""
+    return run_on(lambda: SparkTasks(session.configured(spark)), job_uri, secrets)
+
+
+def run_on(open_tasks: Callable[[], Tasks], job_uri: str, secrets: job_specs.Secrets) -> bool:
     log_uri = job_specs.log_uri_of(job_uri)
     log, path = Log(secrets.store(log_uri)), job_uri.removeprefix(f"{log_uri}/")
     description = log.read(job_specs.Description, path) if log_uri else None
@@ -36,33 +45,36 @@ def run(spark: SparkSession, job_uri: str, secrets: job_specs.Secrets) -> bool:
     value, failed = None, None
     with job_warnings.collected() as warnings:
         try:
-            session.configure(spark)
-            value = _dispatch(spark, log, description.job, secrets)
+            value = _dispatch(open_tasks(), log, description.job, secrets)
         except Exception as error:
             failed = failure(error)
     log.put(job_specs.result_path(path), job_specs.Result(value, failed, tuple(warnings)))
     return not (failed or getattr(value, "failures", None))
 
 
-def _dispatch(spark: SparkSession, log: Log, job: job_specs.Job, secrets: job_specs.Secrets) -> Any:
+def _dispatch(tasks: Tasks, log: Log, job: job_specs.Job, secrets: job_specs.Secrets) -> Any:
+    def writer_of(sink: Sink) -> SinkWriter:
+        return access_to(sink, log.store.uri, secrets).open_writer(tasks, log)
+
     match job:
         case job_specs.SnapshotJob():
             copying = replace(job.copying, hash_key=secrets.hash_key)
             copy = partial(copying.copy, secrets.database(job.conn_id), log.store)
-            return executors.each(spark, job.ranges, copy, tasks=job.connections)
+            groups = packed(job.ranges, lambda _: 1, len(job.ranges) / job.connections)
+            return [
+                each for own in tasks.each(groups, lambda g: list(map(copy, g))) for each in own
+            ]
         case job_specs.RebaseJob():
-            return rebase.run(spark, log, job, secrets.hash_key)
+            return rebase.run(tasks, log, job, secrets.hash_key)
         case job_specs.ApplyJob():
-            with access_to(job.sink, log.store.uri, secrets).open_writer(spark, log) as writer:
-                return Apply(spark, log, job, writer, secrets.hash_key).run()
+            with writer_of(job.sink) as writer:
+                return Apply(tasks, log, job, writer, secrets.hash_key).run()
         case job_specs.CompactJob():
-            with access_to(job.sink, log.store.uri, secrets).open_writer(spark, log) as writer:
+            with writer_of(job.sink) as writer:
                 return compact.run(log, job, writer)
         case job_specs.VerifyJob():
-            with access_to(job.apply.sink, log.store.uri, secrets).open_writer(
-                spark, log
-            ) as writer:
-                return verify.run(spark, log, job, writer, secrets.hash_key)
+            with writer_of(job.apply.sink) as writer:
+                return verify.run(tasks, log, job, writer, secrets.hash_key)
 
 
 def main(job_uri: str) -> int:

@@ -16,10 +16,9 @@ def without_archives(paths: list[str]) -> list[str]:
 if __name__ == "__main__":
     sys.path[:] = without_archives(sys.path)
     if __spec__:  # Spark runs its daemon as a module
-        import pandas  # type: ignore[import-untyped]  # noqa: F401
         import pyspark.daemon
 
-        import airflow_provider_pglogical.kernel.statistics  # noqa: F401
+        import airflow_provider_pglogical.kernel.from_plan  # noqa: F401
 
         gc.freeze()  # each worker is a fork, and inherits what has been imported
         pyspark.daemon.manager()  # type: ignore[no-untyped-call]

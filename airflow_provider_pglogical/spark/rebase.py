@@ -1,12 +1,14 @@
 """Fold a base and the changes after it into a newer base, so that their segments can go."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-
-import pyarrow as pa
-from pyspark.sql import SparkSession
+from functools import partial
 
 from airflow_provider_pglogical.kernel.decoder import Decoder
+from airflow_provider_pglogical.kernel.edit import Edit
+from airflow_provider_pglogical.kernel.from_plan import load_of
+from airflow_provider_pglogical.kernel.tasks import Tasks
+from airflow_provider_pglogical.kernel.work import run_alone
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, BasePart, LeafCopy
@@ -17,40 +19,37 @@ from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import Failure, RebaseJob
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.spark import executors, session
 from airflow_provider_pglogical.spark.each_table import each_table
-from airflow_provider_pglogical.spark.replay import SparkReplay
 from airflow_provider_pglogical.threads import side_by_side
 
 
-def run(spark: SparkSession, log: Log, job: RebaseJob, hash_key: str | None) -> dict[str, Failure]:
+def run(tasks: Tasks, log: Log, job: RebaseJob, hash_key: str | None) -> dict[str, Failure]:
     tables = table_logs(log)
-    session.size_shuffles(spark, max((h.base.size for h in tables.values() if h.base), default=0))
     outcomes = each_table(
-        tables.keys() & job.tables, lambda name: _rebase(spark, tables[name], job.end, hash_key)
+        tables.keys() & job.tables, lambda name: _rebase(tasks, tables[name], job.end, hash_key)
     )
     return {name: failure(error) for name, error in outcomes.items() if error}
 
 
-def _rebase(spark: SparkSession, table_log: TableLog, end: Position, hash_key: str | None) -> None:
+def _rebase(tasks: Tasks, table_log: TableLog, end: Position, hash_key: str | None) -> None:
     log, old, definition = table_log.log, table_log.base, table_log.definition
     if old is None or old.position >= end:
         return
     attempt = Attempt(Attempt.new_id(), None, table_log.name, old.snapshot_position, end)
     new = replace(old, definition=definition, position=end, attempt=attempt.id, time=None)
-    replay = SparkReplay(
-        spark, Decoder(log.store, definition, as_text(definition), hash_key=hash_key)
-    )
+    decoder = Decoder(log.store, definition, as_text(definition), hash_key)
+    write = partial(_write, tasks, decoder, attempt.id)
     attempt.begin(log)
     if old.leaves is None:
-        parts = _write(replay, attempt, Replay(old, table_log.span(old.position, end)), None)
-        new = replace(new, parts=tuple(parts))
+        new = replace(new, parts=tuple(write(Replay(old, table_log.span(old.position, end)), None)))
     else:
-        new = _by_leaf(replay, attempt, table_log, new)
+        new = _by_leaf(write, table_log, new)
     bases.add(log, new, attempt)
 
 
-def _by_leaf(replay: SparkReplay, attempt: Attempt, table_log: TableLog, new: Base) -> Base:
+def _by_leaf(
+    write: Callable[[Replay, int], list[BasePart]], table_log: TableLog, new: Base
+) -> Base:
     """Only the partitions that have changed are written again. The others keep their files."""
     assert table_log.base
     leaves = Leaves(table_log, new.position)
@@ -60,10 +59,10 @@ def _by_leaf(replay: SparkReplay, attempt: Attempt, table_log: TableLog, new: Ba
     before, after = ({c.attnum for c in each.definition.mirrored} for each in (table_log.base, new))
 
     def parts_of(leaf: int) -> Iterable[BasePart]:
-        for replay_ in leaves.layers([leaf]):
+        for replay in leaves.layers([leaf]):
             # The values of a column that was dropped or excluded must go.
-            unchanged = not replay_.span and before <= after
-            return replay_.base.parts if unchanged else _write(replay, attempt, replay_, leaf)
+            unchanged = not replay.span and before <= after
+            return replay.base.parts if unchanged else write(replay, leaf)
         return ()
 
     def copy_of(leaf: int) -> LeafCopy:
@@ -78,17 +77,13 @@ def _by_leaf(replay: SparkReplay, attempt: Attempt, table_log: TableLog, new: Ba
 
 
 def _write(
-    replay: SparkReplay, attempt: Attempt, replay_: Replay, leaf: int | None
+    tasks: Tasks, decoder: Decoder, attempt: str, replay: Replay, leaf: int | None
 ) -> list[BasePart]:
-    store, definition, edit = (
-        replay.decoder.store,
-        replay.decoder.definition,
-        replay.table(*replay_),
-    )
-    assert edit.add is not None
+    def stage(edits: Iterable[Edit]) -> list[BasePart]:
+        rows = (edit.add for edit in edits)
+        return list(bases.write_parts(decoder.store, attempt, decoder.definition, rows, leaf))
 
-    def write(batches: Iterable[pa.RecordBatch]) -> list[BasePart]:
-        return list(bases.write_parts(store, attempt.id, definition, batches, leaf))
+    def load(tasks: Tasks, spread: bool) -> list[list[BasePart]]:
+        return load_of(decoder, [replay]).run(None, stage, tasks, spread=spread).staged
 
-    written = executors.consume(edit.add.select(*edit.record_schema.values), write)
-    return [part for task in written for part in task]
+    return [part for parts in run_alone(tasks, replay.size, load) for part in parts]

@@ -1,67 +1,140 @@
-"""Run Python on executors. They are sent names of files, and read the files themselves."""
+"""The kernel's tasks, on Spark's executors.
+
+A task is sent names of files, and reads the files itself. Spark sees no rows: a shuffle moves
+pickled messages in small slices, so the size of a value means nothing to Java's heap.
+"""
 
 import gc
+import itertools
+import os
 import pickle
 import sys
+import tempfile
+import uuid
 import zipimport
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
+import mmh3
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.protocol import arrays
 
 T = TypeVar("T")
 M = TypeVar("M")
 R = TypeVar("R")
 _Batches = Iterable[pa.RecordBatch]
-_OUTCOME = "outcome binary"
-# How each of these was made, so that `consume` can keep its rows from going through the JVM.
-_produced = WeakKeyDictionary[DataFrame, tuple[DataFrame, Callable[[_Batches], _Batches]]]()
+
+SLICES_PER_BATCH, _SLICE_BYTES = 500, 32 << 10
+_SLICES = "bucket int, message string, place bigint, places bigint, data binary"
 
 
-def packed(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """The items in their order, in groups that end as soon as they reach the limit."""
-    groups: list[list[T]] = []
-    size = limit
-    for item in items:
-        if size >= limit:
-            groups.append([])
-            size = 0
-        groups[-1].append(item)
-        size += size_of(item)
-    return groups
+@dataclass(frozen=True)
+class SparkTasks:
+    """`kernel.tasks.Tasks` in a classic session, or one of Spark Connect."""
+
+    session: SparkSession
+
+    def each(self, items: Sequence[T], work: Callable[[T], R]) -> list[R]:
+        def results(numbers: _Batches) -> Iterator[pa.RecordBatch]:
+            for number in _numbers(numbers):
+                yield _result(work, items[number])
+
+        return _collected(self._range(len(items)), results) if items else []
+
+    def shuffle(
+        self,
+        items: Sequence[T],
+        produce: Callable[[T], Iterable[tuple[int, M]]],
+        consume: Callable[[Iterable[M]], R],
+        buckets: int,
+    ) -> list[R]:
+        labels = _partition_labels(buckets)
+
+        def send(numbers: _Batches) -> Iterator[pa.RecordBatch]:
+            try:
+                for number in _numbers(numbers):
+                    for bucket, message in produce(items[number]):
+                        yield from _sliced(labels[bucket], message)
+            except PglogicalError as error:  # no bucket may go on without this item's messages
+                yield from (batch for label in labels for batch in _sliced(label, error))
+
+        def receive(slices: _Batches) -> Iterator[pa.RecordBatch]:
+            yield _result(consume, _messages(slices))
+
+        sent = _mapped(self._range(len(items)), send, _SLICES)
+        return _collected(sent.repartition(buckets, "bucket"), receive)
+
+    def _range(self, count: int) -> DataFrame:
+        return self.session.range(0, count, 1, count)
 
 
-def produce(
-    spark: SparkSession,
-    items: Sequence[T],
-    make: Callable[[T], _Batches],
-    schema: str,
-    tasks: int | None = None,
-) -> DataFrame:
-    """The batches made from each item; by default, each item is a task."""
-
-    def run(indexes: _Batches) -> Iterator[pa.RecordBatch]:
-        for batch in indexes:
-            for index in batch["id"].to_pylist():
-                yield from make(items[index])
-
-    indexes = spark.range(0, len(items), 1, max(1, min(tasks or len(items), len(items))))
-    frame = mapped(indexes, run, schema)
-    _produced[frame] = indexes, run
-    return frame
+def _numbers(batches: _Batches) -> Iterator[int]:
+    return (number for batch in batches for number in batch["id"].to_pylist())
 
 
-def mapped(
-    frame: DataFrame,
-    work: Callable[[_Batches], _Batches],
-    schema: str,
-) -> DataFrame:
+def _partition_labels(count: int) -> list[int]:
+    """Numbers that Spark's hash puts in different partitions, so each bucket has its own task."""
+    labels: dict[int, int] = {}
+    for label in itertools.count():
+        labels.setdefault(mmh3.hash(label.to_bytes(4, "little"), 42) % count, label)
+        if len(labels) == count:
+            break
+    return list(labels.values())
+
+
+def _sliced(label: int, message: object) -> Iterator[pa.RecordBatch]:
+    data, name = pickle.dumps(message, 5), uuid.uuid4().hex
+    slices = arrays.from_offsets(data, [*range(0, len(data), _SLICE_BYTES), len(data)])
+    for start in range(0, len(slices), SLICES_PER_BATCH):
+        own = slices[start : start + SLICES_PER_BATCH]
+        columns = {
+            "bucket": np.full(len(own), label, np.int32),
+            "message": pa.repeat(name, len(own)),
+            "place": np.arange(start, start + len(own)),
+            "places": np.full(len(own), len(slices)),
+            "data": own.cast(pa.binary()),
+        }
+        yield pa.record_batch(columns)
+
+
+def _messages(batches: _Batches) -> Iterator[Any]:
+    parts: dict[str, dict[int, bytes]] = defaultdict(dict)
+    for batch in batches:
+        for _, name, place, places, data in zip(*batch.to_pydict().values(), strict=True):
+            parts[name][place] = data
+            if len(parts[name]) == places:
+                yield _opened(b"".join(data for _, data in sorted(parts.pop(name).items())))
+
+
+def _result(work: Callable[[T], Any], item: T) -> pa.RecordBatch:
+    """Our own errors travel as results, so that they arrive whole and are not retried."""
+    try:
+        result = work(item)
+    except PglogicalError as error:
+        result = error
+    return pa.record_batch({"result": [pickle.dumps(result)]})
+
+
+def _collected(frame: DataFrame, work: Callable[[_Batches], _Batches]) -> list[Any]:
+    return [_opened(row.result) for row in _mapped(frame, work, "result binary").collect()]
+
+
+def _opened(data: bytes) -> Any:
+    if isinstance(value := pickle.loads(data), PglogicalError):
+        raise value
+    return value
+
+
+def _mapped(frame: DataFrame, work: Callable[[_Batches], _Batches], schema: str) -> DataFrame:
     def run(batches: _Batches) -> Iterator[pa.RecordBatch]:
+        # Spark tells its workers where the executor's scratch space is.
+        tempfile.tempdir = os.environ.get("SPARK_LOCAL_DIRS", "").partition(",")[0] or None
         yield from work(batches)
         _ready_worker()
 
@@ -79,55 +152,3 @@ def _ready_worker() -> None:
     if not gc.get_freeze_count():
         gc.collect()
         gc.freeze()
-
-
-def each(
-    spark: SparkSession, items: Sequence[T], work: Callable[[T], R], tasks: int | None = None
-) -> list[R]:
-    """Small results, brought back to the driver."""
-    if not items:
-        return []
-    return _gather(produce(spark, items, partial(_outcome, work), _OUTCOME, tasks))
-
-
-def consume(frame: DataFrame, work: Callable[[_Batches], R]) -> list[R]:
-    """Hand each partition's batches to `work`, and bring its small results back."""
-    source, make = _produced.get(frame, (frame, iter))
-    return _gather(mapped(source, partial(_outcome, lambda rows: work(make(rows))), _OUTCOME))
-
-
-def combine(
-    spark: SparkSession,
-    items: Sequence[T],
-    work: Callable[[T], M],
-    together: Callable[[Iterable[M]], R],
-    tasks: int,
-) -> R:
-    """Large results, brought together in one task. Only its small one reaches the driver."""
-    if tasks == 1:
-        return each(spark, [items], lambda every: together(map(work, every)))[0]
-
-    def gathered(batches: _Batches) -> R:
-        return together(_opened(data) for batch in batches for data in batch["outcome"].to_pylist())
-
-    outcomes = produce(spark, items, partial(_outcome, work), _OUTCOME, tasks)
-    return consume(outcomes.repartition(1), gathered)[0]
-
-
-def _outcome(work: Callable[[T], Any], item: T) -> Iterator[pa.RecordBatch]:
-    """Our own errors travel as results, so that they arrive whole and are not retried."""
-    try:
-        result = work(item)
-    except PglogicalError as error:
-        result = error
-    yield pa.record_batch([pa.array([pickle.dumps(result)])], ["outcome"])
-
-
-def _gather(outcomes: DataFrame) -> list[Any]:
-    return [_opened(row.outcome) for row in outcomes.collect()]
-
-
-def _opened(outcome: bytes) -> Any:
-    if isinstance(result := pickle.loads(outcome), PglogicalError):
-        raise result
-    return result

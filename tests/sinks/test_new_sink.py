@@ -4,30 +4,43 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.layout import as_text
 from airflow_provider_pglogical.sinks.access import SinkAccess
-from airflow_provider_pglogical.sinks.interface import LostRaceError, SinkWriter
+from airflow_provider_pglogical.sinks.interface import Draft, LostRaceError, SinkWriter
 from airflow_provider_pglogical.steps.check import check
 
 TABLES = {}  # each target's watermark and rows
 
 
-class MemoryWriter(SinkWriter):
-    """Enough of a writer for tables that have a key and no large values."""
+class MemoryDraft(Draft):
+    """Enough of a draft for small tables that have a key and no large values."""
 
+    def stored_rows(self):
+        return StoredRows(scan=None, count=0, size=0)
+
+    def stage(self, edits):
+        return list(edits)
+
+
+class MemoryWriter(SinkWriter):
     def watermark(self, target):
         return TABLES.get(target, (None, {}))[0]
 
-    def write(self, write):
-        edit, (mark, rows) = write.edit, TABLES.get(write.layout.target, (None, {}))
-        if mark != write.previous:
-            raise LostRaceError("Retry.")
-        removed = {row.c1 for row in edit.remove.collect()} if edit.remove else set()
-        kept = {} if edit.replace else {key: rows[key] for key in rows.keys() - removed}
-        added = {row.c1: tuple(row) for row in edit.add.collect()} if edit.add else {}
-        TABLES[write.layout.target] = write.watermark, kept | added
+    def begin(self, commit):
+        return MemoryDraft()
 
-    def reading(self, target, first_keys=None):
+    def publish(self, commit, finished):
+        mark, rows = TABLES.get(commit.layout.target, (None, {}))
+        if mark != commit.previous:
+            raise LostRaceError("Retry.")
+        edits = [edit for task in finished for edit in task]
+        removed = {row["id"] for edit in edits if edit.remove for row in edit.remove.to_pylist()}
+        added = {row["id"]: row for edit in edits if edit.add for row in edit.add.to_pylist()}
+        kept = {} if commit.replace else {key: rows[key] for key in rows.keys() - removed}
+        TABLES[commit.layout.target] = commit.watermark, kept | added
+
+    def reading(self, target):
         raise NotImplementedError
 
 
@@ -47,7 +60,7 @@ class MemorySink(Sink):
 
 
 class MemoryAccess(SinkAccess, kind="memory"):
-    def open_writer(self, spark, log):
+    def open_writer(self, tasks, log):
         return MemoryWriter()
 
 
@@ -57,7 +70,7 @@ def test_a_sink_of_a_new_kind_is_filled_and_told_why(make_rig, caplog):
     rig.sync("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
     assert "public.t was loaded whole, because the sink does not have it yet" in caplog.text
     rig.sync("UPDATE t SET id = 3 WHERE id = 1; UPDATE t SET v = 'c' WHERE id = 2")
-    assert sorted(TABLES["public.t"][1].values()) == rig.query(
+    assert sorted(tuple(row.values()) for row in TABLES["public.t"][1].values()) == rig.query(
         "SELECT id::text, v FROM t ORDER BY id"
     )
     assert (rig.states(), check(rig.bound)) == ({"public.t": "current"}, [])

@@ -14,7 +14,10 @@ from airflow_provider_pglogical.errors import ConfigurationError
 PACKAGE = Path(__file__).parents[2]
 MAIN, LOCAL_MAIN = PACKAGE / "jobs" / "main.py", PACKAGE / "spark" / "local.py"
 EXTENSIONS = "spark.sql.extensions"
-IVY_SETTINGS, OUR_IVY_SETTINGS = "spark.jars.ivySettings", PACKAGE / "spark" / "launchers" / "ivysettings.xml"
+IVY_SETTINGS, OUR_IVY_SETTINGS = (
+    "spark.jars.ivySettings",
+    PACKAGE / "spark" / "launchers" / "ivysettings.xml",
+)
 
 
 def zipped(folder: Path) -> Path:
