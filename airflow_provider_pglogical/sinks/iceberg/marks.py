@@ -9,22 +9,23 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.lake import rollback
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
 
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-
+HISTORY_RATIO = "pglogical.history.max-size-ratio"  # of files that only old snapshots need
 DEFAULTS = {  # the properties of a new table
     "format-version": "2",
     "write.merge.mode": "merge-on-read",
     "write.update.mode": "merge-on-read",
     "write.spark.fanout.enabled": "false",  # or a task keeps a file open for each partition
     "write.metadata.delete-after-commit.enabled": "true",
+    "write.metadata.previous-versions-max": "10",  # each repeats every snapshot
+    HISTORY_RATIO: "1",
 }
 _SNAPSHOT, _COPIED_AT = "pglogical.snapshot-id", "pglogical.copied-at-ms"
 _BRANCH = re.compile(r"pglogical_(\d+)_\w+")
@@ -61,7 +62,7 @@ def branch_commits(refs: Iterable[str]) -> dict[str, int]:
 
 
 def from_metadata(
-    table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], "DataFrame"]
+    table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], StoredRows]
 ) -> Watermark | None:
     """The watermark of the current snapshot, by the table's metadata as JSON."""
     properties, current = metadata.get("properties", {}), metadata.get("current-snapshot-id")
@@ -91,7 +92,7 @@ def from_history(
     properties: Mapping[str, str],
     snapshots: Mapping[str, Ancestor],
     branches: Mapping[str, int],
-    rows: Callable[[Watermark], "DataFrame"],
+    rows: Callable[[Watermark], StoredRows],
 ) -> Watermark | None:
     """The watermark of a snapshot that the properties do not speak of.
 
