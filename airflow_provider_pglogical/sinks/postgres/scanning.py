@@ -26,7 +26,7 @@ from airflow_provider_pglogical.sinks.postgres.target import Target
 _ROW_BYTES = 100  # a guess, for a table without statistics
 _WITH_PARTITIONS = "oid = ANY(%(t)s::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(%(t)s)))"
 _SIZE = f"""
-    SELECT sum(greatest(reltuples, 0))::bigint, sum(pg_table_size(oid))::bigint
+    SELECT sum(greatest(reltuples, 0))::bigint AS count, sum(pg_table_size(oid))::bigint AS size
     FROM pg_class WHERE {_WITH_PARTITIONS} AND relkind <> 'p'
 """
 # A table that was rewritten after a snapshot has its rows elsewhere, or looks empty.
