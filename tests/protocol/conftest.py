@@ -30,8 +30,13 @@ class Sample:
         return next(message for message in self.messages if message.startswith(kind))
 
 
+_samples = {}
+
+
 @pytest.fixture
 def take_sample(make_rig):
+    """Each plugin's is taken once, for all tests."""
+
     def take(plugin):
         rig = make_rig(plugin=plugin)
         rig.start("""
@@ -43,7 +48,12 @@ def take_sample(make_rig):
         rows = rig.query(f"SELECT data FROM {peek_call(rig.name, agreement, None, None)}")
         return Sample(agreement, [data for (data,) in rows])
 
-    return take
+    def cached(plugin):
+        if repr(plugin) not in _samples:
+            _samples[repr(plugin)] = take(plugin)
+        return _samples[repr(plugin)]
+
+    return cached
 
 
 @pytest.fixture(params=PLUGINS)

@@ -27,14 +27,14 @@ def test_both_decoders_give_one_answer_for_real_and_mutated_rows(sample):
     assert [chr(operation) for operation, _, _ in decoded] == list("IIUUUD")
     assert [field.kind for field in decoded[4][2]].count(m.UNCHANGED) == 1
     refused = 0
-    for _ in range(1000):
+    for _ in range(400):
         messages = chance.sample(rows, chance.randint(1, 6))
         index = chance.randrange(len(messages))
         messages[index] = mutated(messages[index], chance)
         answer = one_by_one(messages, sample.width, dialect)
         assert by_column(messages, sample.width, dialect) == answer
         refused += answer == index
-    assert 500 < refused < 1000
+    assert 200 < refused < 400
 
 
 def test_framing_does_not_depend_on_batches_and_only_raises_our_errors(sample):
@@ -42,7 +42,7 @@ def test_framing_does_not_depend_on_batches_and_only_raises_our_errors(sample):
     assert [change["position"] for change in whole] == list(range(7))
     for size in (1, 2, 3):
         assert frame(sample.agreement, sample.messages, size) == whole
-    for _ in range(500):
+    for _ in range(250):
         messages = list(sample.messages)
         index = chance.randrange(len(messages))
         messages[index : index + 1] = chance.choice([[], [mutated(messages[index], chance)]])

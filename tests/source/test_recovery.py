@@ -8,18 +8,17 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError, PgOutput, SlotHealthSensor, Table
 from airflow_provider_pglogical.errors import GapError, TransientError
-from airflow_provider_pglogical.log import bases
-from airflow_provider_pglogical.log.formats import FORMAT
+from airflow_provider_pglogical.log import bases, store
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import snapshot, sync
 from airflow_provider_pglogical.steps.check import check
-from airflow_provider_pglogical.steps.drop import drop
 from dev import postgres, tools
 from dev.postgres import Server
 from dev.process import wait_for
+from tests.support.logs import assert_base_equal
 
 TABLE = "CREATE TABLE t (id serial PRIMARY KEY, v text);"
 INSERT = "INSERT INTO t (v) VALUES (random());"
@@ -29,13 +28,19 @@ ATTACH = "BEGIN; CREATE TABLE p{0} (LIKE p INCLUDING ALL); INSERT INTO p{0} VALU
 RANGE = "[0-9A-F]+/[0-9A-F]+"
 
 
-@pytest.fixture
-def own(make_rig):
-    """A pipeline on a server that the test may break."""
+@pytest.fixture(scope="module")
+def own_server():
     with Server() as server:
-        rig = make_rig(server)
-        rig.start(TABLE + INSERT)
-        yield rig
+        yield server
+
+
+@pytest.fixture
+def own(make_rig, own_server):
+    """A pipeline on a server that the test may stop, restore or set otherwise."""
+    rig = make_rig(own_server, sinks=[])
+    rig.start(TABLE + INSERT)
+    yield rig
+    rig.sql("ALTER SYSTEM RESET ALL; SELECT pg_reload_conf()")
 
 
 def stops_and_recovers(rig, message):
@@ -45,7 +50,11 @@ def stops_and_recovers(rig, message):
     assert rig.log.head() == head
     sync.resnapshot(rig.bound)
     assert rig.log.head().end.epoch == 2
-    rig.check("DELETE FROM t WHERE id = 1")
+    assert_base_equal(rig)
+    if rig.pipeline.sinks:
+        rig.check("DELETE FROM t WHERE id = 1")
+    else:
+        assert rig.capture("DELETE FROM t WHERE id = 1").changes == {"public.t": 1}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +76,8 @@ def stops_and_recovers(rig, message):
     ],
     ids=["dropped", "advanced", "made-again", "publication-dropped"],
 )
-def test_a_slot_that_someone_else_touched(rig, script, message):
+def test_a_slot_that_someone_else_touched(make_rig, script, message):
+    rig = make_rig(sinks=["iceberg"] if "is gone" in message else [])
     rig.sync(TABLE + INSERT)
     rig.sql(INSERT + script.format(rig.name))
     stops_and_recovers(rig, message)
@@ -131,8 +141,6 @@ def test_a_connection_cut_in_the_middle_of_a_read(make_rig, monkeypatch, transpo
 
 @pytest.mark.parametrize("folder", ["data", "segments"])
 def test_a_full_disk_leaves_the_slot_where_it_was(rig, monkeypatch, folder):
-    from airflow_provider_pglogical.log import store
-
     def full(root, path, *rest, real=store._write_durably, **options):
         if path.startswith(folder):
             raise OSError(28, "No space left on device")
@@ -163,47 +171,10 @@ def test_of_two_captures_that_both_read_a_window_one_stores_it(rig, monkeypatch)
     assert len(rig.changes()) == len(rig.log.store.list("data")) == 1
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda file: file.unlink(), "is missing"),
-        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "cut short or altered"),
-        (
-            lambda file: file.write_text(file.read_text().replace('"inserts":1', '"inserts":0')),
-            "altered",
-        ),
-        (
-            lambda file: file.write_text(
-                file.read_text().replace(f'"format":{FORMAT}', '"format":7')
-            ),
-            "altered",
-        ),
-    ],
-    ids=["missing", "cut", "altered", "version"],
-)
-def test_a_damaged_manifest_is_refused(rig, damage, message):
-    rig.start(TABLE)
-    rig.capture(INSERT)
-    damage(max(rig.folder.glob("log/segments/*")))
-    with pytest.raises(PglogicalError, match=message):
-        rig.apply()
-    assert rig.launcher.jobs == 0
-
-
 def test_tls_with_verify_full(make_rig):
     server = Server(ssl="on")
     key, certificate = server.data / "server.key", server.data / "server.crt"
-    request = [
-        "req",
-        "-x509",
-        "-nodes",
-        "-subj",
-        "/CN=127.0.0.1",
-        "-keyout",
-        key,
-        "-out",
-        certificate,
-    ]
+    request = f"req -x509 -nodes -subj /CN=127.0.0.1 -keyout {key} -out {certificate}".split()
     subprocess.run(
         ["openssl", *request], user=postgres.USER or None, check=True, capture_output=True
     )
@@ -324,7 +295,8 @@ def test_a_commit_that_waits_for_a_standby_is_not_captured_before_its_ddl_shows(
     assert own.capture().end.lsn < own.lsn()
     own.sql("ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()")
     writer.join(60)
-    assert own.check()["public.p"].inserts == 1
+    assert own.capture().changes == {"public.p": 1}
+    assert not own.snapshot().rows
 
 
 def test_resnapshot_does_not_take_the_slot_of_another_database(own, make_rig):
@@ -337,29 +309,18 @@ def test_resnapshot_does_not_take_the_slot_of_another_database(own, make_rig):
 
 
 def test_resnapshot_gets_past_a_value_that_cannot_be_read(make_rig):
-    rig = make_rig(encoding="WIN1252")
+    rig = make_rig(sinks=[], encoding="WIN1252")
     rig.start(TABLE + INSERT)
     rig.sql("UPDATE t SET v = chr(129); UPDATE t SET v = 'mended'")
     stops_and_recovers(rig, "no form in UTF-8")
 
 
-def test_documents_that_can_be_made_again_are(make_rig):
-    rig = make_rig(sinks=[])
-    rig.sync(TABLE + INSERT)
-    for pattern in ("head.json", "agreement.json", "bases/*/*"):
-        next(rig.folder.glob(f"log/{pattern}")).write_text("{")
-    rig.sync()
-    assert [base.rows for base in bases.newest(rig.log).values()] == [1]
-    max(rig.folder.glob("log/segments/*")).write_text("{")
-    assert len(drop(rig.bound)) == 3
-
-
-@pytest.mark.parametrize("transport", ["sql", "stream"])
 @pytest.mark.parametrize(
-    ("cause", "mend", "message"),
+    ("transport", "cause", "mend", "message"),
     [
-        ("ALTER PUBLICATION a SET TABLE t WHERE (1 / (id - 2) < 9)", "", "division by zero"),
+        ("sql", "ALTER PUBLICATION a SET TABLE t WHERE (1 / (id - 2) < 9)", "", "division by zero"),
         (
+            "stream",
             "ALTER PUBLICATION b ADD TABLE t (id)",
             "ALTER PUBLICATION b DROP TABLE t",
             "different column lists",
@@ -396,34 +357,6 @@ def test_a_value_that_the_server_cannot_print(make_rig):
     rig.configure(tables=[Table("t", exclude_columns=["b"])])
     rig.sync()
     assert bases.newest(rig.log)["public.t"].rows == 1
-
-
-def test_a_damaged_file_that_the_slot_has_not_passed_does_not_stop_capture(rig, monkeypatch):
-    rig.start(TABLE)
-    with monkeypatch.context() as patch:
-        patch.setattr(slot, "advance", lambda *_: None)
-        rig.capture(INSERT)
-    rig.log.store.delete(rig.log.store.list("data"))
-    assert rig.capture(INSERT).changes == {"public.t": 1}
-    assert rig.confirmed() == rig.log.head().end.lsn
-
-
-def test_a_damaged_prepared_transaction_is_a_gap(make_rig):
-    rig = make_rig(sinks=[], plugin=PgOutput(two_phase=True))
-    rig.start(TABLE)
-    rig.capture(f"BEGIN; {INSERT} PREPARE TRANSACTION '{rig.name}'")
-    rig.log.store.delete(rig.log.store.list("data"))
-    with pytest.raises(GapError, match="A prepared transaction cannot be read"):
-        rig.capture(f"COMMIT PREPARED '{rig.name}'")
-    sync.resnapshot(rig.bound)
-    assert bases.newest(rig.log)["public.t"].rows == 1
-
-
-def test_no_base_lies_beyond_the_head(rig):
-    rig.start(TABLE)
-    with rig.bound.source.connect() as connection:
-        ((base, _),) = snapshot.take(rig.bound, connection, ["public.t"], {})
-    assert base.position <= rig.log.head().end
 
 
 @pytest.mark.slow

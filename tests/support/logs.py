@@ -1,12 +1,14 @@
-"""Long logs, made by repeating a real segment, and counts of what is asked of a store."""
+"""Long logs made by repeating a real segment, counts of a store's requests, and bases' rows."""
 
 import contextlib
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
+from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.formats import TableEntry
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.protocol.lsn import LSN
 
 
@@ -58,3 +60,14 @@ def requests():
     verbs = {verb: counted(verb) for verb in ("get", "put", "create", "list", "delete")}
     with mock.patch.multiple(Store, **verbs):
         yield counts
+
+
+def assert_base_equal(rig, table="t"):
+    """For a table of integers and text that has not changed since its last snapshot."""
+    table_log, rows = table_logs(rig.log)[f"public.{table}"], Counter()
+    assert table_log.is_whole
+    for part in (part for base in table_log.stored_bases for part in base.parts):
+        batch = data_files.read(rig.log.store, part.extent)
+        rows.update(zip(*batch.to_pydict().values(), strict=True))
+    columns = (f"convert_to({each.name}::text, 'UTF8')" for each in table_log.definition.mirrored)
+    assert rows == Counter(rig.query(f"SELECT {', '.join(columns)} FROM {table}"))

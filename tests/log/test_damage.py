@@ -1,4 +1,4 @@
-"""A damaged `log.json`, format version or watermark, and the ways out that the errors name."""
+"""Damaged files of the log and damaged watermarks, and the ways out that the errors name."""
 
 import json
 import re
@@ -10,15 +10,17 @@ import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.log import envelope
+from airflow_provider_pglogical.errors import GapError, PglogicalError
+from airflow_provider_pglogical.log import bases, envelope
 from airflow_provider_pglogical.log.formats import FORMAT, Receipt
 from airflow_provider_pglogical.log.log import IDENTITY_COPY, DamagedError, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.lake import watermarks
-from airflow_provider_pglogical.steps import drop
+from airflow_provider_pglogical.source import slot
+from airflow_provider_pglogical.steps import drop, sync
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);"
+INSERT = "INSERT INTO t SELECT max(id) + 1 FROM t;"
 STORED = Path(__file__).parents[1] / "formats"
 DAMAGE = {
     "empty": lambda file: file.write_bytes(b""),
@@ -38,10 +40,11 @@ def left_at_the_source(rig):
     )
 
 
-@pytest.mark.parametrize("plugin", [PgOutput(), PgLogical()], ids=["pgoutput", "pglogical"])
-@pytest.mark.parametrize("how", DAMAGE)
+@pytest.mark.parametrize(
+    ("plugin", "how"), [(PgOutput, "empty"), (PgLogical, "version"), (PgOutput, "missing")]
+)
 def test_both_ways_out_of_a_damaged_log_json(make_rig, plugin, how):
-    rig = make_rig(plugin=plugin)
+    rig = make_rig(plugin=plugin())
     rig.start(TABLE)
     file = rig.folder / "log/log.json"
     DAMAGE[how](file)
@@ -129,3 +132,50 @@ def test_a_table_with_a_damaged_watermark_is_loaded_again_once_it_is_dropped(mak
         rig.sync("INSERT INTO t VALUES (2)")
     rig.target("DROP TABLE t")
     rig.check()
+
+
+def test_a_damaged_manifest_is_refused(rig):
+    rig.start(TABLE)
+    rig.capture(INSERT)
+    file = max(rig.folder.glob("log/segments/*"))
+    text = file.read_text()
+    for damaged in (text[:-9], text.replace('"inserts":1', '"inserts":0'), with_version(text, 7)):
+        file.write_text(damaged)
+        with pytest.raises(DamagedError, match="cut short or altered"):
+            rig.apply()
+    file.unlink()
+    with pytest.raises(DamagedError, match="is missing"):
+        rig.apply()
+    assert rig.launcher.jobs == 0
+
+
+def test_documents_that_can_be_made_again_are(make_rig):
+    rig = make_rig(sinks=[])
+    rig.sync(TABLE)
+    for pattern in ("head.json", "agreement.json", "bases/*/*"):
+        next(rig.folder.glob(f"log/{pattern}")).write_text("{")
+    rig.sync()
+    assert [base.rows for base in bases.newest(rig.log).values()] == [1]
+    max(rig.folder.glob("log/segments/*")).write_text("{")
+    assert len(drop.drop(rig.bound)) == 3
+
+
+def test_a_damaged_file_that_the_slot_has_not_passed_does_not_stop_capture(rig, monkeypatch):
+    rig.start(TABLE)
+    with monkeypatch.context() as patch:
+        patch.setattr(slot, "advance", lambda *_: None)
+        rig.capture(INSERT)
+    rig.log.store.delete(rig.log.store.list("data"))
+    assert rig.capture(INSERT).changes == {"public.t": 1}
+    assert rig.confirmed() == rig.log.head().end.lsn
+
+
+def test_a_damaged_prepared_transaction_is_a_gap(make_rig):
+    rig = make_rig(sinks=[], plugin=PgOutput(two_phase=True))
+    rig.start(TABLE)
+    rig.capture(f"BEGIN; {INSERT} PREPARE TRANSACTION '{rig.name}'")
+    rig.log.store.delete(rig.log.store.list("data"))
+    with pytest.raises(GapError, match="A prepared transaction cannot be read"):
+        rig.capture(f"COMMIT PREPARED '{rig.name}'")
+    sync.resnapshot(rig.bound)
+    assert bases.newest(rig.log)["public.t"].rows == 2

@@ -1,4 +1,4 @@
-"""A wrong clock must not freeze dated runs."""
+"""From times to positions. A wrong clock must not freeze dated runs."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
-from airflow_provider_pglogical import IcebergSink
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.source.snapshot import copying
-from airflow_provider_pglogical.steps import verify
+from airflow_provider_pglogical.source.snapshot import ranges
+from airflow_provider_pglogical.steps import snapshot, verify
 from dev.process import wait_for
+from tests.support.logs import assert_base_equal
 from tests.support.threads import held
 
 TABLE = """
@@ -22,22 +22,7 @@ TABLE = """
 @pytest.fixture(autouse=True)
 def small_ranges(monkeypatch):
     monkeypatch.setattr(copy, "RANGE_BYTES", 64 << 10)
-
-
-@pytest.fixture
-def before_second_range(monkeypatch):
-    def arrange(action):
-        real, calls = copying.Copying.copy, []
-
-        def interrupted(*arguments):
-            calls.append(None)
-            if len(calls) == 2:
-                action()
-            return real(*arguments)
-
-        monkeypatch.setattr(copying.Copying, "copy", interrupted)
-
-    return arrange
+    monkeypatch.setattr(ranges, "_RANGES_AT_LEAST", 4)
 
 
 @pytest.mark.slow
@@ -70,17 +55,15 @@ def test_pgbench_during_the_snapshot_and_several_windows(both, monkeypatch):
     ],
     ids=["vacuum-full", "truncate", "swapped-names", "swapped-table"],
 )
-def test_ddl_between_two_ranges_is_not_held_up_and_the_base_is_retaken(
-    make_rig, before_second_range, ddl
-):
-    rig = make_rig(sinks=["postgres"], snapshot_connections=1)
-    before_second_range(lambda: rig.sql(f"SET lock_timeout = '5s'; {ddl}"))
-    rig.check(TABLE)
+def test_ddl_between_two_ranges_is_not_held_up_and_the_base_is_retaken(rig, before_range, ddl):
+    before_range(1, lambda: rig.sql(f"SET lock_timeout = '5s'; {ddl}"))
+    rig.sync(TABLE)
+    assert_base_equal(rig)
 
 
-def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_second_range):
-    started, release = threading.Event(), threading.Event()
-    before_second_range(lambda: (started.set(), release.wait(120)))
+def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(make_rig, before_range):
+    rig, started, release = make_rig(), threading.Event(), threading.Event()
+    before_range(1, lambda: (started.set(), release.wait(120)))
     with held(lambda: rig.start(TABLE), started, release):
         for number in (1, 2):
             rig.sql(f"UPDATE t SET a = '{number}' WHERE id < 9")
@@ -90,18 +73,15 @@ def test_the_slot_advances_while_a_snapshot_outlasts_several_runs(rig, before_se
             assert rig.snapshot().under_way == ["public.t"]
             assert rig.states() == {"public.t": "waiting"}
         assert rig.value("SELECT count(*) FROM pg_replication_slots WHERE temporary") == 0
-    rig.check()
+    assert_base_equal(rig)
 
 
 def test_executors_copy_the_ranges_where_spark_has_other_machines(rig):
     rig.launcher.remote = True
-    rig.configure(
-        log_uri=f"file://{rig.folder}/log",
-        sinks=[IcebergSink(warehouse=f"file://{rig.folder}/lake")],
-    )
+    rig.configure(log_uri=f"file://{rig.folder}/log", snapshot_connections=2)
     rig.start(TABLE)
     assert rig.launcher.jobs == 1
-    rig.check()
+    assert_base_equal(rig)
 
 
 def test_columns_whose_names_are_no_python_names(rig):
@@ -109,3 +89,10 @@ def test_columns_whose_names_are_no_python_names(rig):
         'CREATE TABLE t (class int PRIMARY KEY, "a b" int, "a.b" int); INSERT INTO t VALUES (1)'
     )
     assert bases.newest(rig.log)["public.t"].rows == 1
+
+
+def test_no_base_lies_beyond_the_head(rig):
+    rig.start(TABLE)
+    with rig.bound.source.connect() as connection:
+        ((base, _),) = snapshot.take(rig.bound, connection, ["public.t"], {})
+    assert base.position <= rig.log.head().end

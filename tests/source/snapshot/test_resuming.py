@@ -16,11 +16,12 @@ from airflow_provider_pglogical.cli import terminal, text
 from airflow_provider_pglogical.config.serialization import plain, restore
 from airflow_provider_pglogical.log import bases, retention
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.source.snapshot.copying import Copying
+from airflow_provider_pglogical.source.snapshot import ranges
 from airflow_provider_pglogical.steps import setup, status
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.ui import page
 from tests.support import killing, status_page
+from tests.support.logs import assert_base_equal
 
 ROWS, RANGE_BYTES = 20_000, 256 << 10
 LARGE = f"""
@@ -41,24 +42,7 @@ class Killed(BaseException):
 @pytest.fixture(autouse=True)
 def small_ranges(monkeypatch):
     monkeypatch.setattr(copy, "RANGE_BYTES", RANGE_BYTES)
-
-
-@pytest.fixture
-def rig(make_rig):
-    return make_rig(sinks=["postgres"], snapshot_connections=1)
-
-
-@pytest.fixture
-def before_range(monkeypatch):
-    """Have something happen, once, before the range of this number is copied."""
-    actions, real = {}, Copying.copy
-
-    def copying(self, database, store, part):
-        actions.pop(part.number, lambda: None)()
-        return real(self, database, store, part)
-
-    monkeypatch.setattr(Copying, "copy", copying)
-    return actions.__setitem__
+    monkeypatch.setattr(ranges, "_RANGES_AT_LEAST", 8)
 
 
 def die():
@@ -66,7 +50,7 @@ def die():
 
 
 def test_a_load_that_is_killed_at_70_percent_reads_little_twice(make_rig):
-    rig = make_rig(sinks=["postgres"])
+    rig = make_rig(sinks=[])
     rig.sql(LARGE + "CREATE TABLE small (id int PRIMARY KEY); INSERT INTO small VALUES (1)")
     before = rig.rows_read()
     arguments = rig.pipeline, rig.uris, RANGE_BYTES, 0.7
@@ -92,7 +76,7 @@ def test_a_load_that_is_killed_at_70_percent_reads_little_twice(make_rig):
 
     rig.sync(CHURN)
     assert ROWS < rig.rows_read() - before < 1.25 * ROWS
-    rig.assert_equal()
+    assert_base_equal(rig)
     assert not status.status(rig.bound).snapshots
     assert not any(path.startswith(("snapshots/", "attempts/")) for path in rig.files())
 
@@ -100,8 +84,9 @@ def test_a_load_that_is_killed_at_70_percent_reads_little_twice(make_rig):
 def test_no_transaction_spans_two_ranges(rig, before_range):
     holding = "SELECT query FROM pg_stat_activity WHERE datname = current_database() AND backend_xmin IS NOT NULL AND backend_type <> 'autovacuum worker' AND pid <> pg_backend_pid()"
     seen = []
-    before_range(30, lambda: (seen.append(rig.query(holding)), rig.sql(CHURN)))
-    rig.check(LARGE)
+    before_range(4, lambda: (seen.append(rig.query(holding)), rig.sql(CHURN)))
+    rig.sync(LARGE)
+    assert_base_equal(rig)
     assert seen == [[]]
 
 
@@ -109,12 +94,12 @@ def test_a_snapshot_goes_on_after_it_lost_its_connections(rig, before_range):
     cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     rig.sql(LARGE)
     before = rig.rows_read()
-    before_range(30, lambda: rig.query(cut))
+    before_range(4, lambda: rig.query(cut))
     with pytest.raises(PglogicalError, match=r"[Rr]etry"):
         rig.sync()
     rig.sync(CHURN)
     assert rig.rows_read() - before < 1.05 * ROWS
-    rig.assert_equal()
+    assert_base_equal(rig)
 
 
 def test_a_snapshot_outlasts_the_retention(rig, before_range):
@@ -125,12 +110,12 @@ def test_a_snapshot_outlasts_the_retention(rig, before_range):
             rig.capture(script)
             maintain(rig.bound)
 
-    before_range(30, runs_pass)
+    before_range(4, runs_pass)
     rig.sql(LARGE)
     before = rig.rows_read()
     rig.sync()
     assert rig.rows_read() - before < 1.05 * ROWS
-    rig.assert_equal()
+    assert_base_equal(rig)
 
 
 def test_a_base_whose_files_were_swept_is_not_published(rig, before_range, monkeypatch):
@@ -139,25 +124,28 @@ def test_a_base_whose_files_were_swept_is_not_published(rig, before_range, monke
             patch.setattr(retention, "_ABANDONED", timedelta(days=-1))
             retention.sweep(rig.log)
 
-    before_range(30, sweep_it)
+    before_range(4, sweep_it)
     with pytest.raises(PglogicalError, match="deleted as those of a dead task"):
         rig.sync(LARGE)
     assert not bases.newest(rig.log)
-    rig.check()
+    rig.sync()
+    assert_base_equal(rig)
 
 
 @pytest.mark.parametrize(
     "ddl", ["VACUUM FULL t", "ALTER TABLE t ALTER v TYPE text USING upper(v)", "TRUNCATE t"]
 )
 def test_a_table_that_was_rewritten_between_two_runs_starts_over(rig, before_range, ddl, caplog):
-    before_range(30, die)
+    before_range(4, die)
     with pytest.raises(Killed):
         rig.sync(LARGE)
-    rig.check(f"{CHURN} {ddl}; INSERT INTO t VALUES (0)")
+    rig.sync(f"{CHURN} {ddl}; INSERT INTO t VALUES (0)")
+    assert_base_equal(rig)
     assert "its snapshot starts over" in caplog.text
 
 
-def test_partitions_without_a_key_stay_done(rig, monkeypatch):
+def test_partitions_without_a_key_stay_done(make_rig, monkeypatch):
+    rig = make_rig(sinks=["postgres"], snapshot_connections=1)
     rig.sql("CREATE TABLE t (id int, v text) PARTITION BY HASH (id);" + "".join(
         f"CREATE TABLE t{n} PARTITION OF t FOR VALUES WITH (MODULUS 4, REMAINDER {n}); ALTER TABLE t{n} REPLICA IDENTITY FULL;"
         for n in range(4)

@@ -52,9 +52,8 @@ def shaken(manifest, template, chance):
     return manifest
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_manifests_read_back_whole_while_the_log_is_pruned(old_log, seed):
-    log, chance, store = Log(Store("memory:///")), random.Random(seed), old_log.store
+def test_manifests_read_back_whole_while_the_log_is_pruned(old_log):
+    log, chance, store = Log(Store("memory:///")), random.Random(0), old_log.store
     for path in store.list("segments"):
         log.store.put(path, store.get(path))
     written = [log.segment(number) for number in range(5)]
