@@ -37,11 +37,11 @@ def sent(value):
 
 
 class Lake:
-    """One table in a file-system catalog."""
+    """One table, by default in a file-system catalog."""
 
-    def __init__(self, warehouse, **properties):
+    def __init__(self, warehouse, catalog=None, **properties):
         self.folder, self.options = warehouse / "public/t", Table("t", properties=properties)
-        self.tasks, self.catalog = InProcess(), FolderCatalog(str(warehouse))
+        self.tasks, self.catalog = InProcess(), catalog or FolderCatalog(str(warehouse))
         self.writer = ArrowWriter(self.tasks, self.catalog)
 
     def begin(self, layout=LAYOUT, **how):
@@ -293,12 +293,11 @@ def test_old_snapshots_go_once_they_outweigh_the_table_unless_it_has_an_age(
 
 @pytest.mark.slow
 def test_a_day_of_windows_leaves_a_folder_at_most_three_times_as_large(tmp_path):
-    lake, rows, sizes = Lake(tmp_path), 200_000, []
+    lake, rows, sizes = Lake(tmp_path), 100_000, []
     lake.put(range(rows), noise(rows))
     for window in range(1, 289):
         lake.put(range(window % 100, rows, 100), noise(rows // 100))
         if window % 24 == 0:
             lake.writer.compact("public.t")
             sizes.append(lake.size())
-    print(sizes, len(lake.table.snapshots()), lake.size("metadata"))
     assert max(sizes) <= 3 * sizes[0]

@@ -24,6 +24,9 @@ _ALIKE = re.compile(
     r"|client\.region|(client|s3)\.(access-key-id|secret-access-key|session-token)"
     r"|s3\.(endpoint|region|path-style-access)"
     r"|gcs\.(oauth2\.token|oauth2\.token-expires-at|project-id|service\.host)"
+    # And these, PyIceberg hands to our own code.
+    r"|adls\.(auth\.shared-key\.account\.(name|key)|(sas-token|connection-string)\..+)"
+    r"|rest\.client\.(max-retries|(connection|socket)-timeout-ms)"
 )
 _RENAMED = {
     "rest.access-key-id": "client.access-key-id",
@@ -43,10 +46,11 @@ _KNOWN_VALUES = {
         "org.apache.iceberg.io.resolvingfileio",
         "org.apache.iceberg.aws.s3.s3fileio",
         "org.apache.iceberg.gcp.gcs.gcsfileio",
+        "org.apache.iceberg.azure.adlsv2.adlsfileio",
     ),
 }
 _JDBC_PARAMETERS = {"user", "password", "sslmode", "sslrootcert", "options"}  # libpq's too
-_STORAGE = re.compile(r"/|file:|s3[an]?://|gs://")
+_STORAGE = re.compile(r"/|file:|s3[an]?://|gs://|abfss?://")
 _S3_OPTIONS = {  # by obstore's names
     "access_key_id": "s3.access-key-id",
     "secret_access_key": "s3.secret-access-key",

@@ -32,6 +32,7 @@ from airflow_provider_pglogical.config.sinks.iceberg_properties import (
 )
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution, manifests
+from airflow_provider_pglogical.sinks.iceberg.arrow.rest import PatientRestCatalog
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.sinks.iceberg.arrow.updates import OwnUpdate
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
@@ -101,7 +102,7 @@ class ServedCatalog:
     def __init__(
         self, sink: IcebergSink, properties: Mapping[str, str], *, checking: bool = False
     ) -> None:
-        self.sink, self._creating = sink, threading.Lock()
+        self.sink, self.properties, self._creating = sink, properties, threading.Lock()
         # PyIceberg's client of Hive has one socket.
         self._turn = threading.RLock() if sink.catalog_type == "hive" else contextlib.nullcontext()
         options: dict[str, Any] = {"py-io-impl": f"{Storage.__module__}.{Storage.__name__}"}
@@ -109,8 +110,9 @@ class ServedCatalog:
             options["init_catalog_tables"] = "false"
         if checking and sink.catalog_type == "glue":
             options["glue.max-retries"] = 1
+        opener = PatientRestCatalog if sink.catalog_type == "rest" else load_catalog
         with self.asking():
-            load = partial(load_catalog, sink.catalog_name, **for_pyiceberg(properties), **options)
+            load = partial(opener, sink.catalog_name, **for_pyiceberg(properties), **options)
             self.client = self._despite_rivals(load)
             self._probe(checking=checking)
 
@@ -259,7 +261,16 @@ class CatalogTable:
         sink, location = self.catalog.sink, table.metadata.location
         if sink.catalog_type != "rest" and not (sink.clouds or local_path(location)):
             raise UnsupportedError("only Hadoop's configuration says how to reach its files")
-        return CatalogVersion(table.metadata, Storage(table.io.properties))
+        vend = partial(_vended, sink, self.catalog.properties, self._name)
+        return CatalogVersion(table.metadata, Storage(table.io.properties, vend))
+
+
+def _vended(
+    sink: IcebergSink, properties: Mapping[str, str], table: tuple[str, ...]
+) -> Mapping[str, Any]:
+    """The storage's properties, as the catalog gives them now. It may be asked by a task."""
+    with contextlib.closing(ServedCatalog(sink, properties)) as catalog, catalog.asking():
+        return catalog.client.load_table(table).io.properties
 
 
 def _dated(update: u.TableUpdate, table: TableMetadata) -> u.TableUpdate:

@@ -3,11 +3,14 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator, Mapping
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from pyarrow.fs import FileInfo, FileSelector
+from pyarrow import fs
 from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
 
 from airflow_provider_pglogical.config.locations import local_path
@@ -18,13 +21,28 @@ from airflow_provider_pglogical.sinks.lake import disk
 
 # A REST catalog may ask for these, and PyArrow would not obey.
 _DEFAULTS = {"s3.remote-signing-enabled": "false", "s3.sse.type": "none"}
+_PREFIXES = ("s3.", "client.", "gcs.", "adls.")
+_EXPIRY = re.compile(r"(s3\.session|adls\.sas)-token-expires-at-ms.*|gcs\.oauth2\.token-expires-at")
 
 
 class Storage(PyArrowFileIO):
-    """Takes Java's properties, and keeps only those of storage, which tasks are sent."""
+    """Takes Java's properties, and keeps only those of storage, which tasks are sent.
 
-    def __init__(self, properties: Mapping[str, Any]) -> None:
-        own = {k: str(v) for k, v in properties.items() if k.startswith(("s3.", "client.", "gcs."))}
+    If they have keys that expire, it gets new ones from `vend` when half their time is up.
+    """
+
+    def __init__(
+        self, properties: Mapping[str, Any], vend: Callable[[], Mapping[str, Any]] | None = None
+    ) -> None:
+        self._configure(properties, vend)
+
+    def _configure(
+        self, properties: Mapping[str, Any], vend: Callable[[], Mapping[str, Any]] | None
+    ) -> None:
+        own = {k: str(v) for k, v in properties.items() if k.startswith(_PREFIXES)}
+        expiries = [int(value) / 1000 for key, value in own.items() if _EXPIRY.fullmatch(key)]
+        self._vend = vend if expiries else None  # it has the catalog's secrets
+        self._renew_at = (time.time() + min(expiries, default=0)) / 2
         for key, usual in _DEFAULTS.items():
             if own.get(key, usual).lower() != usual:
                 raise UnsupportedError(f"its catalog asks for {key}={own[key]}")
@@ -40,9 +58,17 @@ class Storage(PyArrowFileIO):
     def parse_location(location: str, *more: Any) -> tuple[str, str, str]:
         if obstacle := storage_obstacle(location):
             raise UnsupportedError(obstacle)
-        return PyArrowFileIO.parse_location(location, *more)
+        scheme, host, path = PyArrowFileIO.parse_location(location, *more)
+        if scheme.startswith("abfs"):  # its host is container@account
+            path = host.partition("@")[0] + path.removeprefix(host)
+        return scheme, host, path
+
+    def new_input(self, location: str) -> PyArrowFile:
+        self._renew()
+        return super().new_input(location)
 
     def new_output(self, location: str) -> PyArrowFile:
+        self._renew()
         if path := local_path(location):
             return _LocalFile(location, path, self.fs_by_scheme("file", None))
         return super().new_output(location)
@@ -52,11 +78,47 @@ class Storage(PyArrowFileIO):
         scheme, host, path = self.parse_location(location)
         return float(self.fs_by_scheme(scheme, host).get_file_info(path).mtime.timestamp())
 
-    def files_below(self, location: str) -> dict[str, FileInfo]:
+    def files_below(self, location: str) -> dict[str, fs.FileInfo]:
         """Every file below a folder, by its path from there."""
         scheme, host, path = self.parse_location(location.rstrip("/"))
-        entries = self.fs_by_scheme(scheme, host).get_file_info(FileSelector(path, recursive=True))
+        entries = self.fs_by_scheme(scheme, host).get_file_info(
+            fs.FileSelector(path, recursive=True)
+        )
         return {each.path.removeprefix(f"{path}/"): each for each in entries if each.is_file}
+
+    def _renew(self) -> None:
+        if self._vend and time.time() > self._renew_at:
+            self._configure(self._vend(), self._vend)
+
+    def _initialize_fs(self, scheme: str, netloc: str | None = None) -> Any:
+        if scheme.startswith("abfs"):
+            return _azure(self.properties, (netloc or "").rpartition("@")[2])
+        return super()._initialize_fs(scheme, netloc)
+
+
+def _azure(properties: Mapping[str, str], host: str) -> Any:
+    """Java keeps a token and an endpoint for each account, under its host or its name."""
+    account = host.partition(".")[0]
+    token, endpoint = (
+        properties.get(f"adls.{key}.{host}") or properties.get(f"adls.{key}.{account}")
+        for key in ("sas-token", "connection-string")
+    )
+    if token:
+        login = {"sas_token": f"?{token.lstrip('?')}"}
+    elif key := properties.get("adls.auth.shared-key.account.key"):
+        login = {"account_key": key}
+    else:
+        raise UnsupportedError(f"its properties have neither a key nor a SAS token for {host}")
+    url = urlsplit(endpoint or f"https://{host}")
+    authority = re.sub(rf"^{re.escape(account)}(?=\.)", "", url.netloc)
+    return fs.AzureFileSystem(
+        account,
+        blob_storage_authority=authority.replace(".dfs.", ".blob."),
+        dfs_storage_authority=authority.replace(".blob.", ".dfs."),
+        blob_storage_scheme=url.scheme,
+        dfs_storage_scheme=url.scheme,
+        **login,
+    )
 
 
 class _LocalFile(PyArrowFile):

@@ -58,6 +58,6 @@ class TrimSnapshotLog(OwnUpdate):
         return {"snapshot_log": log[max(holes, default=0) :]}
 
 
-@u._apply_table_update.register(OwnUpdate)  # type: ignore[misc]
-def _(update: Any, metadata: TableMetadata, context: Any) -> TableMetadata:
+@u._apply_table_update.register
+def _(update: OwnUpdate, metadata: TableMetadata, _: Any) -> TableMetadata:  # type: ignore[misc]
     return metadata.model_copy(update=update.changed_fields(metadata))
