@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -116,13 +116,20 @@ class BoundPipeline:
     def secrets(self, job: job_specs.Job, sink: Sink | None) -> job_specs.Secrets:
         """The secrets that this job needs, and no others."""
         hash_key = None if isinstance(job, job_specs.CompactJob) else self.hash_key()
-        secrets = job_specs.Secrets(storage=self.storage_options(), hash_key=hash_key)
-        conn_ids = [job.conn_id] if isinstance(job, job_specs.SnapshotJob) else []
-        if sink:
-            conn_ids += sink.database_conn_ids
-            secrets.catalog.update(sink.secret_properties(self.connections.properties))
-        secrets.databases.update({each: self.connections.postgres(each) for each in conn_ids})
-        return secrets
+        secrets = self.sink_secrets(sink) if sink else job_specs.Secrets(self.storage_options())
+        if isinstance(job, job_specs.SnapshotJob):
+            secrets.databases[job.conn_id] = self.connections.postgres(job.conn_id)
+        return replace(secrets, hash_key=hash_key)
+
+    def sink_secrets(self, sink: Sink) -> job_specs.Secrets:
+        """The secrets that reach the log and this sink."""
+        own = sink.warehouse_conn_id
+        return job_specs.Secrets(
+            storage=self.storage_options(),
+            databases={each: self.connections.postgres(each) for each in sink.database_conn_ids},
+            catalog=sink.secret_properties(self.connections.properties),
+            warehouse=self.connections.storage(own) if own else None,
+        )
 
     def hash_key(self) -> str | None:
         """The key for `hash_columns`, if the pipeline has one."""

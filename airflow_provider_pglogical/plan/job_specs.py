@@ -30,6 +30,7 @@ class Secrets:
     catalog: dict[str, str] = field(default_factory=dict)  # more properties of a lake's catalog
     renewal: CredentialRefresh | None = None  # of `databases`
     hash_key: str | None = None
+    warehouse: dict[str, Any] | None = None  # obstore's options, if a sink has its own
 
     def database(self, conn_id: str) -> Database:
         first, renewal = self.databases.get(conn_id, {}), self.renewal

@@ -10,7 +10,6 @@ from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.postgres.connection import scalar
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.steps import setup, type_checks
@@ -78,12 +77,7 @@ def _warn_of_settings(bound: BoundPipeline) -> None:
 def _sink_problems(bound: BoundPipeline, sink: Sink) -> Iterator[str]:
     if sink.location and not bound.launcher.remote:
         yield from _folder_problems(f"The warehouse of sink {sink.name}", sink.location)
-    secrets = Secrets(
-        storage=bound.storage_options(),
-        databases={each: bound.connections.postgres(each) for each in sink.database_conn_ids},
-        catalog=sink.secret_properties(bound.connections.properties),
-    )
-    access = access_to(sink, bound.pipeline.log_uri, secrets)
+    access = access_to(sink, bound.pipeline.log_uri, bound.sink_secrets(sink))
     yield from access.problems()
     access.check_catalog()
 

@@ -16,6 +16,8 @@ class DeltaSink(LakeSink):
     """Delta Lake tables, one for each source table.
 
     :param warehouse: The path or URI below which each table has a folder ``<schema>/<table>``.
+    :param storage_conn_id: An Airflow connection with the credentials for ``warehouse``. By
+        default, the pipeline's, unless the log is on another cloud.
     :param name: Tells it from the pipeline's other sinks, in task ids, assets and metrics.
     :param mode: ``"mirror"`` keeps each table equal to the source. ``"changelog"`` keeps a table
         ``<name>_changes`` with one row per change, and ``"history"`` a table ``<name>_history``
@@ -28,6 +30,7 @@ class DeltaSink(LakeSink):
     """
 
     warehouse: str
+    storage_conn_id: str | None = None
     name: str = "delta"
     kind: str = field(default="delta", init=False, repr=False)
 
@@ -61,6 +64,10 @@ class DeltaSink(LakeSink):
     @property
     def address(self) -> object:
         return self.warehouse
+
+    @property
+    def warehouse_conn_id(self) -> str | None:
+        return self.storage_conn_id
 
     def shares_folders_with(self, other: Sink) -> bool:
         # A Delta table is its folder, so two such sinks write the very same tables.

@@ -180,6 +180,11 @@ class Sink(Tagged, metaclass=abc.ABCMeta):
         """The `postgres` connections that its jobs are given, in `Secrets.databases`."""
         return ()
 
+    @property
+    def warehouse_conn_id(self) -> str | None:
+        """The storage connection that its jobs are given, in `Secrets.warehouse`."""
+        return None
+
     def secret_properties(self, of_connection: Callable[[str], dict[str, str]]) -> dict[str, str]:
         """What its jobs are given in `Secrets.catalog`."""
         return {}

@@ -30,7 +30,7 @@ class DeltaAccess(SinkAccess[DeltaSink], kind="delta"):
     """Through the files of its warehouse."""
 
     def check_catalog(self) -> None:
-        self._warehouse()
+        self._warehouse().list("_delta_log")  # nothing is there, but asking takes the credentials
 
     def read_watermarks(self, targets: Collection[str]) -> dict[str, Watermark | None]:
         warehouse = self._warehouse()
@@ -53,6 +53,8 @@ class DeltaAccess(SinkAccess[DeltaSink], kind="delta"):
                 f"Sink {self.sink.name} has its warehouse on HDFS, which a DeltaSink cannot reach. "
                 "Mount that folder on every node, and give its path."
             )
+        if self.secrets.warehouse is not None:
+            return Store(uri, self.secrets.warehouse)
         # The log's connection is of no use on another cloud.
         own, logs = (_CLOUDS.get(each.partition(":")[0]) for each in (uri, self.log_uri))
         return Store(uri, self.secrets.storage if logs in (own, None) else {})

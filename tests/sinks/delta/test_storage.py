@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -32,8 +33,10 @@ def download(rig):
 def rig(request, make_rig, tmp_path):
     with (services.s3 if request.param == "s3" else services.azurite)(tmp_path) as access:
         sink = DeltaSink(warehouse=f"{request.param}://lake/delta")
-        rig = make_rig(sinks=[sink], storage_conn_id="storage")
-        if request.param == "az":
+        if request.param == "s3":  # the pipeline's connection, and then the sink's own
+            rig = make_rig(sinks=[sink], log_uri="s3://lake/log", storage_conn_id="storage")
+        else:
+            rig = make_rig(sinks=[replace(sink, storage_conn_id="storage")])
             access = One("wasb", {"connection_string": access}).storage("c")
         rig.storage_options = access
         yield rig

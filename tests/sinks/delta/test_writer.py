@@ -4,13 +4,16 @@ import errno
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 from deltalake import write_deltalake
 
-from airflow_provider_pglogical import DeltaSink, PglogicalError, Table
+from airflow_provider_pglogical import DeltaSink, PglogicalError, Pipeline, Table
+from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.delta import partitions
 from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
 from airflow_provider_pglogical.steps.check import check
@@ -217,5 +220,21 @@ def test_a_full_disk_is_named_and_the_files_before_it_go(rig, monkeypatch):
 def test_a_warehouse_on_hdfs_is_refused(rig):
     rig.configure(sinks=[DeltaSink(warehouse="hdfs://127.0.0.1:1/delta")])
     rig.sql(TOASTED)
-    with pytest.raises(PglogicalError, match="Mount that folder"):
-        check(rig.bound)
+    assert "Mount that folder" in str(check(rig.bound))
+
+
+@pytest.mark.parametrize(
+    ("log_uri", "own", "wanted"),
+    [
+        ("s3://lake/log", None, {"of": "pipeline"}),
+        ("/log", None, {"of": "pipeline"}),
+        ("gs://lake/log", None, {}),
+        ("gs://lake/log", "sink", {"of": "sink"}),
+    ],
+)
+def test_which_connection_reaches_the_warehouse(log_uri, own, wanted):
+    sink = DeltaSink(warehouse="s3a://lake/delta", storage_conn_id=own)
+    fields = {"name": "p", "conn_id": "c", "tables": ["t"], "storage_conn_id": "pipeline"}
+    connections = SimpleNamespace(storage=lambda conn_id: {"of": conn_id}, properties=None)
+    bound = BoundPipeline(Pipeline(log_uri=log_uri, sinks=[sink], **fields), connections, None)
+    assert access_to(sink, log_uri, bound.sink_secrets(sink))._warehouse().options == wanted
