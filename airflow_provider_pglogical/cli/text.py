@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from airflow_provider_pglogical import status_text
-from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.plan.job_specs import VerifyReport
+from airflow_provider_pglogical.protocol.identifiers import spell
 from airflow_provider_pglogical.steps.inspect import UNCHANGED, Change
 from airflow_provider_pglogical.steps.status import Status, TableStatus
 from airflow_provider_pglogical.ui.problems import Problem

@@ -6,36 +6,27 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from airflow_provider_pglogical.errors import ConfigurationError
+from airflow_provider_pglogical.protocol.identifiers import qualified, quote, spell
 
 _QUOTED = r'"(?:[^"\x00]|"")+"'
 _WORD = r"[\w$\x80-\U0010ffff]+"
-_PIECE = rf"(?:{_QUOTED}|{_WORD})"
-_PART = rf"(?![\d$]){_PIECE}?(?:\*{_PIECE}?)*"
+_TOKEN = rf"(?:{_QUOTED}|{_WORD})"
+_PART = rf"(?![\d$]){_TOKEN}?(?:\*{_TOKEN}?)*"
 _QUALIFIED = re.compile(rf"(?:(?=[^.\s])({_PART})\s*\.\s*)?(?=\S)({_PART})", re.ASCII)
 _ANY = "\x00"  # an unquoted `*`, as a character that no name has
 # They belong to the server, to extensions, and to the PostgreSQL sink.
 _INTERNAL_SCHEMAS = re.compile(r"pg_.*|information_schema|pglogical|_timescaledb_.*|_cdc")
-_BARE = re.compile(r"[a-z_][a-z0-9_]*")
-
-
-def quote(identifier: str) -> str:
-    return '"' + identifier.replace('"', '""') + '"'
-
-
-def spell(identifier: str) -> str:
-    """Quote only where reading the name back needs it."""
-    return identifier if _BARE.fullmatch(identifier) else quote(identifier)
 
 
 def _read(part: str) -> str:
-    return re.sub(rf"{_PIECE}|\*", lambda piece: _read_piece(piece[0]), part)
+    return re.sub(rf"{_TOKEN}|\*", lambda token: _read_token(token[0]), part)
 
 
-def _read_piece(piece: str) -> str:
-    if piece.startswith('"'):
-        return piece[1:-1].replace('""', '"')
+def _read_token(token: str) -> str:
+    if token.startswith('"'):
+        return token[1:-1].replace('""', '"')
     # PostgreSQL folds ASCII letters only.
-    return re.sub("[A-Z]", lambda letter: letter[0].lower(), piece).replace("*", _ANY)
+    return re.sub("[A-Z]", lambda letter: letter[0].lower(), token).replace("*", _ANY)
 
 
 @functools.cache
@@ -44,16 +35,13 @@ def _expression(part: str) -> re.Pattern[str]:
 
 
 class TableName(NamedTuple):
-    """A table's schema and name, unquoted.
-
-    Its `str` is the one spelling by which the log and every report know the table.
-    """
+    """A table's schema and name, unquoted. The log and every report know the table by its `str`."""
 
     schema: str
     table: str
 
     def __str__(self) -> str:
-        return f"{spell(self.schema)}.{spell(self.table)}"
+        return qualified(*self)
 
     @property
     def sql(self) -> str:

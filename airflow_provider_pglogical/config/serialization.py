@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
@@ -20,6 +20,7 @@ from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
 T = TypeVar("T")
+NEVER_STORED = {"exclude": True}  # metadata for a dataclass field that has a default
 _adapter = functools.cache(TypeAdapter[Any])
 _first_seen = functools.lru_cache(maxsize=4096)(str)
 
@@ -62,20 +63,6 @@ def stored_as(name: str) -> dict[str, str]:
     return {"alias": name}
 
 
-def stored_through(convert: Callable[[Any], Any]) -> dict[str, Any]:
-    """Metadata for a dataclass field of which only a part is stored."""
-    return {"stored_through": convert}
-
-
-def _stored_value(owner: Any, field: dataclasses.Field[Any]) -> Any:
-    value = getattr(owner, field.name)
-    return field.metadata["stored_through"](value) if "stored_through" in field.metadata else value
-
-
-def _stored_name(field: dataclasses.Field[Any]) -> str:
-    return str(field.metadata.get("alias", field.name))
-
-
 def plain(value: Any) -> Any:
     """Turn a value into what `json` and XCom take."""
     if isinstance(value, LSN | Position):
@@ -87,7 +74,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        return {_stored_name(f): plain(_stored_value(value, f)) for f in dataclasses.fields(value)}
+        fields = (f for f in dataclasses.fields(value) if "exclude" not in f.metadata)
+        return {f.metadata.get("alias", f.name): plain(getattr(value, f.name)) for f in fields}
     return [plain(item) for item in value]
 
 

@@ -6,7 +6,7 @@ Times are microseconds since 2000-01-01 UTC, as on the wire.
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.protocol.identifiers import qualified
 
 NULL, UNCHANGED, TEXT, BINARY = b"nutb"
 HASHED, WITHHELD = b"hx"  # no plugin sends these: the log has them in place of protected values
@@ -67,7 +67,7 @@ class Relation(NamedTuple):
     @property
     def place(self) -> int | str:
         """pgoutput's ids are OIDs. pglogical's may be anything, so its tables go by name."""
-        return self.id if self.identity else str(TableName(self.schema, self.table))
+        return self.id if self.identity else qualified(self.schema, self.table)
 
 
 class Type(NamedTuple):

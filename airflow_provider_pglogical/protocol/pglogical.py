@@ -4,10 +4,10 @@ import json
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import ProtocolError
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.identifiers import qualified
 from airflow_provider_pglogical.protocol.reader import Reader
 
 
@@ -74,7 +74,7 @@ class QueueEntry(NamedTuple):
     def truncated(self) -> str | None:
         match self:
             case ("T", {"schema_name": str(schema), "table_name": str(table)}):
-                return str(TableName(schema, table))
+                return qualified(schema, table)
         return None
 
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.protocol.dialect import Dialect
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.pglogical import PgLogicalDialect
 from airflow_provider_pglogical.protocol.pgoutput import PgOutputDialect
 

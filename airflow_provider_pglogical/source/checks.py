@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.startup import PGOUTPUT
 from airflow_provider_pglogical.source.advice import FEW, Problem, Statement, script, summarised
 from airflow_provider_pglogical.source.slot import Slot

@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from airflow_provider_pglogical.config.names import TableName, spell
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.selection import COLUMN_OPTIONS, Selection, Table
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.postgres.connection import Connection
+from airflow_provider_pglogical.protocol.identifiers import spell
 from airflow_provider_pglogical.source.catalog import all_schemas, find_relations
 from airflow_provider_pglogical.source.protection.excluded_tables import awaits_tables
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import psycopg
 
 from airflow_provider_pglogical import clock
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.config.pipeline import PgOutput, Pipeline
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.postgres.connection import (
@@ -21,6 +20,7 @@ from airflow_provider_pglogical.postgres.connection import (
     set_lock_timeout,
     try_lock,
 )
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.waiting import wait_until
 

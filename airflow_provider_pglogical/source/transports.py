@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg.errors import Diagnostic
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Connection, literal
 from airflow_provider_pglogical.protocol import arrays
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.startup import Agreement
 

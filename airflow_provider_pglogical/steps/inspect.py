@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import PgLogical
 from airflow_provider_pglogical.errors import ConfigurationError
@@ -15,6 +16,7 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import described
+from airflow_provider_pglogical.plan import ranges
 from airflow_provider_pglogical.protocol import arrays, binary, oids, pglogical
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
@@ -25,14 +27,13 @@ from airflow_provider_pglogical.source.entry_builder import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
 from airflow_provider_pglogical.source.protection import masking
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
-from airflow_provider_pglogical.steps import ranges
 
 Change = dict[str, Any]
 UNCHANGED = {"unchanged": True}
 _QUEUED = {"T": "truncate", "Q": "ddl", "S": "sequence"}
 
 
-def in_log(bound: BoundPipeline, start: ranges.Edge, end: ranges.Edge) -> Iterator[Change]:
+def in_log(bound: BoundPipeline, start: Edge, end: Edge) -> Iterator[Change]:
     log, head = bound.log, bound.log.head()
     floor = log.segment(log.floor())
     first, stop = ranges.position(log, start) if start else floor.end, ranges.position(log, end)

@@ -15,7 +15,9 @@ def negotiate(bound: BoundPipeline) -> Agreement:
     """What capture will use. The plugin is asked again only if proposal or server has changed."""
     with bound.holding_slot() as connection:
         pipeline, log = bound.pipeline, bound.log
-        definitions = table_reader.published(connection, pipeline, log).definitions
+        definitions = {}
+        if pipeline.plugin.binary:  # no other parameter depends on the tables
+            definitions = table_reader.published(connection, pipeline, log).definitions
         proposal = negotiation.propose(
             connection, pipeline.name, pipeline.plugin, definitions.values()
         )

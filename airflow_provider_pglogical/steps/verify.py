@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
-from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.layout import RESCUED
@@ -18,6 +17,7 @@ from airflow_provider_pglogical.plan.job_specs import (
 )
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.ranges import Request
+from airflow_provider_pglogical.protocol.identifiers import spell
 from airflow_provider_pglogical.steps import apply, snapshot
 from airflow_provider_pglogical.steps.capture import capture
 from airflow_provider_pglogical.wording import counted, some

@@ -23,7 +23,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.resnapshots import Resnapshot
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.plan.job_specs import Description, Secrets
-from airflow_provider_pglogical.steps.ranges import Range
+from airflow_provider_pglogical.plan.ranges import Range
 from airflow_provider_pglogical.triggers.conditions import Condition
 
 DOCUMENTS = {

@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.postgres.connection import Connection
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.postgres import own_columns, references, watermarks

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from psycopg.rows import args_row
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.layout import Field
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.postgres.type_shapes import Shape
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import money
 
 _COLUMNS = """

@@ -7,11 +7,11 @@ Rows meet by their *identity*: the text of their key or, without a key, of all t
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres.connection import scalar
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres.target import Target
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from airflow_provider_pglogical.config.names import spell
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
+from airflow_provider_pglogical.protocol.identifiers import spell
 
 # NULL where there is no such schema yet.
 _MAY_USE = """

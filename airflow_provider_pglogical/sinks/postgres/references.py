@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import psycopg
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres.columns import Column
 
 COMMENT = "Stands in for a relation that a mirrored regclass value names (pglogical)."

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 import pyarrow as pa
 from psycopg import sql
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.kernel.edit import DivergedError, Lookup, Reader, StoredRows
@@ -19,6 +18,7 @@ from airflow_provider_pglogical.postgres.connection import (
     one_snapshot,
     raw_encoding,
 )
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import references
 from airflow_provider_pglogical.sinks.postgres.columns import Column
 from airflow_provider_pglogical.sinks.postgres.target import Target

@@ -6,10 +6,10 @@ when rows swap their values.
 
 from collections.abc import Callable, Iterable, Sequence
 
-from airflow_provider_pglogical.config.names import quote
 from airflow_provider_pglogical.kernel import moves, records
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Field
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import own_columns
 from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns, row_text
 from airflow_provider_pglogical.sinks.postgres.staging import REMOVED, Staged

@@ -8,13 +8,14 @@ from typing import Any
 from psycopg import sql
 from psycopg.errors import InsufficientPrivilege
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.postgres.type_shapes import Shape
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import columns, holding, money, references
 from airflow_provider_pglogical.sinks.postgres.columns import Column, source_shape
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
-from airflow_provider_pglogical.config.names import TableName, quote, spell
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
+from airflow_provider_pglogical.protocol.identifiers import quote, spell
 from airflow_provider_pglogical.source.advice import Problem, Statement, script, some
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing import publication_rules, row_filters

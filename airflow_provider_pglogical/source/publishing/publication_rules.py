@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from airflow_provider_pglogical.config.names import spell
+from airflow_provider_pglogical.protocol.identifiers import spell
 from airflow_provider_pglogical.source.advice import Problem, some
 from airflow_provider_pglogical.source.catalog import Class
 from airflow_provider_pglogical.source.publishing.publisher import Coverage

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import psycopg
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.postgres.connection import Connection, is_transient, literal, scalar
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.source.advice import script, some
 from airflow_provider_pglogical.source.replica_identity import make_full
 

@@ -8,8 +8,8 @@ import psycopg
 import pyarrow as pa
 from psycopg.rows import tuple_row
 
-from airflow_provider_pglogical.config.names import TableName, quote
-from airflow_provider_pglogical.config.serialization import stored_through
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.serialization import NEVER_STORED
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import bases, masks, snapshot_progress
 from airflow_provider_pglogical.log.definition import Definition, Leaf
@@ -26,6 +26,7 @@ from airflow_provider_pglogical.postgres.connection import (
     scalar,
     set_lock_timeout,
 )
+from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.source.snapshot.lookup import Lookup
@@ -66,7 +67,7 @@ class Copying:
     snapshot: str | None  # an exported one; or else each range has a transaction of its own
     record_for_slot: str | None = None  # have each range recorded in `snapshot_progress`
     # A job's description leaves it out, and the job takes it from its secrets.
-    hash_key: str | None = field(default=None, repr=False, metadata=stored_through(lambda _: None))
+    hash_key: str | None = field(default=None, repr=False, metadata=NEVER_STORED)
 
     def copy(self, database: Database, store: Store, part: BlockRange) -> Copied:
         return self._read(database, store, part, lambda select: f"{select} AND {part.blocks}")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import psycopg
 
-from airflow_provider_pglogical.config.names import TableName, quote
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.postgres.connection import Connection, literal, raw_encoding
+from airflow_provider_pglogical.protocol.identifiers import quote
 
 # The index's own operators and collations, or the server could not use it. A type that names
 # objects, like regclass, cannot read the name of one that is gone.
