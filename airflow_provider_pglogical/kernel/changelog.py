@@ -17,9 +17,9 @@ from airflow_provider_pglogical.kernel import lake_types, money, nested, printin
 from airflow_provider_pglogical.kernel.edit import BATCH_BYTES
 from airflow_provider_pglogical.log import data_files, hashing, masks
 from airflow_provider_pglogical.log.definition import Column, Definition
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Break
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.log.log import DamagedError
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import LoggedChunk, Span

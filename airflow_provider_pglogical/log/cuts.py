@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Manifest, Misdated, Segment
-from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.protocol.messages import EPOCH, from_datetime
 

@@ -12,8 +12,9 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_pglogical.config.serialization import stored_as
+from airflow_provider_pglogical.log.documents import DamagedError, damaged
 from airflow_provider_pglogical.log.formats import Extent
-from airflow_provider_pglogical.log.log import DamagedError, Log, damaged
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol.lsn import Position
 

@@ -6,7 +6,7 @@ an unbroken run of segments, which begins with the one whose number it bears.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.config import serialization
@@ -51,7 +51,7 @@ class Resolved(NamedTuple):
 def expand(resolved: Resolved) -> Manifest:
     stored, definitions = resolved.stored, resolved.definitions
     links = resolved.indexed.links | stored.amendments.links
-    manifest = Manifest(**_header(stored))
+    manifest = Manifest(**header(stored))
     for name, state in resolved.states.items():
         changes = stored.changes.get(name) or Changes(state.definition, earlier=links.get(name))
         (manifest.departed if state.departed else manifest.tables)[name] = TableEntry(
@@ -73,7 +73,7 @@ def condense(
     manifest: Manifest, previous: Resolved | None
 ) -> tuple[StoredManifest, dict[str, Index | Definitions]]:
     """A manifest's stored form, and the new files that must be written before it."""
-    previous = previous or Resolved(StoredManifest(**_header(manifest)), Index(), {})
+    previous = previous or Resolved(StoredManifest(**header(manifest)), Index(), {})
     states, used = _states(manifest, previous)
     new_files: dict[str, Index | Definitions] = {}
 
@@ -85,7 +85,7 @@ def condense(
     definition_files, unfiled = _file_definitions(used, previous.files)
     if unfiled:
         definition_files.append(share("definitions", Definitions(unfiled)))
-    changes = _changes(manifest, {name: state.definition for name, state in states.items()})
+    changes = changes_of(manifest, {name: state.definition for name, state in states.items()})
     whole = Index(dict(states), {name: manifest.link(name) for name in states})
     index, amendments = previous.stored.index, _amendments(previous.indexed, whole, changes)
     # Amendments are repeated until they have cost as much as a new index does.
@@ -93,7 +93,7 @@ def condense(
     if spent > _INDEX_BYTES + _INDEX_BYTES_PER_TABLE * len(states):
         index, amendments, spent = share("indexes", whole), Index(), 0
     stored = StoredManifest(
-        **_header(manifest),
+        **header(manifest),
         changes=changes,
         index=index,
         amendments=amendments,
@@ -103,34 +103,17 @@ def condense(
     return stored, new_files
 
 
-def from_format_1(body: Any) -> Manifest:
-    """Format 1 stored manifests whole, and told a join by its wording."""
-    manifest = serialization.restore(Manifest, body)
-    for name, entry in manifest.tables.items():
-        if entry.last_break.reason == "it joined the pipeline":
-            joined = replace(entry.last_break, kind="join")
-            manifest.tables[name] = replace(entry, last_break=joined)
-    return manifest
-
-
-def changes_only(manifest: Manifest) -> tuple[StoredManifest, dict[str, Definition]]:
-    """What is worth keeping in memory of a format 1 manifest, with the definitions it names."""
-    changed = {name: entry.definition for name, entry in manifest.entries.items() if entry.changes}
-    digests = {name: serialization.digest(definition) for name, definition in changed.items()}
-    stored = StoredManifest(**_header(manifest), changes=_changes(manifest, digests))
-    return stored, {digests[name]: definition for name, definition in changed.items()}
-
-
 def written_by(path: str) -> int:
     """The number of the segment that a shared file was written for."""
     return int(path.partition("/")[2][:12])
 
 
-def _header(segment: Segment) -> dict[str, Any]:
+def header(segment: Segment) -> dict[str, Any]:
+    """The fields that a manifest and its stored form share."""
     return {field.name: getattr(segment, field.name) for field in fields(Segment)}
 
 
-def _changes(manifest: Manifest, digests: Mapping[str, str]) -> dict[str, Changes]:
+def changes_of(manifest: Manifest, digests: Mapping[str, str]) -> dict[str, Changes]:
     return {
         name: Changes(
             digests[name], entry.chunks, entry.truncations, entry.earlier, entry.leaf_events

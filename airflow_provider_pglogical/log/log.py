@@ -1,17 +1,17 @@
 """Where the log keeps its documents, and how they are found without listing the segments."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.log import envelope, indexing
+from airflow_provider_pglogical.log import indexing, migrations
 from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.documents import DamagedError, Documents, damaged
 from airflow_provider_pglogical.log.formats import (
     Definitions,
     Identity,
@@ -22,7 +22,6 @@ from airflow_provider_pglogical.log.formats import (
 )
 from airflow_provider_pglogical.log.store import SCRATCH, Store
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 IDENTITY, HEAD, AGREEMENT = "log.json", "head.json", "agreement.json"
 BASE_INDEX, RELISTED = "indexes/pglogical-bases.json", "indexes/pglogical-relisted.json"
@@ -54,70 +53,19 @@ class _Hint:
     number: int
 
 
-class DamagedError(PglogicalError):
-    """A file of the log is not as it was written."""
-
-
-def damaged(store: Store, path: str, how: str) -> DamagedError:
-    way_out = (
-        "run `airflow pglogical resnapshot FILE` to go on from fresh snapshots"
-        if path.startswith("data/")
-        else "run `airflow pglogical drop FILE`, after which the pipeline starts afresh"
-    )
-    return DamagedError(f"The log's file {store.uri}/{path} is {how}. Restore it, or {way_out}.")
-
-
-class Log:
+class Log(Documents):
     """A pipeline's durable record of captured windows and bases, as documents in a store.
 
     It remembers the documents that never change. The head and the floor are always read afresh.
     """
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        super().__init__(store)
         self._stored: dict[int, StoredManifest] = {}
         self._manifests: dict[int, Manifest] = {}
         self._shared: dict[str, Any] = {}
-        self._read_before: dict[tuple[str, object], object] = {}
-        self._format_1: set[int] = set()  # segments
+        self._format_1: set[int] = set()  # segments, whose definitions lie in no shared file
         self._format_1_definitions: dict[str, Definition] = {}
-
-    def read(self, kind: type[T], path: str) -> T | None:
-        opened = self._open(path)
-        return serialization.restore(kind, opened.body) if opened else None
-
-    def _open(self, path: str) -> envelope.Opened | None:
-        if (data := self.store.get(path)) is None:
-            return None
-        if opened := envelope.unseal(data, f"{self.store.uri}/{path}"):
-            return opened
-        raise damaged(self.store, path, "cut short or altered")
-
-    def read_replaceable(self, kind: type[T], path: str) -> T | None:
-        """For a document that the pipeline makes again if it is absent."""
-        try:
-            return self.read(kind, path)
-        except DamagedError:
-            logger.warning("Ignoring %s/%s, which is damaged", self.store.uri, path)
-            return None
-
-    def read_once(self, kind: type[T], path: str, version: object = None) -> T | None:
-        """`read_replaceable`, but from memory if this version has been asked for before."""
-        if (path, version) not in self._read_before:
-            self._read_before[path, version] = self.read_replaceable(kind, path)
-        return cast(T | None, self._read_before[path, version])
-
-    def put(self, path: str, document: object) -> None:
-        self.store.put(path, envelope.seal(document))
-
-    def create(self, path: str, document: object) -> bool:
-        return self.store.create(path, envelope.seal(document))
-
-    def create_or_read(self, path: str, document: T) -> T:
-        """Record a document unless there is one, and return the one that stands."""
-        if self.create(path, document):
-            return document
-        return self.read_replaceable(type(document), path) or document
 
     def list(self, folder: str) -> dict[str, datetime]:
         """The log's own files in one of its folders, with the times they were written."""
@@ -199,8 +147,8 @@ class Log:
         if number not in self._manifests:
             stored, path = self.stored(number), segment_path(number)
             if number in self._format_1:
-                opened = self._open(path) or self._missing(path, number)
-                self._manifests[number] = indexing.from_format_1(opened.body)
+                opened = self.open(path) or self._missing(path, number)
+                self._manifests[number] = migrations.manifest(opened.body)
             else:
                 self._manifests[number] = indexing.expand(self._resolve(stored))
         return self._manifests[number]
@@ -225,15 +173,14 @@ class Log:
                     self.put(path, new)
         for number in range(self.floor(), self.head().number + 1):
             if self.stored(number) and number in self._format_1:
-                old = self.segment(number)
-                tables = {name: entry.redefined(change) for name, entry in old.tables.items()}
-                if tables != old.tables:
-                    self.put(segment_path(number), replace(old, tables=tables))
+                whole = migrations.redefined(self.segment(number), change)
+                if whole != self.segment(number):
+                    self.put(segment_path(number), whole)
         for remembered in (self._stored, self._manifests, self._shared):
             remembered.clear()
 
     def floor(self) -> int:
-        """The oldest manifest kept, beside the first. Only the segments after it have data."""
+        """The number of the last pruned segment. Its manifest is kept, and so is the very first."""
         return max((int(path[-12:]) for path in self.list("floor")), default=0)
 
     def raise_floor(self, number: int) -> None:
@@ -245,26 +192,26 @@ class Log:
     ) -> Manifest:
         """The first segment of which `reached` holds, or else the head.
 
-        What is sought is mostly recent, so the search steps back from the head in growing strides.
+        What is sought is mostly recent, so the search steps back from the head in growing steps.
         A caller that knows a recent `floor` spares it a listing.
         """
-        low, high, stride = self.floor() if floor is None else floor, head.number, 1
+        low, high, step = self.floor() if floor is None else floor, head.number, 1
         while low < high:
-            probe = max(high - stride, (low + high) // 2)
+            probe = max(high - step, (low + high) // 2)
             if self._find(probe) is None and probe < (raised := self.floor()):
                 low = raised
             elif reached(self.stored(probe)):
-                high, stride = probe, stride * 2
+                high, step = probe, step * 2
             else:
                 low = probe + 1
         return self.segment(high)
 
     def _find(self, number: int) -> StoredManifest | None:
         if number not in self._stored:
-            if (opened := self._open(segment_path(number))) is None:
+            if (opened := self.open(segment_path(number))) is None:
                 return None
-            if "tables" in opened.body:  # format 1, whose number no checksum tells from a 2
-                stored, definitions = indexing.changes_only(indexing.from_format_1(opened.body))
+            if migrations.is_format_1(opened.body):
+                stored, definitions = migrations.changes_only(migrations.manifest(opened.body))
                 self._format_1_definitions |= definitions
                 self._format_1.add(number)
             else:

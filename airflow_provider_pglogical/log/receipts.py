@@ -70,12 +70,12 @@ def went_back(mark: Watermark | None, receipt: Watermark) -> bool:
     return (mark.position, mark.commit) < (receipt.position, receipt.commit)
 
 
-def distrust(
+def record_rollback(
     log: Log, sink: Sink, marks: Mapping[str, Watermark | None], *, reloaded: bool
 ) -> None:
     """Note that these tables went back to these watermarks. The rest of the sink may have too."""
     if reloaded:  # each is loaded again, at least as far as it had been
-        suspect(log, sink, marks)
+        request_audit(log, sink, marks)
         return
     old = read(log, sink)  # each goes on from where it stands
     truth = {name: mark for name, mark in {**old.watermarks, **marks}.items() if mark}
@@ -83,13 +83,13 @@ def distrust(
     _update(log, sink, old, watermarks=truth, went_back=others, checked_at=None)
 
 
-def suspect(log: Log, sink: Sink, lost: Collection[str]) -> None:
+def request_audit(log: Log, sink: Sink, lost: Collection[str]) -> None:
     """Have the next job look at all tables. Until then, the `lost` ones count as unloaded."""
     old = read(log, sink)
     _update(log, sink, old, went_back=tuple(sorted({*old.went_back, *lost})), checked_at=None)
 
 
-def doubted(receipt: Receipt, tables: Collection[str], *, whole_sink: bool) -> set[str]:
+def to_look_at(receipt: Receipt, tables: Collection[str], *, whole_sink: bool) -> set[str]:
     """Those of `tables` that a job must look at in the sink, even if they have no changes."""
     if whole_sink and not clock.within_a_day(receipt.checked_at):
         return set(tables)

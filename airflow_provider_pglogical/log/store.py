@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import obstore
+import tenacity
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore
 
@@ -22,8 +23,11 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import clients, disk
 
 SCRATCH = "tmp"
-_CONFLICT_PAUSES = (0.1, 0.5, 2, 5)
 RENEWAL_SECONDS = 600  # temporary keys last a quarter of an hour at the least
+
+
+class _ConflictError(TransientError):
+    """A write has collided with one that cannot be read yet."""
 
 
 @dataclass(frozen=True)
@@ -122,32 +126,31 @@ class Store:
                 "and Delta tables need create-if-absent. Upgrade the store, or choose another."
             )
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(_ConflictError),
+        wait=tenacity.wait_exponential(multiplier=0.1, exp_base=5),
+        stop=tenacity.stop_after_attempt(4),
+        reraise=True,
+    )
     def _write(self, path: str, data: bytes, *, replace: bool) -> bool:
         """False only once another writer's file has been read at this path.
 
         A request that is sent again after a lost answer collides with itself. S3 then reports a
         conflict, possibly before the first request has landed, so a conflict alone proves nothing.
         """
-        for pause in _CONFLICT_PAUSES:
-            if self._try_write(path, data, replace=replace):
-                return True
-            stored = self.get(path)
-            if stored == data or (stored is not None and not replace):
-                return stored == data
-            time.sleep(pause)
-        raise TransientError(
-            f"Could not write {self.uri}/{path}: the store keeps reporting a conflict with a "
-            "write that has not landed. Retry."
-        )
-
-    def _try_write(self, path: str, data: bytes, *, replace: bool) -> bool:
         with self._trying("write", path), contextlib.suppress(FileExistsError, AlreadyExistsError):
             if self._folder:
                 _write_durably(self._folder, path, data, replace=replace)
             else:
                 obstore.put(self._client, path, data, mode="overwrite" if replace else "create")
             return True
-        return False
+        stored = self.get(path)
+        if stored == data or (stored is not None and not replace):
+            return stored == data
+        raise _ConflictError(
+            f"Could not write {self.uri}/{path}: the store keeps reporting a conflict with a "
+            "write that has not landed. Retry."
+        )
 
     @contextlib.contextmanager
     def _trying(self, verb: str, path: str) -> Iterator[None]:

@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Changes, Manifest, TableEntry
-from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import TableLog
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import to_datetime

@@ -1,4 +1,4 @@
-"""Connections whose settings are pinned, so that no server or role setting shapes a value."""
+"""Connections whose settings are fixed, so that no server or role setting shapes a value."""
 
 import contextlib
 import re
@@ -88,7 +88,7 @@ class Database:
                 if scalar(connection, _BACKEND) != connection.info.backend_pid:
                     self._require_own_backend(connection)
                     stack.callback(_drop_temporary_slots, connection)
-                _pin(connection, encoding)
+                _fix_settings(connection, encoding)
                 yield connection
         except psycopg.Error as error:
             raise explained(error, self.conn_id) from None
@@ -149,7 +149,7 @@ class Database:
         return attempt()
 
 
-def _pin(connection: Connection, encoding: str) -> None:
+def _fix_settings(connection: Connection, encoding: str) -> None:
     connection.execute(
         "SELECT pg_catalog.set_config(name, value, false)"
         " FROM unnest(%s::text[], %s::text[]) AS wanted (name, value)"

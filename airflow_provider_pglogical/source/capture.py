@@ -13,8 +13,9 @@ from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import GapError, TransientError
 from airflow_provider_pglogical.log import bases, cuts, data_files, protections
 from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
-from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs

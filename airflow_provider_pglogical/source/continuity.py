@@ -6,8 +6,9 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.errors import GapError, TransientError
 from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Manifest, Source
-from airflow_provider_pglogical.log.log import DamagedError, Log
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.postgres.connection import Connection, Database, scalar
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import Commit

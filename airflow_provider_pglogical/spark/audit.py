@@ -34,7 +34,7 @@ class Audit:
         if whole_sink and not clock.within_a_day(receipt.checked_at):
             self.checked_at = self.checked_at or datetime.now(UTC)
         cleared = self._seen.difference(receipt.went_back)
-        return receipts.doubted(receipt, tables, whole_sink=whole_sink) - cleared
+        return receipts.to_look_at(receipt, tables, whole_sink=whole_sink) - cleared
 
     def finds_rollback(self, opened: Iterable[TableState]) -> bool:
         """Whether any of these tables turns out to have gone back. The receipt then says so."""
@@ -57,5 +57,5 @@ class Audit:
         )
         self._went_back.update(lost)
         sink = self._job.sink
-        receipts.distrust(self._log, sink, lost, reloaded=mode_of(sink).rebuildable)
+        receipts.record_rollback(self._log, sink, lost, reloaded=mode_of(sink).rebuildable)
         return True

@@ -96,7 +96,7 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
     layouts, problems = planner.ready(job, tables, bound.hash_key())
     mode, goal = mode_of(sink), planner.goal_of(job)
-    if receipts.doubted(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
+    if receipts.to_look_at(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
         erasure.next_step(job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal)
         for name, layout in layouts.items()
     ):
@@ -145,7 +145,7 @@ def audit(bound: BoundPipeline, job: ApplyJob) -> None:
     if lost:
         logger.warning("Sink %s lacks what was written to %s", sink.name, some(lost))
     if lost or found.keys() != expected.keys():
-        receipts.suspect(log, sink, lost)
+        receipts.request_audit(log, sink, lost)
 
 
 def _show(name: str, table: TableReport) -> None:

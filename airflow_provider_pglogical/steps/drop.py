@@ -9,8 +9,9 @@ from functools import partial
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline, open_log
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Identity
-from airflow_provider_pglogical.log.log import IDENTITY, DamagedError, Log
+from airflow_provider_pglogical.log.log import IDENTITY, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.source import continuity, slot, table_reader

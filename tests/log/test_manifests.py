@@ -12,8 +12,9 @@ import pytest
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import bases, envelope, indexing, retention
+from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Break, Former, TableEntry
-from airflow_provider_pglogical.log.log import BASE_INDEX, DamagedError, Log
+from airflow_provider_pglogical.log.log import BASE_INDEX, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.steps.drop import drop

@@ -92,7 +92,7 @@ def test_a_manifest_that_lands_after_its_capture_gave_up_has_its_data(make_rig, 
 
     with monkeypatch.context() as patch, pytest.raises(TransientError, match="has not landed"):
         patch.setattr(store, "_write_durably", conflict)
-        patch.setattr(store, "_CONFLICT_PAUSES", (0, 0))
+        patch.setattr(store.Store._write.retry, "sleep", lambda _: None)
         rig.capture(INSERT)
     maintain.maintain(rig.bound)
     rig.log.store.create(*late[0])
