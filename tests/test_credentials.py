@@ -22,6 +22,7 @@ from airflow_provider_pglogical.hooks.connections import AirflowConnections
 from airflow_provider_pglogical.log import clients
 from airflow_provider_pglogical.log import store as stores
 from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.plan import credentials
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.sinks.iceberg.access import IcebergAccess
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
@@ -163,7 +164,7 @@ class Empty(BaseHTTPRequestHandler):
 def empty_s3():
     with ThreadingHTTPServer(("127.0.0.1", 0), Empty) as server:
         server.keys, server.requests, server.statuses = [], [], iter(())
-        server.start = threading.Thread(target=server.serve_forever, daemon=True).start
+        server.start = threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start
         yield server
         server.shutdown()
 
@@ -320,13 +321,12 @@ def test_the_log_on_azurite(both):
 
 
 @pytest.fixture(scope="module")
-def with_passwords():
-    server = Server()
+def with_passwords(server):
+    """The shared server, with one role that needs a password."""
     rules = server.data / "pg_hba.conf"
     rules.write_text("host all rotating 127.0.0.1/32 scram-sha-256\n" + rules.read_text())
-    with server:
-        server.query("CREATE ROLE rotating LOGIN SUPERUSER")
-        yield server
+    server.script("CREATE ROLE rotating LOGIN SUPERUSER; SELECT pg_reload_conf()")
+    return server
 
 
 def rotate(rig, conn_id, *, tell_airflow=True):
@@ -339,7 +339,8 @@ def rotate(rig, conn_id, *, tell_airflow=True):
     return password
 
 
-def test_a_job_outlives_the_password_that_it_was_given(make_rig, with_passwords):
+def test_a_job_outlives_the_password_that_it_was_given(make_rig, with_passwords, monkeypatch):
+    monkeypatch.setattr(credentials, "_POLL_SECONDS", 0.02)
     rig = make_rig(with_passwords, sinks=["postgres"])
     launch, known = rig.launcher.launch, True
 

@@ -1,3 +1,5 @@
+"""What users declare, and how it is refused."""
+
 import subprocess
 import sys
 from datetime import timedelta
