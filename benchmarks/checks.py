@@ -1,5 +1,6 @@
 """Compare sinks with the source, so that no figure is of wrong work."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,26 +12,37 @@ from airflow_provider_pglogical import Pipeline
 from benchmarks.rig import Rig
 from dev.lake import iceberg_table
 
+_SUFFIXES = {"mirror": "", "history": "_history", "changelog": "_changes"}
+_CURRENT = {"history": "_cdc_valid_to IS NULL", "soft": "_cdc_deleted = false"}
+_COLUMNS = """
+    SELECT attname FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 ORDER BY attnum
+"""
 
-def check(rig: Rig, pipeline: Pipeline) -> None:
+
+def check(rig: Rig, pipeline: Pipeline, changes: int = 0) -> None:
+    """The rows that the source still has, in any mode; and that a changelog has `changes` rows."""
     tables = rig.source.query("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
     assert tables and pipeline.sinks
-    for sink in pipeline.sinks:
-        for (table,) in tables:
-            folder = rig.lake(pipeline, sink.name) / table
-            if sink.name == "postgres":
-                check_copy(rig, table)
-            elif sink.name == "iceberg":
-                check_rows(rig, table, iceberg_table(folder).scan().to_arrow_batch_reader())
-            else:
-                rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
-                check_rows(rig, table, rows.to_batches())
+    for sink, (table,) in itertools.product(pipeline.sinks, tables):
+        name, current = table + _SUFFIXES[sink.mode], _CURRENT.get(sink.variant, "true")
+        folder = rig.lake(pipeline, sink.name) / name
+        if sink.mode == "changelog":
+            assert iceberg_table(folder).scan().count() == changes
+        elif sink.name == "postgres":
+            columns = ", ".join(row[0] for row in rig.source.query(_COLUMNS, table))
+            check_copy(rig, table, rows=f"(SELECT {columns} FROM {name} WHERE {current})")
+        elif sink.name == "iceberg":
+            check_rows(rig, table, iceberg_table(folder).scan(current).to_arrow_batch_reader())
+        else:
+            rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
+            check_rows(rig, table, rows.to_batches())
 
 
-def check_copy(rig: Rig, table: str, database: str = "postgres") -> None:
+def check_copy(rig: Rig, table: str, database: str = "postgres", rows: str = "") -> None:
     """By a hash of every row."""
-    query = f"SELECT count(*), sum(hashtextextended(t::text, 0)) FROM {table} t"
-    assert rig.target.query(query, database=database) == rig.source.query(query), f"{table} differs"
+    query = "SELECT count(*), sum(hashtextextended(t::text, 0)) FROM {} t"
+    found = rig.target.query(query.format(rows or table), database=database)
+    assert found == rig.source.query(query.format(table)), f"{table} differs"
 
 
 def check_rows(rig: Rig, table: str, batches: Iterable[pa.RecordBatch]) -> None:
@@ -39,6 +51,8 @@ def check_rows(rig: Rig, table: str, batches: Iterable[pa.RecordBatch]) -> None:
     for batch in batches:
         totals["count(*)"] += len(batch)
         for name, values in zip(batch.schema.names, batch.columns, strict=True):
+            if name.startswith("_cdc_"):
+                continue
             if "string" in str(values.type) and not pa.types.is_nested(values.type):
                 lengths = pc.binary_length(values.cast(pa.large_string()))
                 name, values = f"octet_length(concat({name}))", lengths

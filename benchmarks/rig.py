@@ -6,6 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Bench(contextlib.ExitStack):
     def spark(self) -> SparkSession:
         """It idles while another process is timed."""
         os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
-        conf = services.conf_for(IcebergSink(warehouse="/lake"), DeltaSink(warehouse="/lake"))
+        conf = services.conf_for(IcebergSink(warehouse="/lake"))
         return self.enter_context(local_session(Path(self.enter_context(_scratch())), conf))
 
     @contextlib.contextmanager
@@ -101,15 +102,15 @@ class Rig:
         os.sync()
         return str(self.source.query("SELECT pg_current_wal_flush_lsn()::text")[0][0])
 
-    def pipeline(self, name: str, *sinks: str) -> Pipeline:
-        """Of all tables into these kinds of sink, with every default."""
+    def pipeline(self, name: str, *sinks: str, **options: Any) -> Pipeline:
+        """Of all tables into these kinds of sink, with every default but the sinks' options."""
         home = f"file://{self.folder / name}"
         known: dict[str, Sink] = {
             "iceberg": IcebergSink(warehouse=f"{home}/iceberg"),
             "delta": DeltaSink(warehouse=f"{home}/delta"),
             "postgres": PostgresSink(conn_id="target"),
         }
-        chosen = [known[sink] for sink in sinks]
+        chosen = [replace(known[sink], **options) for sink in sinks]
         return Pipeline(
             name=name, conn_id="source", tables=["public.*"], log_uri=f"{home}/log", sinks=chosen
         )
@@ -122,9 +123,9 @@ class Rig:
         """For steps in this process, whose jobs go to the standing session."""
         return BoundPipeline(pipeline, self._connections, self._launcher)
 
-    def prepared(self, name: str, *sinks: str) -> Pipeline:
+    def prepared(self, name: str, *sinks: str, **options: Any) -> Pipeline:
         """A pipeline that has had its first sync."""
-        pipeline = self.pipeline(name, *sinks)
+        pipeline = self.pipeline(name, *sinks, **options)
         sync.sync(self.bound(pipeline))
         return pipeline
 

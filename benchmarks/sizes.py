@@ -1,4 +1,4 @@
-"""How much work each benchmark is given. The defaults share about 50 minutes on two cores."""
+"""How much work each benchmark is given. The defaults share about 60 minutes on two cores."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class Sizes:
     changes: int = 10_000_000  # a multiple of 100,000; the other workloads of `shapes` follow it
     tables: int = 200  # that all change
-    delta_tables: int = 20
     quiet_tables: int = 500  # of which few change
     week_windows: int = 2016
     week_changed: int = 50  # tables in each of those windows
@@ -23,12 +22,11 @@ class Sizes:
 
 SIZES = {
     "default": Sizes(),
-    "large": Sizes(delta_tables=200, week_changed=500, large_rows=20_000_000, repeats=5),
+    "large": Sizes(week_changed=500, large_rows=20_000_000, repeats=5),
     # Shows only that the benchmarks work.
     "tiny": Sizes(
         changes=100_000,
         tables=6,
-        delta_tables=6,
         quiet_tables=8,
         week_windows=20,
         week_changed=4,

@@ -12,6 +12,7 @@ from dev.lake import iceberg_version
 
 FEW = 5
 _TITLES = {"iceberg": "Iceberg", "postgres": "PostgreSQL", "delta": "Delta"}
+_SINKS = [*((sink, "mirror") for sink in _TITLES), ("iceberg", "history"), ("postgres", "history")]
 
 
 class _Window(NamedTuple):
@@ -20,34 +21,28 @@ class _Window(NamedTuple):
 
 
 def run(bench: Bench) -> None:
-    _compare(bench, bench.sizes.tables, "iceberg", "postgres")
+    count = bench.sizes.tables
+    few = dict(_windows(bench, FEW))
+    for (sink, mode), many in _windows(bench, count):
+        work = f"{count} {mode} tables with {workloads.SMALL_TABLE_CHANGES} changes each"
+        its, title = few[sink, mode], _TITLES[sink]
+        row(f"`sync` into {title}, {work}", many.took, f"{FEW} tables", its.took)
+        if sink != "postgres" and mode == "mirror":
+            measure = f"{title} commits per table in that window"
+            row(measure, many.commits, f"{FEW} tables", its.commits)
 
 
-def run_delta(bench: Bench) -> None:
-    _compare(bench, bench.sizes.delta_tables, "delta")
-
-
-def _compare(bench: Bench, count: int, *sinks: str) -> None:
-    few = dict(_windows(bench, FEW, *sinks))
-    for sink, many in _windows(bench, count, *sinks):
-        work = f"{count} tables with {workloads.SMALL_TABLE_CHANGES} changes each"
-        row(f"`sync` into {_TITLES[sink]}, {work}", many.took, f"{FEW} tables", few[sink].took)
-        if sink != "postgres":
-            measure = f"{_TITLES[sink]} commits per table in that window"
-            row(measure, many.commits, f"{FEW} tables", few[sink].commits)
-
-
-def _windows(bench: Bench, count: int, *sinks: str) -> Iterator[tuple[str, _Window]]:
+def _windows(bench: Bench, count: int) -> Iterator[tuple[tuple[str, str], _Window]]:
     with bench.rig() as rig:
         rig.source.script(workloads.small_tables(count))
-        pipelines = {sink: rig.prepared(sink, sink) for sink in sinks}
+        pipelines = {(s, mode): rig.prepared(f"{s}_{mode}", s, mode=mode) for s, mode in _SINKS}
         rig.source.script(workloads.mixed_changes(count))
         rig.settle()
-        for sink, pipeline in pipelines.items():
+        for (sink, mode), pipeline in pipelines.items():
             lake = rig.lake(pipeline, sink)
             before, took = _commits(lake), rig.sync(pipeline)
             check(rig, pipeline)
-            yield sink, _Window(took, report.count((_commits(lake) - before) / count))
+            yield (sink, mode), _Window(took, report.count((_commits(lake) - before) / count))
 
 
 def _commits(lake: Path) -> int:

@@ -55,6 +55,8 @@ class Inputs:
     pairing: Sequence[Sequence[int]] = ()
     incomplete: bool = False  # changes may be missing, so those that cannot be read are left out
     names_later_changes: bool = False  # the changes to be repaired come after the base
+    # For work that fits one task: the parts that it has read, so that both passes share them.
+    decoded: dict[tuple[int, Part], list[Columns]] | None = None
 
     @property
     def keyed(self) -> bool:
@@ -84,19 +86,25 @@ class Inputs:
 
     def read(
         self, stream: int, part: Part, skip: Callable[[str], None], *, keys_only: bool = False
-    ) -> Iterator[Columns]:
+    ) -> list[Columns]:
         """A part's events. `skip` is told why a part is left out."""
-        decoder = replace(self.decoder, keys_only=keys_only)
-        if self.streams[stream].role in (Role.LEAVING, Role.NAMED):
-            decoder = replace(decoder, layout=decoder.layout.identifying)
         try:
-            batches = list(decoder.decode(part))
+            if self.decoded is None:
+                return list(self._events(stream, part, keys_only))
+            if (stream, part) not in self.decoded:
+                self.decoded[stream, part] = list(self._events(stream, part, keys_only=False))
+            return self.decoded[stream, part]
         except PglogicalError as error:
             if stream != TIMELINE or not self.incomplete or isinstance(error, TransientError):
                 raise
             skip(str(error))
-            return
-        for columns in batches:
+            return []
+
+    def _events(self, stream: int, part: Part, keys_only: bool) -> Iterator[Columns]:
+        decoder = replace(self.decoder, keys_only=keys_only)
+        if self.streams[stream].role in (Role.LEAVING, Role.NAMED):
+            decoder = replace(decoder, layout=decoder.layout.identifying)
+        for columns in decoder.decode(part):
             size = len(columns[events.ORDINAL])
             columns[events.STREAM] = pa.array(np.full(size, stream, np.int32))
             if stream == TIMELINE and self.removals and isinstance(part, ChunkSlice):

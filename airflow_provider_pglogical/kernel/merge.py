@@ -69,15 +69,13 @@ class Merge(Work):
         return replace(self, output=output, stored=replace(self.stored, other_columns=others))
 
     def _run(self, stored: StoredRows | None, stage: Stage, tasks: Tasks, spread: bool) -> Outcome:
-        found = survey.take(self.inputs, self._questions, tasks)
+        inputs = self.inputs if spread else replace(self.inputs, decoded={})
+        found = survey.take(inputs, self._questions, tasks)
         clock = Clock.as_committed(self.inputs.removals)
         if self._questions.commits:
             clock = Clock.monotonic(self.inputs.removals, found.commits, self.latest)
         readers = self._readers(stored, found) if stored else []
-        inputs, numbers = (
-            _without_needless_parts(self.inputs, found),
-            range(len(self.inputs.streams)),
-        )
+        inputs, numbers = _without_needless_parts(inputs, found), range(len(inputs.streams))
         router = routing.Router(
             inputs,
             replace(found, commits=[], lacking=None),

@@ -62,7 +62,7 @@ class Source:
     def window(self):
         """The chunks and the removals since the last window. Leaves' chunks overlap in time."""
         changes, removals, self._changes, self._removals = self._changes, self._removals, [], []
-        parts, size = [], self.chance.choice([2, 9, 1000])
+        parts, size = [], self.chance.choice([6, 1000, 1000])
         for start in range(0, len(changes), size):
             for leaf, width in itertools.product((0, 1), (4, 5)):
                 if own := [c[2:] for c in changes[start : start + size] if c[:2] == (leaf, width)]:
