@@ -114,7 +114,7 @@ def _check_tables(bound: "BoundPipeline", field: str, texts: tuple[str, ...]) ->
 
 def _known_tables(bound: "BoundPipeline", wanted: Collection[str]) -> set[str]:
     """The log's tables, and if those lack any that are wanted, the source's newer ones too."""
-    from airflow_provider_pglogical.source.catalog import find_tables
+    from airflow_provider_pglogical.source.matching import find_tables
 
     head = bound.log.find_head()
     known = set(head.tables if head else ())

@@ -2,16 +2,16 @@
 
 import codecs
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from psycopg.rows import args_row, tuple_row
 
-from airflow_provider_pglogical.config.names import TableName, TablePattern
-from airflow_provider_pglogical.config.selection import Selection
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log.currency import SAMPLE, Currency
+from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.postgres import type_shapes
-from airflow_provider_pglogical.postgres.connection import Connection, scalar
+from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
 from airflow_provider_pglogical.protocol import oids
 
 
@@ -75,22 +75,6 @@ class Index(NamedTuple):
     constraint: int | None  # unlike the index, it keeps its OID through REINDEX CONCURRENTLY
 
 
-class TypeInfo(NamedTuple):
-    """A column's type, seen through domains and arrays."""
-
-    base_oid: int
-    typmod: int
-    is_array: bool
-    versions: tuple[str, ...]
-    labels: tuple[str, ...] = ()
-
-
-_ROOTS = """
-    SELECT c.oid, nspname, relname, relkind IN ('r', 'p') AND NOT relispartition AS is_table,
-           relispartition AS is_partition
-    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE nspname = ANY(%s) AND relkind IN ('r', 'p', 'v', 'm', 'f')
-"""
 _CLASSES = """
     WITH RECURSIVE tree (root, oid, parent, attachment) AS (
         SELECT oid, oid, 0::oid, '' FROM unnest(%s::oid[]) oid
@@ -122,7 +106,7 @@ _PARENTS = """
     JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace pn ON pn.oid = p.relnamespace
     WHERE NOT c.relispartition AND c.relpersistence <> 't' ORDER BY inhseqno
 """
-_CHUNKS_SCHEMA = "_timescaledb_internal"
+CHUNKS_SCHEMA = "_timescaledb_internal"  # its tables inherit from hypertables
 _LISTS_HYPERTABLES = """
     SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -172,31 +156,6 @@ _TYPES = """
 """
 
 
-def find_tables(
-    connection: Connection, selection: Selection
-) -> tuple[dict[str, int], dict[str, str]]:
-    """The selected tables' OIDs, and why each of the other listed names is not among them."""
-    schemas = all_schemas(connection)
-    relations = find_relations(connection, selection.patterns, schemas)
-    found = {name: r.oid for name, r in relations.items() if r.is_table and selection.options(name)}
-    for child, ancestors in inheritance(connection).items():
-        names = [str(each.name) for each in ancestors]
-        if child.name.schema != _CHUNKS_SCHEMA and selection.options(child.name, names):
-            found[child.name] = child.oid
-    tables = {str(name): oid for name, oid in sorted(found.items())}
-    refused = {
-        str(name): "It is a view, a foreign table or a partition. List a table, or the root."
-        if name in relations
-        else "There is no such table in this database. Check its spelling and quoting."
-        for name in selection.named
-        if str(name) not in tables
-    }
-    for pattern in selection.patterns:
-        if pattern.wildcards and pattern.one_schema and pattern.schema not in schemas:
-            refused[str(pattern)] = "There is no such schema. Check its spelling and quoting."
-    return tables, refused
-
-
 def inheritance(connection: Connection) -> dict[Relative, list[Relative]]:
     """Each table of the database that inherits from others, with its ancestors, nearest first."""
     parents = defaultdict(list)
@@ -211,22 +170,11 @@ def inheritance(connection: Connection) -> dict[Relative, list[Relative]]:
     return {child: above([child]) for child in parents}
 
 
-def all_schemas(connection: Connection) -> set[str]:
-    return {row.nspname for row in connection.execute("SELECT nspname FROM pg_namespace")}
-
-
-def find_relations(
-    connection: Connection, patterns: Collection[TablePattern], schemas: Iterable[str]
-) -> dict[TableName, Any]:
-    """The tables, partitions and views in those of `schemas` that these patterns reach."""
-    reached = [name for name in schemas if any(each.matches_schema(name) for each in patterns)]
-    return {TableName(r.nspname, r.relname): r for r in connection.execute(_ROOTS, [reached])}
-
-
 class Catalog:
     """The catalog rows that define some tables. Read it within one snapshot."""
 
     def __init__(self, connection: Connection, roots: Iterable[int]) -> None:
+        self.major = major(connection)
         self.trees: dict[int, list[Class]] = _grouped(connection, Class, _CLASSES, list(roots))
         self.classes = {each.oid: each for tree in self.trees.values() for each in tree}
         members = list(self.classes)
@@ -240,14 +188,14 @@ class Catalog:
             (oid, attnum): text.decode(codec, "replace")
             for oid, attnum, text in connection.execute(_COMMENTS, [list(self.trees)])
         }
-        self._hypertables = {
+        self.hypertables = {
             ancestors[0].name
             for child, ancestors in self._inheritance.items()
-            if child.name.schema == _CHUNKS_SCHEMA
+            if child.name.schema == CHUNKS_SCHEMA
         }
         if scalar(connection, _LISTS_HYPERTABLES):
             query = "SELECT schema_name, table_name FROM _timescaledb_catalog.hypertable"
-            self._hypertables |= {TableName(*row) for row in connection.execute(query)}
+            self.hypertables |= {TableName(*row) for row in connection.execute(query)}
         used = {(a.type_oid, a.typmod) for root in self.trees for a in self.attributes[root]}
         ambiguous = [each for each in used if type_shapes.may_differ(each[0])]
         self._shapes = type_shapes.read(connection, ambiguous)
@@ -257,15 +205,38 @@ class Catalog:
             rows = connection.execute(_TYPES, [list(wanted)]).fetchall()
             self._types.update((row.oid, row) for row in rows)
             wanted = {part for row in rows for part in row.parts} - self._types.keys()
-        self.currency = currency(connection) if oids.MONEY in self._types else None
+        self._currency = currency(connection) if oids.MONEY in self._types else None
 
-    def shape(self, attribute: CatalogColumn) -> str:
-        """For `Column.shape`."""
+    def column(self, attribute: CatalogColumn) -> Column:
+        """A root's column, with its type seen through domains and arrays."""
+        base, typmod, is_array = self._base_type(attribute.type_oid, attribute.typmod)
         shape = self._shapes.get((attribute.type_oid, attribute.typmod))
-        return str(shape) if shape and not shape.is_named else ""
+        return Column(
+            attnum=attribute.attnum,
+            name=attribute.name,
+            type_oid=attribute.type_oid,
+            type_sql=attribute.type_sql,
+            base_oid=oids.TEXT if base.typtype == "e" else base.oid,
+            typmod=typmod,
+            is_array=is_array,
+            version=attribute.version,
+            type_versions=tuple(sorted(self._versions(base.oid))),
+            labels=() if is_array else tuple(base.labels),
+            comment=self.comments.get((attribute.relation, attribute.attnum)),
+            currency=self._currency if base.oid == oids.MONEY else None,
+            shape=str(shape) if shape and not shape.is_named else "",
+        )
 
-    def is_hypertable(self, table: Class) -> bool:
-        return table.name in self._hypertables
+    def columns_of(self, index: Index) -> set[str]:
+        return {a.name for a in self.attributes[index.relation] if a.attnum in index.attnums}
+
+    def replica_identity(self, leaf: Class) -> set[str]:
+        if leaf.identity == "f":
+            return {attribute.name for attribute in self.attributes[leaf.oid]}
+        for index in self.indexes[leaf.oid]:
+            if {"d": index.is_primary, "i": index.is_identity}.get(leaf.identity):
+                return self.columns_of(index)
+        return set()
 
     def inherits_from(self, table: Class) -> dict[str, int]:
         """For `Definition.ancestors`."""
@@ -276,15 +247,16 @@ class Catalog:
         """From a leaf up to its root."""
         return [leaf, *(self.ancestry(self.classes[leaf.parent]) if leaf.parent else ())]
 
-    def type_info(self, oid: int, typmod: int) -> TypeInfo:
-        row, versions = self._types[oid], tuple(sorted(self._versions(oid)))
+    def _base_type(self, oid: int, typmod: int) -> tuple[Any, int, bool]:
+        """Its row and its typmod, and whether the values are arrays of it."""
+        row = self._types[oid]
         if row.typtype == "d":
-            return self.type_info(row.typbasetype, row.typtypmod)
-        if row.element and not (element := self.type_info(row.element, typmod)).is_array:
-            return element._replace(is_array=True, labels=())
-        return TypeInfo(
-            oids.TEXT if row.typtype == "e" else oid, typmod, False, versions, tuple(row.labels)
-        )
+            return self._base_type(row.typbasetype, row.typtypmod)
+        if row.element:
+            element, element_typmod, is_nested = self._base_type(row.element, typmod)
+            if not is_nested:
+                return element, element_typmod, True
+        return row, typmod, False
 
     def _versions(self, oid: int) -> set[str]:
         row = self._types[oid]
@@ -292,7 +264,7 @@ class Catalog:
 
 
 def currency(connection: Connection) -> Currency | None:
-    """How the server would print money, had we not pinned `lc_monetary`. None if just the same."""
+    """How the server would print money, had we not set `lc_monetary`. None if just the same."""
     with connection.transaction(force_rollback=True):
         connection.execute("SET LOCAL lc_monetary TO DEFAULT")
         samples = scalar(connection, "SELECT ARRAY[%s, %s]::money[]::text[]", SAMPLE, -SAMPLE)

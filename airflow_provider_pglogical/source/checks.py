@@ -12,7 +12,7 @@ from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
 from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.protocol.startup import PGOUTPUT
-from airflow_provider_pglogical.source.advice import FEW, Problem, Statement, script, summarised
+from airflow_provider_pglogical.source.problems import FEW, Problem, Statement, script, summarised
 from airflow_provider_pglogical.source.slot import Slot
 
 _SERVER = """

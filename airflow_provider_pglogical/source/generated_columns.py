@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.postgres.connection import Connection, major
-from airflow_provider_pglogical.source.advice import FEW
+from airflow_provider_pglogical.source.problems import FEW
 
 SINCE = 18
 _GENERATED = """

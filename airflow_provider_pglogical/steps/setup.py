@@ -24,14 +24,14 @@ from airflow_provider_pglogical.source import (
     checks,
     continuity,
     generated_columns,
-    idle_entries,
     manifest_builder,
+    matching,
     slot,
     table_reader,
 )
-from airflow_provider_pglogical.source.advice import Problem
 from airflow_provider_pglogical.source.checks import Findings
 from airflow_provider_pglogical.source.pacing import DEFAULT_BOUNDS
+from airflow_provider_pglogical.source.problems import Problem
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
 from airflow_provider_pglogical.steps.capture import capture
 
@@ -77,7 +77,7 @@ def _inspect(bound: BoundPipeline, connection: Connection, *, moved: bool = Fals
     ]
     publishing = publisher.problems([each for each in definitions if not each.problem])
     publishing += generated_columns.problems(connection, pipeline.selection)
-    exclusions = idle_entries.find(connection, pipeline, selected.definitions)
+    exclusions = list(matching.unmatched(connection, pipeline, selected.definitions))
     warnings = [*checks.server_warnings(connection, pipeline), *selected.warnings]
     findings = Findings(general, publishing, [*own.items(), *access.items()], exclusions, warnings)
     return _Inspection(findings, publisher, selected, existing_slot)

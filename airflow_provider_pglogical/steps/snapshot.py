@@ -14,7 +14,7 @@ from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.plan.job_specs import Failure, SnapshotJob
 from airflow_provider_pglogical.postgres.connection import Connection, try_lock
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.source.catalog import find_tables
+from airflow_provider_pglogical.source.matching import find_tables
 from airflow_provider_pglogical.source.protection.rewriting import Rewriting
 from airflow_provider_pglogical.source.snapshot import one_view, scheduling
 from airflow_provider_pglogical.source.snapshot.copying import Copied, Copying

@@ -71,8 +71,18 @@ def with_columns(
     return replace(record, pipeline=replace(record.pipeline, relations=relations))
 
 
+def waits_as(table: TableName, selection: Selection) -> str | None:
+    """An entry that is there already does not end the wait: it was written for another table."""
+    return None if table in selection.named else str(table)
+
+
+def is_released(relation: ProtectedRelation, table: TableName, selection: Selection) -> bool:
+    """Whether an entry has been added for a table that waited for one."""
+    return relation.waits_as == str(table) and table in selection.named
+
+
 def away(relation: ProtectedRelation) -> ProtectedRelation:
-    """An entry that goes while its table is away has been tidied up, and not given up."""
+    """Mark a table that is not selected. Removing its entry then does not end its protection."""
     return replace(relation, columns=tuple(replace(c, was_away=True) for c in relation.columns))
 
 

@@ -3,79 +3,146 @@
 import difflib
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from airflow_provider_pglogical.config.names import TableName, TablePattern
-from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.config.selection import Selection, Table
+from airflow_provider_pglogical.source.protection.provenance import Selected
 
+T = TypeVar("T")
 _SIMILAR = 0.65  # by difflib's ratio: `snn` is 0.67 of `ssn`
 
 
-class Selected(NamedTuple):
-    """A selected table, as far as its protection depends on the catalog."""
-
-    oid: int
-    name: TableName
-    members: Mapping[int, TableName]  # itself and its partitions
-    is_partitioned: bool
-    ancestors: Collection[str]
-    columns: Mapping[int, Mapping[str, int]]  # each member's attnums, by name
-    before: Definition | None  # as of the last capture, if that could follow it
-    is_new: bool  # no table of its OID or its name was followed then
-    is_recent: bool  # it was made since the last capture
-    was_partition: bool  # as far as the catalog shows, and the last capture does not
-
-    @property
-    def attnums(self) -> Mapping[str, int]:
-        return self.columns[self.oid]
-
-    @property
-    def sheds_tables(self) -> bool:
-        """Whether tables that no capture saw may have been its partitions, or have had its name."""
-        return self.is_partitioned or (self.is_recent and not self.is_new)
-
-    @property
-    def lineage(self) -> list[TableName]:
-        return [self.name, *map(TableName.parse, self.ancestors)]
-
-
-@dataclass(frozen=True)
-class Doubt:
+class NearMiss(NamedTuple):
     """A protection that may have meant a table."""
 
     message: str
-    guesses: Mapping[str, str] = field(default_factory=dict)  # the option for each such column
-    # If it is not near, it holds up only a new table, or one that would lose a protection.
-    near: bool = True
-    holds_new: bool = True
+    guesses: Mapping[str, str]  # the option for each column that it may have meant
+    is_likely: bool = True  # or else it holds the table up only if that would lose a protection
 
 
-def resembling(pattern: TablePattern, tables: Iterable[Selected]) -> list[Selected]:
-    """The tables that a pattern matches but for case, or else those with the nearest name."""
-    tables = list(tables)
-    if alike := [
-        table for table in tables if matches_but_for_case(pattern, table.members.values())
-    ]:
-        return alike
-    scores = [max(_score(pattern, name) for name in table.members.values()) for table in tables]
-    best = max([_SIMILAR, *scores])
-    return [table for table, score in zip(tables, scores, strict=True) if score == best]
+def of_entries(
+    tables: Sequence[Selected], selection: Selection, matched: set[str], title: str
+) -> dict[int, list[NearMiss]]:
+    """By table. What has ever matched is not misspelt, and what does now is added to `matched`."""
+    matching, found = defaultdict(list), defaultdict(list)
+    for table in tables:
+        lineage = map(TableName.parse, table.lineage)
+        for name in {entry.name for each in lineage for entry in selection.protecting(each)}:
+            matching[name].append(table)
+    matched.update(matching)
+    for entry in (each for each in selection.tables if each.protections):
+        own = matching[entry.name]
+        misses = [*_of_table_name(entry, tables, own, entry.name not in matched, title)]
+        for column in entry.protections if entry.is_pattern else ():
+            key = f"{entry.name} {column}"
+            if any(
+                column in e.attnums or (e.before and e.before.excluded.get(column)) for e in own
+            ):
+                matched.add(key)
+            misses += _of_pattern_column(entry, column, own, key not in matched, title)
+        for oid, miss in misses:
+            found[oid].append(miss)
+    return found
 
 
-def matches_but_for_case(pattern: TablePattern, names: Iterable[TableName]) -> bool:
+def _of_table_name(
+    entry: Table, tables: Sequence[Selected], own: Sequence[Selected], is_idle: bool, title: str
+) -> Iterator[tuple[int, NearMiss]]:
+    """An entry that has matched before is not misspelt, but may be a table's older name."""
+    if own and not entry.is_pattern:
+        return
+    if own:  # a pattern may well match a partition, and not its table
+        alike = but_for_case(entry.pattern, {table.oid: [table.name] for table in tables})
+        alike -= {table.oid for table in own}
+        tables = [table for table in tables if table.oid in alike]
+    guesses = {
+        table.oid: {
+            column: option
+            for name, option in entry.protections.items()
+            for column in _same_letters(name, table.attnums)
+        }
+        for table in tables
+    }
+    others = [table for table in tables if guesses[table.oid]]
+    likely = set(guesses) if own else set()
+    if is_idle:
+        near = nearest_tables(entry.pattern, {e.oid: e.members.values() for e in others})
+        likely = near or {table.oid for table in others if table.is_new}
+    message = (
+        f"{title} has {entry.name}, which protects columns of "
+        f"{'other tables' if own else 'no table'}, and may mean this one. Correct that "
+        f"entry{'' if own else ' or remove it'}, or add one for this table with its hash_columns "
+        "and exclude_columns."
+    )
+    yield from ((e.oid, NearMiss(message, guesses[e.oid], e.oid in likely)) for e in others)
+
+
+def _of_pattern_column(
+    entry: Table, name: str, own: Sequence[Selected], is_idle: bool, title: str
+) -> Iterator[tuple[int, NearMiss]]:
+    option, lacking = entry.protections[name], [e for e in own if name not in e.attnums]
+    columns = sorted({column for e in lacking for column in e.attnums} - {*entry.protections})
+    near = _nearest_columns(name, columns) if is_idle else _same_letters(name, columns)
+    said = f"{option} of {entry.name} in {title} names {name!r}"
+    for table in lacking:
+        if meant := [column for column in near if column in table.attnums]:
+            how = "Correct or remove that name" if is_idle else "Add that spelling"
+            message = f"{said}, and this table has {meant[0]!r}. {how}."
+            yield table.oid, NearMiss(message, dict.fromkeys(meant, option))
+        elif is_idle:
+            message = f"{said}, which none of its tables has. Correct or remove that name."
+            yield table.oid, NearMiss(message, {}, table.is_new and not near)
+
+
+def of_column(table: Selected, option: str, name: str, declared: Collection[str]) -> NearMiss:
+    """A name that its table lacks may mean the nearest column, or any not yet copied in clear."""
+    attnums, before = table.attnums, table.before
+    meant = _nearest_columns(name, attnums.keys() - declared)
+    if before:
+        clear = {column.attnum for column in before.mirrored if not column.hashed}
+        meant += [column for column, attnum in attnums.items() if attnum not in clear]
+    message = f"{option} names {name!r}, but it has {[*attnums]}. Correct its Table(...)."
+    return NearMiss(message, dict.fromkeys(meant, option))
+
+
+def but_for_case(pattern: TablePattern, tables: Mapping[int, Iterable[TableName]]) -> set[int]:
+    """The tables with a name that a pattern matches if case is ignored."""
     folded = TablePattern(pattern.schema.casefold(), pattern.table.casefold())
-    return any(folded.matches(TableName(e.schema.casefold(), e.table.casefold())) for e in names)
+    return {
+        oid
+        for oid, names in tables.items()
+        if any(folded.matches(TableName(*map(str.casefold, name))) for name in names)
+    }
 
 
-def _score(pattern: TablePattern, name: TableName) -> float:
-    """A table of the very name is near, whatever its schema."""
-    same_schema, same_table = pattern.matches_schema(name.schema), pattern.matches_table(name.table)
-    schema = 1.0 if same_schema else _ratio(pattern.schema, name.schema)
-    table = 1.0 if same_table else _ratio(pattern.table, name.table)
-    return max(schema, _SIMILAR) if same_table and not pattern.whole_schemas else min(schema, table)
+def nearest_tables(pattern: TablePattern, tables: Mapping[int, Collection[TableName]]) -> set[int]:
+    def score(name: TableName) -> float:
+        schema = 1.0 if pattern.matches_schema(name.schema) else _ratio(pattern.schema, name.schema)
+        if not pattern.matches_table(name.table):
+            return min(schema, _ratio(pattern.table, name.table))
+        # A table of the very name is near, whatever its schema.
+        return schema if pattern.whole_schemas else max(schema, _SIMILAR)
+
+    return but_for_case(pattern, tables) or set(
+        _best({oid: max(map(score, names)) for oid, names in tables.items()})
+    )
+
+
+def _nearest_columns(name: str, columns: Iterable[str]) -> list[str]:
+    return _best({column: _ratio(name, column) for column in columns})
+
+
+def _same_letters(name: str, columns: Iterable[str]) -> list[str]:
+    """The columns that differ from a name in no more than case and punctuation."""
+    return [column for column in columns if _letters(column) == _letters(name)]
+
+
+def _best(scores: Mapping[T, float]) -> list[T]:
+    best = max([_SIMILAR, *scores.values()])
+    return [key for key, score in scores.items() if score == best]
 
 
 def _ratio(one: str, other: str) -> float:
@@ -85,75 +152,3 @@ def _ratio(one: str, other: str) -> float:
 @functools.lru_cache(maxsize=1 << 16)
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold()) or name
-
-
-def nearest_columns(name: str, columns: Iterable[str], *, alike_only: bool = False) -> list[str]:
-    """`alike_only` asks for those that differ in no more than case and punctuation."""
-    if alike_only:
-        return [column for column in columns if _letters(column) == _letters(name)]
-    scores = {column: _ratio(name, column) for column in columns}
-    best = max([_SIMILAR, *scores.values()])
-    return [column for column, score in scores.items() if score == best]
-
-
-class NearMisses:
-    """The doubts that some entries raise. Those of a name's own columns are not among them."""
-
-    def __init__(
-        self, tables: Sequence[Selected], matched: Iterable[str], title: str = "tables"
-    ) -> None:
-        self._tables, self._title = tables, title
-        self.matched = set(matched)
-
-    def of(self, entry: Table, matching: Sequence[Selected]) -> Iterator[tuple[Selected, Doubt]]:
-        if matching:
-            self.matched.add(entry.name)
-        yield from self._of_name(entry, {table.oid for table in matching})
-        for column, option in entry.protections.items() if entry.is_pattern else ():
-            yield from self._of_column(entry, option, column, matching)
-
-    def _of_name(self, entry: Table, matching: set[int]) -> Iterator[tuple[Selected, Doubt]]:
-        """An entry that has matched before is not misspelt, but may be a table's older name."""
-        if matching and not entry.is_pattern:
-            return
-        others = [table for table in self._tables if table.oid not in matching]
-        if matching:  # a pattern may well match a partition, and not its table
-            others = [e for e in others if matches_but_for_case(entry.pattern, [e.name])]
-        guesses = {
-            table.oid: {
-                column: option
-                for name, option in entry.protections.items()
-                for column in nearest_columns(name, table.attnums, alike_only=True)
-            }
-            for table in others
-        }
-        others, idle = [e for e in others if guesses[e.oid]], entry.name not in self.matched
-        alike = others if matching else []
-        near = {table.oid for table in (resembling(entry.pattern, others) if idle else alike)}
-        for table in others:
-            message = (
-                f"{self._title} has {entry.name}, which protects columns of "
-                f"{'other tables' if matching else 'no table'}, and may mean this one. Correct "
-                f"that entry{'' if matching else ' or remove it'}, or add one for this table "
-                "with its hash_columns and exclude_columns."
-            )
-            yield table, Doubt(message, guesses[table.oid], table.oid in near, idle and not near)
-
-    def _of_column(
-        self, entry: Table, option: str, name: str, matching: Sequence[Selected]
-    ) -> Iterator[tuple[Selected, Doubt]]:
-        key = f"{entry.name} {name}"
-        if any(name in e.attnums or (e.before and e.before.excluded.get(name)) for e in matching):
-            self.matched.add(key)
-        idle, lacking = key not in self.matched, [e for e in matching if name not in e.attnums]
-        columns = {column for table in lacking for column in table.attnums} - {*entry.protections}
-        near = nearest_columns(name, sorted(columns), alike_only=not idle)
-        said = f"{option} of {entry.name} in {self._title} names {name!r}"
-        for table in lacking:
-            if own := [column for column in near if column in table.attnums]:
-                how = "Correct or remove that name" if idle else "Add that spelling"
-                message = f"{said}, and this table has {own[0]!r}. {how}."
-                yield table, Doubt(message, dict.fromkeys(own, option))
-            elif idle:
-                message = f"{said}, which none of its tables has. Correct or remove that name."
-                yield table, Doubt(message, near=False, holds_new=not near)

@@ -1,7 +1,6 @@
 """Publications, for pgoutput."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -12,9 +11,10 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.postgres.connection import Connection, major, scalar
 from airflow_provider_pglogical.protocol.identifiers import quote, spell
-from airflow_provider_pglogical.source.advice import Problem, Statement, script, some
 from airflow_provider_pglogical.source.catalog import Class
-from airflow_provider_pglogical.source.publishing import publication_rules, row_filters
+from airflow_provider_pglogical.source.problems import Problem, Statement, abridged, script, shared
+from airflow_provider_pglogical.source.publishing import replica_identity, row_filters
+from airflow_provider_pglogical.source.publishing.publication_rules import Rules
 from airflow_provider_pglogical.source.publishing.publisher import (
     Command,
     Cover,
@@ -27,36 +27,11 @@ from airflow_provider_pglogical.source.publishing.publisher import (
 _PUBLICATIONS = """
     SELECT oid, pubname, xmin::text AS version, puballtables, pubviaroot,
            pubinsert, pubupdate, pubdelete, pubtruncate,
-           to_jsonb(p) ->> 'pubgencols' = 's' AS generated, quote_ident(pubname) AS sql,
-           NULL AS without_identity
+           to_jsonb(p) ->> 'pubgencols' = 's' AS generated, quote_ident(pubname) AS sql
     FROM pg_publication p WHERE pubname = ANY(%s) ORDER BY oid
 """
-# Unlike pg_publication_tables, this locks no table.
-_WITHOUT_IDENTITY = """
-    SELECT c.oid::regclass::text FROM pg_class c
-    WHERE relkind = 'r' AND relpersistence = 'p' AND c.oid >= 16384 AND relreplident <> 'f'
-      AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate
-                        AND (indisreplident OR indisprimary AND relreplident = 'd'))
-      AND (%s OR EXISTS (
-          SELECT FROM pg_class a
-          WHERE a.oid = ANY(c.oid || ARRAY(SELECT pg_partition_ancestors(c.oid)::oid))
-            AND (a.oid = ANY(%s::oid[]) OR a.relnamespace = ANY(%s::oid[]))))
-    ORDER BY 1
-"""
-# ALTER PUBLICATION only ever replaces one row, so its options may have been changed and changed
-# back. But our slot keeps every version of that row since the last capture on disk, and currtid2
-# leads from each to the newest. A row with one older version at most has been altered only once.
-_OLDER_VERSIONS = """
-    SELECT count(*)
-    FROM CAST(current_setting('block_size') AS int) size,
-         generate_series(0, pg_relation_size('pg_publication') / size - 1) block,
-         generate_series(1, size / 32) item,
-         CAST(format('(%%s,%%s)', block, item) AS tid) place
-    WHERE currtid2('pg_publication', place)
-          <> ALL (place || ARRAY(SELECT ctid FROM pg_publication WHERE oid <> %s))
-"""
 _MEMBERS = """
-    SELECT r.oid, prpubid, pubname, prrelid, r.xmin::text AS version,
+    SELECT r.oid, pubname AS home, prrelid AS relid, r.xmin::text AS version,
            prrelid::regclass::text AS name, NULL AS declared, {}
     FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE pubname = ANY(%s)
 """
@@ -65,13 +40,13 @@ _SINCE_15 = f"""CASE WHEN prqual IS NOT NULL THEN r.oid::text END AS row_filter,
     {row_filters.COLUMNS} AS filter_columns,
     (SELECT array_agg(attname::text) FROM pg_attribute
      WHERE attrelid = prrelid AND attnum = ANY(prattrs)) AS columns"""
+_BEFORE_15 = "NULL AS row_filter, NULL AS columns"
 _GENERATED_IN_IDENTITY = """
     SELECT string_agg(DISTINCT c.oid::regclass::text, ', ')
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attgenerated = 's'
     LEFT JOIN pg_index ON indrelid = c.oid AND (indisreplident OR indisprimary)
     WHERE c.oid = ANY(%s::oid[]) AND (relreplident = 'f' OR attnum = ANY(indkey))
 """
-_SCHEMAS = "SELECT pnpubid, pnnspid, xmin::text FROM pg_publication_namespace"
 # Since 18, REPLICA IDENTITY FULL refuses updates unless generated columns are sent.
 _GENERATED = "publish_generated_columns = stored"
 _INSERTS = "publish = 'insert, truncate'"
@@ -111,8 +86,9 @@ class Publication(Publisher):
                 f"Have a DBA run: GRANT CREATE ON DATABASE {self._sql(info.dbname)} "
                 f"TO {self._sql(info.user)};"
             ]
+        leaves = [leaf.oid for table in edited for leaf in table.leaves]
         if self.names[0] in self._lacking_generated() and (
-            at_risk := self._generated_in_identity(edited)
+            at_risk := scalar(self.connection, _GENERATED_IN_IDENTITY, leaves)
         ):
             return [
                 f"Publication {spell(self.names[0])} is older than PostgreSQL 18 and lacks "
@@ -120,7 +96,7 @@ class Publication(Publisher):
                 f"{at_risk} while published. The next run mends that, or have its owner run: "
                 f"ALTER PUBLICATION {self._sql(self.names[0])} SET ({_GENERATED});"
             ]
-        members = {(row.pubname, row.prrelid) for row in self._members()}
+        members = {(row.home, row.relid) for row in self._members()}
         query = (
             "SELECT oid FROM pg_class WHERE oid = ANY(%s::oid[]) AND pg_has_role(relowner, 'USAGE')"
         )
@@ -130,7 +106,7 @@ class Publication(Publisher):
             return []
         obstacle = (
             "Only its owner may publish a table, and this role does not own "
-            f"{some([table.name for table in foreign])}."
+            f"{abridged([table.name for table in foreign])}."
         )
         if missing:
             return [f"{obstacle} {self._create(missing[0], tables)}"]
@@ -142,115 +118,79 @@ class Publication(Publisher):
         return [f"{obstacle} Have a DBA run: {' '.join(fixes)}"]
 
     def filter_problems(self, tables: Sequence[Wanted]) -> dict[str, str]:
-        filtered, problems = [each for each in tables if each.where], {}
-        members = {row.prrelid: row for row in self._members()} if filtered else {}
-        for each in filtered:
-            try:
-                problem = next(self._filter_problems(each, members), None)
-            except PglogicalError as error:
-                problem = str(error)
-            if problem:
-                problems[each.definition.name] = problem
-        return problems
+        filtered = [each for each in tables if each.where]
+        members = {row.relid: row for row in self._members()} if filtered else {}
+        found = {each.definition.name: self._filter_problem(each, members) for each in filtered}
+        return {name: problem for name, problem in found.items() if problem}
 
-    def _filter_problems(self, wanted: Wanted, members: dict[int, Any]) -> Iterator[str]:
-        table, columns, untried = wanted.definition, [], []
-        assert wanted.where
-        for leaf in table.leaves:
+    def _filter_problem(self, wanted: Wanted, members: dict[int, Any]) -> str | None:
+        columns, untried = set(), []
+        for leaf in wanted.definition.leaves:
             if (row := members.get(leaf.oid)) and row.declared == wanted.where:
-                columns += row.filter_columns
+                columns.update(row.filter_columns)
             else:
                 untried.append(TableName.parse(leaf.name))
-        if untried:
-            columns += row_filters.try_out(self.connection, untried, wanted.where)
-        outside = {name: set(columns) - identity for name, identity in wanted.identities.items()}
-        if not table.append_only and (problem := row_filters.breaks_writes(outside)):
-            yield problem
+        if untried and wanted.where:
+            try:
+                columns.update(row_filters.try_out(self.connection, untried, wanted.where))
+            except PglogicalError as error:
+                return str(error)
+        outside = {name: columns - identity for name, identity in wanted.identities.items()}
+        return None if wanted.definition.append_only else replica_identity.filter_problem(outside)
 
     def cover(self) -> Cover:
         everything = self._publications()
-        publications = [each for each in everything if not self._is_dormant(each)]
-        members = {(row.prpubid, row.prrelid): row for row in self._members()}
-        for key, row in members.items():
-            if row.columns:
-                members[key] = row._replace(version=self.first_version(row.prrelid, row.version))
-        rows = self.connection.execute(_SCHEMAS) if major(self.connection) >= 15 else ()
-        schemas = {(publication, schema): version for publication, schema, version in rows}
-        versions = {each.oid: self._options_version(each) for each in publications}
-        publications = [self._with_keyless(each, members, schemas) for each in publications]
+        members = [
+            row._replace(version=self._first_version(row.relid, row.version))
+            if row.columns
+            else row
+            for row in self._members()
+        ]
+        rules = Rules(self.connection, [e for e in everything if not self._is_dormant(e)], members)
 
         def cover(ancestry: Sequence[Class], options: Table) -> Coverage:
-            found = (
-                publication_rules.find(each, versions[each.oid], ancestry, members, schemas)
-                for each in publications
-                if options.append_only or not (self.owned and each.pubname == self.inserts)
-            )
+            skipped = self.inserts if self.owned and not options.append_only else None
+            listings = [e for e in rules.listings(ancestry) if e.publication.pubname != skipped]
             misfit = self._refusal(options)
-            if not (sendings := list(filter(None, found))):
+            if not listings:
                 return Coverage(
                     generated=any(each.generated for each in everything),
                     problem=self._unpublished(ancestry[-1].name, options, everything),
                     unpublished=True,
                     misfit=misfit,
                 )
-            if self.owned and not misfit and any(e.where != options.where for e in sendings):
+            if self.owned and not misfit and any(e.where != options.where for e in listings):
                 misfit = (
                     "Its where is not yet the filter that is published, and the slot step's log "
                     "says why. Until it is, its sinks wait."
                 )
-            coverage = publication_rules.combined(sendings, append_only=options.append_only)
-            return coverage._replace(misfit=misfit)
+            return rules.combined(listings, append_only=options.append_only)._replace(misfit=misfit)
 
         return cover
 
     def planned(self, ancestry: Sequence[Class], options: Table) -> Coverage:
         return Coverage(generated=major(self.connection) >= 18, misfit=self._refusal(options))
 
-    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[Command]:
-        main, present, commands = self.names[0], self.present(), []
-        if main not in present:
-            commands.append(Command(f"CREATE PUBLICATION {quote(main)}{self._options()}"))
-        if self.inserts not in present and any(each.definition.append_only for each in tables):
-            options = self._options(_DORMANT)
-            commands.append(Command(f"CREATE PUBLICATION {quote(self.inserts)}{options}"))
+    def _preparations(self, with_inserts: bool) -> Iterator[str]:
+        present = self.present()
+        if self.names[0] not in present:
+            yield f"CREATE PUBLICATION {quote(self.names[0])}{self._options()}"
+        if with_inserts and self.inserts not in present:
+            yield f"CREATE PUBLICATION {quote(self.inserts)}{self._options(_DORMANT)}"
         for name in self._lacking_generated():
-            commands.append(Command(f"ALTER PUBLICATION {quote(name)} SET ({_GENERATED})"))
-        # Whatever else is wrong with an append-only table, its updates must not be published.
-        left = {oid: table.append_only for table in leave for oid in table.places.values()}
-        wanted = {oid: e.definition.name for e in tables for oid in e.definition.places.values()}
-        members = defaultdict(list)
-        for row in self._members():
-            if row.prrelid in wanted:
-                members[wanted[row.prrelid]].append(row)
-            elif row.prrelid not in left or (left[row.prrelid] and row.pubname == main):
-                commands.append(Command(_removal(row)))
-        listings = (self._listing(each, members[each.definition.name]) for each in tables)
-        return commands + list(filter(None, listings))
+            yield f"ALTER PUBLICATION {quote(name)} SET ({_GENERATED})"
 
-    def _listing(self, wanted: Wanted, members: list[Any]) -> Command | None:
-        """What makes `members`, the rows that now list a table or its leaves, the wanted ones."""
-        table, where, home = wanted.definition, wanted.where, self._home(wanted.definition)
-        columns = wanted.columns if major(self.connection) >= 15 else None
-        # A root's filter needs publish_via_partition_root, which would hide the leaves.
-        names = {e.oid: e.name for e in table.leaves} if where else {table.oid: table.name}
-        alike = [
-            r for r in members if r.prrelid in names and (r.pubname, r.declared) == (home, where)
-        ]
-        kept = {row.oid: row.prrelid for row in alike if publication_rules.columns(row) == columns}
-        new = sorted(names.keys() - kept.values())
-        statements = [_removal(row) for row in members if row.oid not in kept]
-        clauses = f" ({', '.join(map(quote, sorted(columns)))})" if columns else ""
+    def _addition(self, home: str, table: TableName, columns: list[str], where: str | None) -> str:
+        clauses = f" ({', '.join(map(quote, columns))})" if columns else ""
         clauses += f" WHERE ({where})" if where else ""
-        add = f"ALTER PUBLICATION {quote(home)} ADD TABLE ONLY"
-        statements += [f"{add} {TableName.parse(names[oid]).sql}{clauses}" for oid in new]
-        old = publication_rules.columns(alike[0]) if len(alike) == len(members) == 1 else None
-        longer = old and columns and old < columns
-        filters = tuple((oid, where) for oid in new if where)
-        return (
-            Command("; ".join(statements), table if longer else None, filters)
-            if statements
-            else None
-        )
+        return f"ALTER PUBLICATION {quote(home)} ADD TABLE ONLY {table.sql}{clauses}"
+
+    def _removal(self, member: Any) -> str:
+        return f"ALTER PUBLICATION {quote(member.home)} DROP TABLE ONLY {member.name}"
+
+    @property
+    def _has_column_lists(self) -> bool:
+        return major(self.connection) >= 15
 
     def run(self, command: Command) -> None:
         if not command.filters:
@@ -259,7 +199,7 @@ class Publication(Publisher):
         with self.connection.transaction():
             super().run(command)
             new = dict(command.filters)
-            texts = {row.oid: new.get(row.prrelid, row.declared) for row in self._members()}
+            texts = {row.oid: new.get(row.relid, row.declared) for row in self._members()}
             row_filters.record(
                 self.connection, self.names[0], {k: v for k, v in texts.items() if v}
             )
@@ -271,22 +211,8 @@ class Publication(Publisher):
         if self.is_dormant():
             self.connection.execute(f"ALTER PUBLICATION {quote(self.inserts)} SET ({_INSERTS})")
 
-    def member_version(self, oid: int) -> str | None:
-        return next((row.version for row in self._members() if row.prrelid == oid), None)
-
     def drop(self, name: str, identity: Identity) -> None:
         self.connection.execute(f"DROP PUBLICATION IF EXISTS {quote(name)}")
-
-    def _with_keyless(self, publication: Any, *listings: Iterable[tuple[int, int]]) -> Any:
-        """Add the tables that keep a DBA's publication from sending updates and deletes too."""
-        if self.owned or (publication.pubupdate and publication.pubdelete):
-            return publication
-        oids = ([oid for owner, oid in each if owner == publication.oid] for each in listings)
-        rows = self.connection.execute(_WITHOUT_IDENTITY, [publication.puballtables, *oids])
-        return publication._replace(without_identity=[name for (name,) in rows])
-
-    def _home(self, table: Definition) -> str:
-        return self.inserts if table.append_only else self.names[0]
 
     def _is_dormant(self, publication: Any) -> bool:
         return not self._named and publication.pubname == self.inserts and not publication.pubinsert
@@ -295,28 +221,15 @@ class Publication(Publisher):
         options += (_GENERATED,) if major(self.connection) >= 18 else ()
         return f" WITH ({', '.join(options)})" if options else ""
 
-    def _options_version(self, publication: Any) -> str:
-        """This differs if the publication's options may have, but not after one OWNER TO."""
-        if scalar(self.connection, _OLDER_VERSIONS, publication.oid) > 1:
-            return str(publication.version)
-        return f"{publication.oid}:{publication.pubviaroot}:{publication.generated}"
-
     def _lacking_generated(self) -> list[str]:
         """As after pg_upgrade. Older servers have no such option, and say neither."""
         return [row.pubname for row in self._publications() if row.generated is False]
-
-    def _generated_in_identity(self, tables: Sequence[Definition]) -> str | None:
-        oids = [leaf.oid for table in tables for leaf in table.leaves]
-        names: str | None = scalar(self.connection, _GENERATED_IN_IDENTITY, oids)
-        return names
 
     def _publications(self) -> list[Any]:
         return self.connection.execute(_PUBLICATIONS, [self._all_names]).fetchall()
 
     def _members(self) -> list[Any]:
-        """Each has the `where` that it was made from as `declared`."""
-        modern = major(self.connection) >= 15
-        query = _MEMBERS.format(_SINCE_15 if modern else "NULL AS row_filter, NULL AS columns")
+        query = _MEMBERS.format(_SINCE_15 if self._has_column_lists else _BEFORE_15)
         rows = self.connection.execute(query, [self._all_names]).fetchall()
         if not (self.owned and any(row.row_filter for row in rows)):
             return rows
@@ -359,12 +272,9 @@ class Publication(Publisher):
                 sql,
             )
         name = harmless[0] if options.append_only else self.names[0]
-        sql = (
-            Statement(f"ALTER PUBLICATION {self._sql(name)} ADD TABLE ", (f"ONLY {table.sql}",)),
-        )
+        add = Statement(f"ALTER PUBLICATION {self._sql(name)} ADD TABLE ", (f"ONLY {table.sql}",))
         why = " yet, and the slot step's log says why" if self.owned else ""
-        text = f"not in the publication{why}. Its owner can run:"
-        return Problem(f"It is {text} {script(sql)}", f"They are {text}", sql)
+        return shared("It", f"not in the publication{why}. Its owner can run:", add)
 
     def _create(self, name: str, tables: Sequence[Definition]) -> str:
         def create(name: str, tables: Sequence[Definition], *options: str) -> str:
@@ -389,7 +299,3 @@ class Publication(Publisher):
     def _sql(self) -> Callable[[str], str]:
         """How advice spells a name. The server knows which of them are reserved words."""
         return cache(partial(scalar, self.connection, "SELECT quote_ident(%s)"))
-
-
-def _removal(member: Any) -> str:
-    return f"ALTER PUBLICATION {quote(member.pubname)} DROP TABLE ONLY {member.name}"

@@ -2,9 +2,10 @@
 
 import abc
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
@@ -13,8 +14,8 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity, Relisted
 from airflow_provider_pglogical.log.log import RELISTED, Log
 from airflow_provider_pglogical.postgres.connection import Connection
-from airflow_provider_pglogical.source.advice import Problem
-from airflow_provider_pglogical.source.catalog import Class
+from airflow_provider_pglogical.source.catalog import CatalogColumn, Class
+from airflow_provider_pglogical.source.problems import Problem
 
 
 class Coverage(NamedTuple):
@@ -35,6 +36,10 @@ class Coverage(NamedTuple):
     sends_truncations: bool = True
     lists_identity: bool = False  # a column list must have the identity, even for inserts only
     allows_full: bool = True  # the plugin can follow REPLICA IDENTITY FULL
+
+    def sends(self, column: CatalogColumn) -> bool:
+        listed = self.columns is None or column.name in self.columns
+        return listed and (not column.generated or (column.generated == "s" and self.generated))
 
 
 Cover = Callable[[Sequence[Class], Table], Coverage]  # takes a leaf's ancestry, and the options
@@ -112,16 +117,28 @@ class Publisher(abc.ABC):
         """How the pipeline's own would publish a table."""
 
     @abc.abstractmethod
-    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[Command]:
-        """The SQL that makes the pipeline's own hold `tables`, and leaves `leave` as they are."""
-
-    @abc.abstractmethod
     def drop(self, name: str, identity: Identity) -> None:
         """Drop one of the pipeline's own."""
 
     @abc.abstractmethod
-    def member_version(self, oid: int) -> str | None:
-        """The xmin of the row that lists this table in the pipeline's own."""
+    def _members(self) -> list[Any]:
+        """The catalog's rows that list a relation.
+
+        Each has its `home`'s name, the `relid`, its xmin as `version`, its `columns`, and the
+        `where` that it was made from as `declared`.
+        """
+
+    @abc.abstractmethod
+    def _preparations(self, with_inserts: bool) -> Iterator[str]:
+        """The SQL that makes what is missing of the pipeline's own."""
+
+    @abc.abstractmethod
+    def _addition(self, home: str, table: TableName, columns: list[str], where: str | None) -> str:
+        """The SQL that lists a relation."""
+
+    @abc.abstractmethod
+    def _removal(self, member: Any) -> str:
+        """The SQL that takes one of `_members` out."""
 
     def lacks_node(self) -> bool:
         return False
@@ -137,6 +154,57 @@ class Publisher(abc.ABC):
     def wake(self) -> None:  # noqa: B027
         """Call this only if all that the slot has yet to send began after `is_dormant` said so."""
 
+    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[Command]:
+        """The SQL that makes the pipeline's own hold `tables`, and leaves `leave` as they are."""
+        with_inserts = any(each.definition.append_only for each in tables)
+        commands = [Command(sql) for sql in self._preparations(with_inserts)]
+        wanted = {oid for each in tables for oid in each.definition.places.values()}
+        # Whatever else is wrong with an append-only table, its updates must not be published.
+        left = {oid: table.append_only for table in leave for oid in table.places.values()}
+        members = defaultdict(list)
+        for row in self._members():
+            if row.relid in wanted:
+                members[row.relid].append(row)
+            elif row.relid not in left or (left[row.relid] and row.home == self.names[0]):
+                commands.append(Command(self._removal(row)))
+        for each in tables:
+            table = each.definition
+            leaves = {leaf.oid: leaf.name for leaf in table.leaves}
+            if self.blocks_writers:  # so it takes one leaf at a time
+                for oid, name in leaves.items():
+                    commands += self._listing(each, {oid: name}, members[oid])
+            else:  # a root's filter needs publish_via_partition_root, which would hide the leaves
+                rows = [row for oid in {table.oid: table.name} | leaves for row in members[oid]]
+                names = leaves if each.where else {table.oid: table.name}
+                commands += self._listing(each, names, rows)
+        return commands
+
+    def _listing(self, wanted: Wanted, names: dict[int, str], members: list[Any]) -> list[Command]:
+        """What replaces `members` by rows that list these relations as wanted, unless they do."""
+        table, where, home = wanted.definition, wanted.where, self._home(wanted.definition)
+        columns = set(wanted.columns or ()) if self._has_column_lists else set()
+        alike = [r for r in members if r.relid in names and (r.home, r.declared) == (home, where)]
+        kept = {row.relid: row for row in alike if set(row.columns or ()) == columns}
+        new = sorted(names.keys() - kept.keys())
+        sql = [self._removal(row) for row in members if row is not kept.get(row.relid)]
+        sql += [
+            self._addition(home, TableName.parse(names[n]), sorted(columns), where) for n in new
+        ]
+        old = alike[0].columns if len(alike) == len(members) == 1 else None
+        extends = table if old and set(old) < columns else None
+        filters = tuple((oid, where) for oid in new if where)
+        return [Command("; ".join(sql), extends, filters)] if sql else []
+
+    def _home(self, table: Definition) -> str:
+        return self.inserts if table.append_only else self.names[0]
+
+    @property
+    def _has_column_lists(self) -> bool:
+        return True
+
+    def _member_version(self, oid: int) -> str | None:
+        return next((row.version for row in self._members() if row.relid == oid), None)
+
     def run(self, command: Command) -> None:
         """A longer column list is a new row in the catalog, like one for a table that was taken
         out for a time. So the log is told which row it continues, before that can be seen."""
@@ -146,14 +214,14 @@ class Publisher(abc.ABC):
         with self.connection.transaction():
             name = TableName.parse(table.name).sql
             self.connection.execute(f"LOCK ONLY {name} IN SHARE UPDATE EXCLUSIVE MODE")
-            old = self.member_version(table.oid)
+            old = self._member_version(table.oid)
             self.connection.execute(command.sql)
             if old:
-                new = f"{table.oid}@{self.member_version(table.oid)}"
-                self._first_versions[new] = self.first_version(table.oid, old)
+                new = f"{table.oid}@{self._member_version(table.oid)}"
+                self._first_versions[new] = self._first_version(table.oid, old)
                 self._log.put(RELISTED, Relisted(self._first_versions))
 
-    def first_version(self, oid: int, version: str) -> str:
+    def _first_version(self, oid: int, version: str) -> str:
         """Of the row that listed a table, before the pipeline added columns to it."""
         return self._first_versions.get(f"{oid}@{version}", version)
 

@@ -1,7 +1,7 @@
 """The node and the replication sets of the pglogical extension."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from airflow_provider_pglogical.config.names import TableName
@@ -9,14 +9,12 @@ from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Identity
 from airflow_provider_pglogical.postgres.connection import Connection, literal, scalar
-from airflow_provider_pglogical.source.advice import Problem, Statement, script
 from airflow_provider_pglogical.source.catalog import Class
+from airflow_provider_pglogical.source.problems import Problem, Statement, script, shared
 from airflow_provider_pglogical.source.publishing.publisher import (
-    Command,
     Cover,
     Coverage,
     Publisher,
-    Wanted,
     inserts_name,
 )
 
@@ -25,8 +23,8 @@ _LOCAL_SETS = """
     WHERE set_name = ANY(%s)
 """
 _MEMBERS = f"""
-    SELECT set_reloid::oid AS oid, s.xmin::text AS set_version, t.xmin::text AS version,
-           set_name, set_att_list AS columns, replicate_insert,
+    SELECT set_reloid::oid AS relid, s.xmin::text AS set_version, t.xmin::text AS version,
+           set_name AS home, set_att_list AS columns, NULL AS declared, replicate_insert,
            set_row_filter IS NOT NULL AS filtered,
            replicate_insert AND replicate_update AND replicate_delete
                AND replicate_truncate AS complete
@@ -40,7 +38,10 @@ _READABLE = """
       AND relname IN ('local_node', 'replication_set', 'replication_set_table')
     GROUP BY n.oid
 """
-_INSERTS = "replicate_update := false, replicate_delete := false"
+_CREATE_FOR_INSERTS = (
+    "SELECT pglogical.create_replication_set({}, "
+    "replicate_update := false, replicate_delete := false)"
+)
 
 
 def own_names(connection: Connection, pipeline: str) -> list[str]:
@@ -90,8 +91,8 @@ class ReplicationSet(Publisher):
     def cover(self) -> Cover:
         members = defaultdict(list)
         for row in self._members():
-            version = self.first_version(row.oid, row.version) if row.columns else row.version
-            members[row.oid].append(row._replace(version=f"{row.set_version}+{version}"))
+            version = self._first_version(row.relid, row.version) if row.columns else row.version
+            members[row.relid].append(row._replace(version=f"{row.set_version}+{version}"))
 
         def cover(ancestry: Sequence[Class], options: Table) -> Coverage:
             leaf, planned = ancestry[0], self.planned(ancestry, options)
@@ -100,11 +101,9 @@ class ReplicationSet(Publisher):
             if options.append_only and not any(row.replicate_insert for row in rows):
                 problem = self._without_inserts(leaf.name)
             elif not (options.append_only or any(row.complete for row in rows)):
-                add = (Statement(_call("add", self.names[0], literal(leaf.name.sql))),)
-                text = "in no replication set that sends every kind of change. Have a DBA run:"
-                problem = problem or Problem(
-                    f"{leaf.name} is {text} {script(add)}", f"They are {text}", add
-                )
+                state = "in no replication set that sends every kind of change. Have a DBA run:"
+                add = Statement(self._addition(self.names[0], leaf.name, [], None))
+                problem = problem or shared(leaf.name, state, add)
             elif any(row.filtered for row in rows):
                 problem = Problem(
                     "pglogical sends nothing when a row leaves its row filter. Remove that."
@@ -138,37 +137,23 @@ class ReplicationSet(Publisher):
             allows_full=False,
         )
 
-    def commands(self, tables: Sequence[Wanted], leave: Sequence[Definition]) -> list[Command]:
-        name, commands = literal(self.names[0]), []
-        if self.lacks_node():
-            # Subscribers would use the DSN. There are none.
-            commands.append(Command(f"SELECT pglogical.create_node({name}, 'dbname=unused')"))
-        if not self.existing():
-            commands.append(Command(f"SELECT pglogical.create_replication_set({name})"))
-        if self.inserts not in self.present() and any(e.definition.append_only for e in tables):
-            commands.append(Command(_create_for_inserts(self.inserts)))
-        staying = {leaf.oid for t in (*leave, *(e.definition for e in tables)) for leaf in t.leaves}
-        members = defaultdict(list)
-        for row in self._members():
-            members[row.oid].append(row)
-        commands += [Command(_removal(r)) for oid in members.keys() - staying for r in members[oid]]
-        for table, columns, *_ in tables:
-            home = self.inserts if table.append_only else self.names[0]
-            listed = ", ".join(map(literal, sorted(columns or ())))
-            option = f", columns := ARRAY[{listed}]" if listed else ""
-            for leaf in table.leaves:
-                rows = members[leaf.oid]
-                now = {row.set_name: frozenset(row.columns or ()) or None for row in rows}
-                if now != {home: columns}:
-                    add = _call("add", home, literal(TableName.parse(leaf.name).sql) + option)
-                    old = now.get(home) if len(now) == 1 else None
-                    longer = old and columns and old < columns
-                    sql = "; ".join([*map(_removal, rows), add])
-                    commands.append(Command(sql, table if longer else None))
-        return commands
+    def _preparations(self, with_inserts: bool) -> Iterator[str]:
+        name, present = literal(self.names[0]), self.present()
+        if self.lacks_node():  # subscribers would use the DSN, and there are none
+            yield f"SELECT pglogical.create_node({name}, 'dbname=unused')"
+        if self.names[0] not in present:
+            yield f"SELECT pglogical.create_replication_set({name})"
+        if with_inserts and self.inserts not in present:
+            yield _CREATE_FOR_INSERTS.format(literal(self.inserts))
 
-    def member_version(self, oid: int) -> str | None:
-        return next((row.version for row in self._members() if row.oid == oid), None)
+    def _addition(self, home: str, table: TableName, columns: list[str], where: str | None) -> str:
+        option = f", columns := ARRAY[{', '.join(map(literal, columns))}]" if columns else ""
+        arguments = f"{literal(home)}, {literal(table.sql)}{option}"
+        return f"SELECT pglogical.replication_set_add_table({arguments})"
+
+    def _removal(self, member: Any) -> str:
+        arguments = f"{literal(member.home)}, {member.relid}::regclass"
+        return f"SELECT pglogical.replication_set_remove_table({arguments})"
 
     def drop(self, name: str, identity: Identity) -> None:
         if name in self.present():
@@ -189,10 +174,10 @@ class ReplicationSet(Publisher):
 
     def _without_inserts(self, leaf: TableName) -> Problem:
         if self.owned:
-            text = "in no replication set yet, and the slot step's log says why."
-            return Problem(f"{leaf} is {text}", f"They are {text}")
-        create = [] if self.inserts in self.present() else [_create_for_inserts(self.inserts)]
-        sql = tuple(map(Statement, [*create, _call("add", self.inserts, literal(leaf.sql))]))
+            return shared(leaf, "in no replication set yet, and the slot step's log says why.")
+        sql: tuple[Statement, ...] = (Statement(self._addition(self.inserts, leaf, [], None)),)
+        if self.inserts not in self.present():
+            sql = (Statement(_CREATE_FOR_INSERTS.format(literal(self.inserts))), *sql)
         unnamed = self._named and self.inserts not in self.names
         then = f" Then add {self.inserts!r} to replication_sets." if unnamed else ""
         text = "in no replication set that sends inserts."
@@ -201,15 +186,3 @@ class ReplicationSet(Publisher):
             f"They are {text}{then.replace('Then', 'After the following,', 1)} Have a DBA run:",
             sql,
         )
-
-
-def _create_for_inserts(name: str) -> str:
-    return f"SELECT pglogical.create_replication_set({literal(name)}, {_INSERTS})"
-
-
-def _removal(member: Any) -> str:
-    return _call("remove", member.set_name, f"{member.oid}::regclass")
-
-
-def _call(verb: str, name: str, arguments: str) -> str:
-    return f"SELECT pglogical.replication_set_{verb}_table({literal(name)}, {arguments})"

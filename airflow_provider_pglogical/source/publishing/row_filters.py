@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import psycopg
 
@@ -12,8 +12,6 @@ from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.postgres.connection import Connection, is_transient, literal, scalar
 from airflow_provider_pglogical.protocol.identifiers import quote
-from airflow_provider_pglogical.source.advice import script, some
-from airflow_provider_pglogical.source.replica_identity import make_full
 
 # The columns that a row of pg_publication_rel filters by. Unlike its text, they need no lock.
 COLUMNS = r"""ARRAY(SELECT attname::text FROM pg_attribute
@@ -48,21 +46,6 @@ def not_one_expression(where: str) -> str | None:
     return (
         f"Its where has {found}, but must be one SQL expression. Write it without semicolons, "
         "comments, dollar quotes or a backslash before a quote."
-    )
-
-
-def breaks_writes(outside: Mapping[str, Collection[str]]) -> str | None:
-    """`outside` has, for each leaf, the filter's columns that its replica identity lacks.
-
-    PostgreSQL publishes such a filter without a word, and objects at each write.
-    """
-    if not (leaves := [leaf for leaf, columns in outside.items() if columns]):
-        return None
-    return (
-        f"Its where uses column {min(outside[leaves[0]])!r}, which is not in the replica identity "
-        f"of {some(leaves)}, so the application's UPDATE and DELETE fail while that filter is "
-        "published. Filter by the key's columns, or add append_only=True, or run: "
-        f"{script(make_full(TableName.parse(leaf)) for leaf in leaves)}"
     )
 
 

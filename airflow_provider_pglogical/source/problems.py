@@ -23,6 +23,12 @@ class Problem(NamedTuple):
     statements: tuple[Statement, ...] = ()
 
 
+def shared(subject: object, state: str, *statements: Statement) -> Problem:
+    """The problem of a table that is in some `state`, which `statements` would mend."""
+    text = f"{subject} is {state} {script(statements)}".strip()
+    return Problem(text, f"They are {state}", statements)
+
+
 def script(statements: Iterable[Statement]) -> str:
     """Statements that differ only in their objects become one."""
     lists: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
@@ -31,9 +37,9 @@ def script(statements: Iterable[Statement]) -> str:
     return " ".join(f"{start}{', '.join(names)}{end};" for (start, end), names in lists.items())
 
 
-def joined(problems: Iterable[Problem]) -> Problem | None:
+def joined(problems: Iterable[Problem | None]) -> Problem | None:
     """One for those of a table's leaves."""
-    if len(distinct := list(dict.fromkeys(problems))) <= 1:
+    if len(distinct := list(dict.fromkeys(filter(None, problems)))) <= 1:
         return next(iter(distinct), None)
     statements = tuple(each for problem in distinct for each in problem.statements)
     if (plural := distinct[0].plural) and all(each.plural == plural for each in distinct):
@@ -42,7 +48,7 @@ def joined(problems: Iterable[Problem]) -> Problem | None:
     return Problem(" ".join(each.text for each in distinct))
 
 
-def some(names: Sequence[str]) -> str:
+def abridged(names: Sequence[str]) -> str:
     """The first few of a list that the SQL beside it has in full."""
     rest = f" and {len(names) - FEW:,} more" if len(names) > FEW else ""
     return ", ".join(names[:FEW]) + rest
@@ -59,7 +65,7 @@ def summarised(problems: Iterable[tuple[str, Problem]]) -> list[str]:
             for table, problem in tables.items():
                 own[table].append(problem.text)
         elif sql := script(each for problem in tables.values() for each in problem.statements):
-            lines.append(f"{some(list(tables))}: {text} {sql}")
+            lines.append(f"{abridged(list(tables))}: {text} {sql}")
         else:
             lines.append(f"{', '.join(tables)}: {text}")
     return lines + [f"{table}: {' '.join(texts)}" for table, texts in own.items()]
