@@ -10,7 +10,7 @@ from obstore.store import S3Store
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, writer
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.steps import check
 from dev.process import free_port
 from tests.sinks import test_contract
@@ -53,13 +53,13 @@ def use(rig, **changes):
     rig.configure(sinks=[replace(rig.sink, **changes)])
 
 
-def test_columns_and_partitions_change_and_java_reads_every_snapshot(any_sink, monkeypatch):
+def test_columns_and_partitions_change_and_java_reads_every_snapshot(any_sink, request):
     rig = any_sink
     rig.configure(tables=[Table("t", partition_by=["bucket(3, id)"])])
     rig.check(TOASTED)
     rig.check("ALTER TABLE t ADD at timestamptz, ADD tags text[]; UPDATE t SET at = now()")
     rig.check("ALTER TABLE t DROP at, DROP tags; DELETE FROM t WHERE id = 9")  # the first schema
-    monkeypatch.setattr(writer, "MAX_SMALL_ROWS", 0)
+    request.getfixturevalue("as_if_large")
     rig.check(SWAP + "ALTER TABLE t RENAME n TO m")
     rig.configure(tables=[Table("t", partition_by=["m"])])
     rig.check("UPDATE t SET m = id % 2")

@@ -8,6 +8,7 @@ from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.lake import folders
+from tests.support.spark import Pickling
 
 
 @pytest.mark.parametrize(
@@ -47,8 +48,7 @@ def test_creation_and_maintenance_are_refused(make_rig, kind):
     sink = replace(sink, warehouse=str(rig.folder / "other"))
     rig.configure(tables=["t"], sinks=[sink])
     rig.sync()
-    session = rig.spark().newSession()
-    writer = access_to(sink, rig.log.store.uri, Secrets()).open_writer(session, rig.log)
+    writer = access_to(sink, rig.log.store.uri, Secrets()).open_writer(Pickling(rig.spark), rig.log)
     before = writer.watermark("public.t")
     writer.compact("public.t")
     assert writer.watermark("public.t") == before

@@ -14,8 +14,8 @@ from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderTable
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-from airflow_provider_pglogical.spark import executors
 from tests.sinks.test_contract import SWAP, TOASTED
+from tests.support.spark import WithoutSpark
 
 LAKES = ["iceberg", "delta", pytest.param("iceberg-sql", marks=pytest.mark.slow)]
 NAMES = {  # as each writer gives them
@@ -74,7 +74,7 @@ def test_every_file_is_flushed_before_the_receipt(make_rig, kind, monkeypatch):
     monkeypatch.setattr(os, "fsync", recorded)
     monkeypatch.setattr(FolderTable, "publish", checked)
     # Tasks run in this process, where their calls can be seen.
-    monkeypatch.setattr(executors, "each", lambda _, items, work, tasks=None: [*map(work, items)])
+    rig.launcher = WithoutSpark(rig.spark)
     for script in (TOASTED, SWAP):
         rig.check(script)
         assert unflushed() == []

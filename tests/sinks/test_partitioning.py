@@ -48,3 +48,22 @@ def test_iceberg_follows_every_change_of_partitioning(make_rig, sink):
         assert not any(report.loaded for report in reports.values())
         for table, each in changes.items():
             assert len(rig.iceberg(table).spec().fields) == len(each[step])
+
+
+def test_java_loads_a_table_whose_partition_fields_name_is_taken_by_a_column(rig):
+    by_day, by_n = Table("t", partition_by=["day(at)"]), Table("u", partition_by=["n"])
+    rig.configure(tables=[by_day, by_n])
+    rig.sync("""
+        CREATE TABLE t (id int PRIMARY KEY, at date); INSERT INTO t VALUES (1, '2030-01-01');
+        CREATE TABLE u (id int PRIMARY KEY, n int); INSERT INTO u VALUES (1, 1);
+    """)
+    rig.check("""
+        ALTER TABLE t ADD at_day int; INSERT INTO t VALUES (2, '2030-01-02', 2);
+        ALTER TABLE u ALTER n TYPE text;
+    """)
+    assert rig.lake_sql("SELECT at_day FROM t WHERE at = '2030-01-02'")[0][0] == 2
+    assert rig.lake_sql("SELECT id FROM u WHERE n = '1'")[0][0] == 1
+    rig.lake_sql(
+        *(f"CALL lake.system.expire_snapshots('public.{t}', TIMESTAMP '9999-01-01')" for t in "tu")
+    )
+    assert [len(list(rig.folder.glob(f"lake/public/{t}/data/*.parquet"))) for t in "tu"] == [2, 1]

@@ -4,7 +4,7 @@ A row's address is its file's number, in the order of their paths, and its posit
 """
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -62,18 +62,18 @@ class _Skip:
         kind = schema.field(key).type if key else pa.null()
         if pa.types.is_integer(kind) or parquet.is_text(kind):
             keys = lookup.keys
-            if keys is not None and key in keys.column_names and not keys[key].null_count:
-                values = keys[key].unique().sort().to_pylist()
+            if keys is not None and key in keys.column_names:
+                values = keys[key].drop_null().unique().sort().to_numpy(zero_copy_only=False)
                 return cls(lookup.null_column, key, values, values)
             if lookup.bounds and None not in lookup.bounds:
                 return cls(lookup.null_column, key, lookup.bounds[:1], lookup.bounds[1:])
         return cls(lookup.null_column)
 
-    def __call__(self, statistics: "partial[Statistics]") -> bool:
+    def __call__(self, statistics: Callable[[str], Statistics]) -> bool:
         if self.null_column and statistics(self.null_column).nulls == 0:
             return True
-        low, high, _ = statistics(self.key) if self.key else Statistics()
-        if low is None or high is None:
+        low, high, nulls = statistics(self.key) if self.key else Statistics()
+        if low is None or high is None or nulls != 0:  # a rescued key may be NULL
             return False
         first = bisect.bisect_left(self.highs, low)
         return first == len(self.lows) or bool(self.lows[first] > high)
