@@ -16,7 +16,7 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.dialect import Dialect
-from airflow_provider_pglogical.protocol.framer import Described, Piece
+from airflow_provider_pglogical.protocol.framer import Described, FramedChunk
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import DELETE, INSERT, UPDATE, Relation
 from airflow_provider_pglogical.threads import in_background
@@ -65,9 +65,9 @@ class SegmentWriter:
     def attempt(self) -> str | None:
         return self._attempt.id if self._begun else None
 
-    def add(self, piece: Piece) -> None:
-        self._waiting.setdefault(piece.described, []).append(piece.changes)
-        self._size += piece.changes.nbytes
+    def add(self, chunk: FramedChunk) -> None:
+        self._waiting.setdefault(chunk.described, []).append(chunk.changes)
+        self._size += chunk.changes.nbytes
         if self._size >= data_files.FILE_BYTES:
             self._flush()
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.log.cuts import PrunedError, cut
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import table_logs
-from airflow_provider_pglogical.log.times import time_of
+from airflow_provider_pglogical.log.times import PrunedError, position_at, time_of
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.ranges import placed
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -33,7 +32,9 @@ def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
     head = table_log.head if table_log else log.head()
     watermark = mode_of(sink).complete_until(table_log, mark) if table_log else mark.position
     try:
-        needed = cut(log, target) if isinstance(target, datetime) else placed(target, head.end)
+        needed = (
+            position_at(log, target) if isinstance(target, datetime) else placed(target, head.end)
+        )
     except PrunedError:
         needed = floor.end
     complete_at = time_of(log, head, floor, watermark, table)

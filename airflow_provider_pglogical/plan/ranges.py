@@ -8,9 +8,8 @@ from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.log.cuts import PrunedError, cut
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.log.times import time_of
+from airflow_provider_pglogical.log.times import PrunedError, position_at, time_of
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.wording import moment
 
@@ -125,13 +124,13 @@ def position(log: Log, edge: Edge, now: datetime | None = None) -> Position:
         return place
     if edge is None or edge > _present(now):
         return head
-    if (cut_position := cut(log, edge)) is None:
+    if (found := position_at(log, edge)) is None:
         raise TransientError(
             f"No capture has begun since {edge.isoformat()}, so the range has no end yet. "
             "Run CaptureOperator before this task, or give this task retries. If a capture has "
             "run, see whether it warned that the source's clock is behind."
         )
-    return cut_position
+    return found
 
 
 def _present(run_start: datetime | None) -> datetime:

@@ -34,15 +34,18 @@ class Described(NamedTuple):
     relation: m.Relation
 
 
-class Piece(NamedTuple):
-    """Rows of one relation in commit order; without one, Truncate and logical messages."""
+class FramedChunk(NamedTuple):
+    """A chunk in memory: changes to one relation, in commit order.
+
+    Truncate and logical messages come in chunks without a relation.
+    """
 
     described: Described | None
     changes: pa.RecordBatch
 
 
 class Framer:
-    """A reader of plain transactions, which sorts their changes into pieces by relation.
+    """A reader of plain transactions, which sorts their changes into chunks by relation.
 
     The batches that it is fed may end anywhere.
     """
@@ -73,7 +76,7 @@ class Framer:
         window = self._window
         return LSN(self._begin.commit_lsn if self._begin else max(window.start, window.reached))
 
-    def feed(self, messages: pa.LargeBinaryArray) -> Iterator[Piece]:
+    def feed(self, messages: pa.LargeBinaryArray) -> Iterator[FramedChunk]:
         data, bounds = arrays.buffers(messages)
         kinds = arrays.first_bytes(messages)
         marks = np.flatnonzero(~arrays.among(kinds, b"IUD"))
@@ -88,7 +91,7 @@ class Framer:
             if isinstance(message, m.Relation):
                 known = self.relations.get(message.id)
                 if known is None or known.data != raw:
-                    yield from self._pieces(messages, kinds)
+                    yield from self._chunks(messages, kinds)
                 self.relations[message.id] = Described(raw, message)
                 self.descriptions.add((message, self._just_described))
                 self._just_described = message.id
@@ -100,7 +103,7 @@ class Framer:
                 break
         if start < len(messages):
             self._run(start, len(messages), kinds)
-        yield from self._pieces(messages, kinds)
+        yield from self._chunks(messages, kinds)
 
     def _control(self, message: m.Message, index: int, kinds: arrays.Ints) -> None:
         def misplaced(fault: str) -> ProtocolError:
@@ -165,7 +168,7 @@ class Framer:
             self._index += stop - start
             self.ordinal += stop - start
 
-    def _pieces(self, messages: pa.LargeBinaryArray, kinds: arrays.Ints) -> Iterator[Piece]:
+    def _chunks(self, messages: pa.LargeBinaryArray, kinds: arrays.Ints) -> Iterator[FramedChunk]:
         """Hand over the noted changes, by the relations as they are described now."""
         if not self._runs:
             return
@@ -189,4 +192,4 @@ class Framer:
                 raise ProtocolError(fault, bytes([kinds[index[first]]]), 1, LSN(lsn[first]))
             values = [column[rows] for column in columns]
             values += [origins.take(origin[rows]), messages.take(index[rows])]
-            yield Piece(described, pa.record_batch(values, schema=CHANGES))
+            yield FramedChunk(described, pa.record_batch(values, schema=CHANGES))

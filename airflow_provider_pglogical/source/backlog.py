@@ -7,7 +7,7 @@ from datetime import datetime
 from airflow_provider_pglogical.config.pipeline import PgLogical, PgOutput
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.postgres.connection import Database
-from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.protocol.window import Window
@@ -23,9 +23,9 @@ class Backlog:
     slot: slot.Slot
     agreement: Agreement
 
-    def pieces(
+    def chunks(
         self, max_bytes: int | None = None, last: Agreement | None = None
-    ) -> Iterator[Piece]:
+    ) -> Iterator[FramedChunk]:
         """`last` is the agreement of the last capture, if that is known."""
         start = self.slot.confirmed_lsn
         window = Window(start, min(self.slot.wal_end, start + (max_bytes or self.slot.wal_end)))
@@ -37,11 +37,11 @@ class Backlog:
     def count(self, enough: int) -> tuple[int, datetime | None]:
         """How many changes wait, counting no further than needed, and when the first committed."""
         count, times = 0, []
-        for piece in self.pieces():
-            count += len(piece.changes)
-            times.append(to_datetime(piece.changes["commit_time"][0].as_py()))
-            # Pieces go by relation, so the first change may be in any of those that came together.
-            if count >= enough and count > piece.changes["ordinal"][-1].as_py():
+        for chunk in self.chunks():
+            count += len(chunk.changes)
+            times.append(to_datetime(chunk.changes["commit_time"][0].as_py()))
+            # Chunks go by relation, so the first change may be in any of those that came together.
+            if count >= enough and count > chunk.changes["ordinal"][-1].as_py():
                 break
         return count, min(times, default=None)
 

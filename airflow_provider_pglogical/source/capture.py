@@ -11,7 +11,7 @@ import pyarrow as pa
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import GapError, TransientError
-from airflow_provider_pglogical.log import bases, cuts, data_files, protections
+from airflow_provider_pglogical.log import bases, data_files, protections, times
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
@@ -155,8 +155,8 @@ class Capture:
             self._agreement, window, head.next_ordinal, dict(stored), self._new_publications
         )
         slot.released(self._connection, self._pipeline.slot)
-        for piece in filter(None, map(builder.admit, pacing.read(reader))):
-            writer.add(piece)
+        for chunk in filter(None, map(builder.admit, pacing.read(reader))):
+            writer.add(chunk)
         messages = tuple(
             chunk
             for described, chunk in writer.finish()
@@ -193,7 +193,7 @@ class Capture:
                 "Correct the one that is wrong, or dated runs will lag or fail.",
                 *(time.isoformat(timespec="seconds") for time in clocks),
             )
-        if misdated := cuts.misdated(self._log, head, max(clocks)):
+        if misdated := times.misdated(self._log, head, max(clocks)):
             logger.warning(
                 "Segments %d to %d were dated by a fast clock. Their changes count as made just "
                 "before this capture.",

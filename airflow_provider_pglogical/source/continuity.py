@@ -174,10 +174,10 @@ def _require_same_overlap(database: Database, log: Log, head: Manifest, own: Slo
     commits: list[Commit] = []
     reader.framer.commits = commits
     sent: set[tuple[int, int]] = set()
-    for piece in reader.read(database, own.name, "stream"):
-        relation = piece.described.relation if piece.described else None
+    for framed in reader.read(database, own.name, "stream"):
+        relation = framed.described.relation if framed.described else None
         if relation and relation.place in unbroken and relation.id not in broken:
-            sent |= _commits(wanted_by(unbroken[relation.place], piece).changes, start)
+            sent |= _commits(wanted_by(unbroken[relation.place], framed).changes, start)
     if not sent <= stored <= {(commit.commit_lsn, commit.time) for commit in commits}:
         raise GapError(
             f"From {start} to {end}, the server now has other transactions than the log, "

@@ -8,7 +8,7 @@ from airflow_provider_pglogical.log.formats import Break, Chunk, Manifest, Table
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
 from airflow_provider_pglogical.protocol import arrays, pglogical
 from airflow_provider_pglogical.protocol import messages as m
-from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.source.entry_builder import CatalogReading, EntryBuilder, Route
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
@@ -82,31 +82,31 @@ class ManifestBuilder:
         route = self._routes.get(relation.place)
         return None if route is None or route.table.definition.problem else route
 
-    def admit(self, piece: Piece) -> Piece | None:
-        """Check a piece, and return what the log is to keep of it, with protected values masked."""
-        if piece.described is None or pglogical.is_queue(piece.described.relation):
-            for place, truncation in self._truncations(piece):
+    def admit(self, chunk: FramedChunk) -> FramedChunk | None:
+        """Check a chunk, and return what the log is to keep of it, with protected values masked."""
+        if chunk.described is None or pglogical.is_queue(chunk.described.relation):
+            for place, truncation in self._truncations(chunk):
                 self._truncated.add(place)
                 if route := self._routes.get(place):
                     route.table.add_truncation(route.oid, truncation)
-            return piece
-        relation = piece.described.relation
+            return chunk
+        relation = chunk.described.relation
         if route := self._routes.get(relation.place):
-            if not len((piece := wanted_by(route.table.definition, piece)).changes):
+            if not len((chunk := wanted_by(route.table.definition, chunk)).changes):
                 return None
-            route.table.check_values(relation, route.oid, piece.changes)
-        last_commit = piece.changes["commit_lsn"][-1].as_py()
+            route.table.check_values(relation, route.oid, chunk.changes)
+        last_commit = chunk.changes["commit_lsn"][-1].as_py()
         # pglogical's ids need not be OIDs, but where one is, it shows a name that has misled us.
         if (by_id := self._routes.get(relation.id)) and by_id != route:
             for table, _ in filter(None, (by_id, route)):
                 table.break_at("it or its schema had another name for a time", last_commit)
         elif route is None and isinstance(relation.place, int):
             self._unrouted[relation.id] = relation, last_commit
-        return self.masked(piece) if self.followed(relation) else None
+        return self.masked(chunk) if self.followed(relation) else None
 
-    def masked(self, piece: Piece) -> Piece:
-        route = self.followed(piece.described.relation) if piece.described else None
-        return self._masking.piece(piece, route) if route else piece
+    def masked(self, chunk: FramedChunk) -> FramedChunk:
+        route = self.followed(chunk.described.relation) if chunk.described else None
+        return self._masking.chunk(chunk, route) if route else chunk
 
     def add_chunk(self, relation: m.Relation, chunk: Chunk) -> bool:
         """Enter a stored chunk under its table, if it has one."""
@@ -165,10 +165,10 @@ class ManifestBuilder:
             for table in tables:
                 table.note_loss(f"{name} may have been its partition for a time", last_commit)
 
-    def _truncations(self, piece: Piece) -> Iterator[tuple[int | str, Truncation]]:
-        relation = piece.described.relation if piece.described else None
+    def _truncations(self, chunk: FramedChunk) -> Iterator[tuple[int | str, Truncation]]:
+        relation = chunk.described.relation if chunk.described else None
         width = len(relation.attributes) if relation else None
-        for change in piece.changes.to_pylist():
+        for change in chunk.changes.to_pylist():
             message = self._dialect.parse(change.pop("message"), width)
             change |= {"commit_lsn": LSN(change["commit_lsn"]), "index": change.pop("position")}
             truncation = Truncation(**change)
@@ -180,12 +180,12 @@ class ManifestBuilder:
                     yield entry.truncated, truncation
 
 
-def wanted_by(table: Definition, piece: Piece) -> Piece:
+def wanted_by(table: Definition, chunk: FramedChunk) -> FramedChunk:
     """Leave out an append-only table's updates and deletes, which a DBA's publication may send."""
     if not table.append_only:
-        return piece
-    inserts = arrays.first_bytes(piece.changes["message"]) == m.INSERT
-    return piece if inserts.all() else piece._replace(changes=piece.changes.filter(inserts))
+        return chunk
+    inserts = arrays.first_bytes(chunk.changes["message"]) == m.INSERT
+    return chunk if inserts.all() else chunk._replace(changes=chunk.changes.filter(inserts))
 
 
 def across_gap(previous: Manifest, start: Position, names: Iterable[str]) -> dict[str, TableEntry]:

@@ -7,7 +7,7 @@ from typing import Any
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import GapError
 from airflow_provider_pglogical.postgres.connection import Connection, Database, major
-from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.window import Visibility, Window
 from airflow_provider_pglogical.source import read_ahead
@@ -69,7 +69,7 @@ class Pacing:
         changes = min((self._max_changes or changes) * self._growth, _MOST_CHANGES)
         return Window(start, end, changes, visibility)
 
-    def read(self, reader: WindowReader) -> Iterator[Piece]:
+    def read(self, reader: WindowReader) -> Iterator[FramedChunk]:
         window, peeked = reader.window, self._ahead.take(reader.agreement, reader.window)
         self._was_ahead = peeked is not None
         if peeked is not None:

@@ -11,7 +11,7 @@ from psycopg import errors
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Database, answer, is_transient
-from airflow_provider_pglogical.protocol.framer import Framer, Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk, Framer
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import Relation
 from airflow_provider_pglogical.protocol.sequencer import Sequencer
@@ -53,7 +53,7 @@ class WindowReader:
         self.sequencer = Sequencer(agreement.dialect, window, prepared or {})
         self.oversized: list[tuple[Relation, int]] = []  # rows that were left out, by their commits
 
-    def read(self, database: Database, slot: str, transport: Transport) -> Iterator[Piece]:
+    def read(self, database: Database, slot: str, transport: Transport) -> Iterator[FramedChunk]:
         if self.window.start >= self.window.end:
             return
         # Each read has its own connection: neither plugin starts afresh on a used one.
@@ -77,13 +77,13 @@ class WindowReader:
                 )
             yield from self.frame(batches)
 
-    def read_peeked(self, batches: Iterable[transports.Batch]) -> Iterator[Piece]:
+    def read_peeked(self, batches: Iterable[transports.Batch]) -> Iterator[FramedChunk]:
         """Read a peek of this window that was begun elsewhere, and has obeyed its bounds."""
         self.window.max_changes = None
         with explaining(self.agreement, "sql"):
             yield from self.frame(batches)
 
-    def read_copy(self, database: Database, slot: str) -> Iterator[Piece]:
+    def read_copy(self, database: Database, slot: str) -> Iterator[FramedChunk]:
         """Read a temporary copy of the slot, which gets in no capture's way."""
         encoding = self.agreement.client_encoding
         with database.connect(replication=True, encoding=encoding) as connection:
@@ -91,16 +91,16 @@ class WindowReader:
             with explaining(self.agreement, "stream"):
                 yield from self.frame(transports.stream(connection, name, self.agreement))
 
-    def frame(self, batches: Iterable[transports.Batch]) -> Iterator[Piece]:
+    def frame(self, batches: Iterable[transports.Batch]) -> Iterator[FramedChunk]:
         try:
             for messages, sent_to, skipped in batches:
                 self._require_publications(skipped)
                 sequenced = self.agreement.plugin == PGOUTPUT
                 for plain in self.sequencer.feed(messages) if sequenced else [messages]:
-                    pieces = list(self.framer.feed(plain))
+                    chunks = list(self.framer.feed(plain))
                     self._check_startup()
-                    for piece in pieces:
-                        yield from self._within_limit(piece)
+                    for chunk in chunks:
+                        yield from self._within_limit(chunk)
                 inside = self.framer.inside or self.sequencer.inside
                 if self.window.closed or (sent_to >= self.window.end and not inside):
                     return
@@ -120,14 +120,14 @@ class WindowReader:
                     "publication was missing, or had another name, when they were made."
                 )
 
-    def _within_limit(self, piece: Piece) -> Iterator[Piece]:
-        too_large = copy.too_large(piece.changes["message"])
-        if piece.described and too_large.any():
-            last = piece.changes["commit_lsn"].filter(too_large)[-1].as_py()
-            self.oversized.append((piece.described.relation, last))
-            piece = piece._replace(changes=piece.changes.filter(~too_large))
-        if len(piece.changes):
-            yield piece
+    def _within_limit(self, chunk: FramedChunk) -> Iterator[FramedChunk]:
+        too_large = copy.too_large(chunk.changes["message"])
+        if chunk.described and too_large.any():
+            last = chunk.changes["commit_lsn"].filter(too_large)[-1].as_py()
+            self.oversized.append((chunk.described.relation, last))
+            chunk = chunk._replace(changes=chunk.changes.filter(~too_large))
+        if len(chunk.changes):
+            yield chunk
 
     def _check_startup(self) -> None:
         if self.framer.startup:

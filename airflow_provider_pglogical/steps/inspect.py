@@ -11,16 +11,16 @@ from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import PgLogical
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log import data_files, hashing
-from airflow_provider_pglogical.log.cuts import PrunedError
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import described
+from airflow_provider_pglogical.log.times import PrunedError
 from airflow_provider_pglogical.plan import ranges
 from airflow_provider_pglogical.protocol import arrays, binary, oids, pglogical
 from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
-from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import backlog, slot, table_reader, transports
 from airflow_provider_pglogical.source.entry_builder import CatalogReading
@@ -45,8 +45,8 @@ def in_log(bound: BoundPipeline, start: Edge, end: Edge) -> Iterator[Change]:
             return
         if segment.agreement and number > floor.number:
             definitions = {name: entry.definition for name, entry in segment.entries.items()}
-            pieces = _pieces(log, segment, segment.agreement.dialect)
-            for change in _Reader(segment.agreement.dialect, definitions).changes(pieces):
+            chunks = _chunks(log, segment, segment.agreement.dialect)
+            for change in _Reader(segment.agreement.dialect, definitions).changes(chunks):
                 if first <= segment.end.at(LSN.parse(change["commit_lsn"])) < stop:
                     yield change
 
@@ -60,7 +60,7 @@ def in_slot(bound: BoundPipeline) -> Iterator[Change]:
     gone = head.tables.keys() - followed.keys()
     masks = WindowMasking(tables.selection, dialect, bound.hash_key())
     builder = ManifestBuilder(head, followed | tables.still_followed, reading, masks, gone)
-    return _Reader(dialect, followed).changes(_whole_runs(map(builder.masked, waiting.pieces())))
+    return _Reader(dialect, followed).changes(_whole_runs(map(builder.masked, waiting.chunks())))
 
 
 def _published(bound: BoundPipeline) -> table_reader.Tables:
@@ -102,7 +102,7 @@ def _backlog(bound: BoundPipeline) -> backlog.Backlog:
     return backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin, messages=True)
 
 
-def _pieces(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[Piece]]:
+def _chunks(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[FramedChunk]]:
     """A data file's worth at a time: files follow each other, and their chunks interleave."""
     by_file = defaultdict(list)
     for chunk in (
@@ -115,18 +115,18 @@ def _pieces(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[Piec
         return int(data_files.read(log.store, by_file[file][0], columns=[4])["ordinal"][0].as_py())
 
     for file in sorted(by_file, key=first_ordinal):
-        pieces = []
+        chunks = []
         for batch in (data_files.read(log.store, extent) for extent in by_file[file]):
-            pieces.append(Piece(described(batch, dialect), batch))
-        yield pieces
+            chunks.append(FramedChunk(described(batch, dialect), batch))
+        yield chunks
 
 
-def _whole_runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """Group pieces until no ordinal among them is missing."""
+def _whole_runs(chunks: Iterable[FramedChunk]) -> Iterator[list[FramedChunk]]:
+    """Group chunks until no ordinal among them is missing."""
     group, count, last = [], 0, -1
-    for piece in pieces:
-        group.append(piece)
-        count, last = count + len(piece.changes), max(last, piece.changes["ordinal"][-1].as_py())
+    for chunk in chunks:
+        group.append(chunk)
+        count, last = count + len(chunk.changes), max(last, chunk.changes["ordinal"][-1].as_py())
         if count > last:
             yield group
             group = []
@@ -144,9 +144,9 @@ class _Reader:
             place: table for table in self.definitions.values() for place in table.places
         }
 
-    def changes(self, groups: Iterable[list[Piece]]) -> Iterator[Change]:
+    def changes(self, groups: Iterable[list[FramedChunk]]) -> Iterator[Change]:
         for group in groups:
-            rows = [(row, piece.described) for piece in group for row in piece.changes.to_pylist()]
+            rows = [(row, chunk.described) for chunk in group for row in chunk.changes.to_pylist()]
             for row, sent in sorted(rows, key=lambda pair: pair[0]["ordinal"]):
                 context = {
                     "commit_lsn": str(LSN(row["commit_lsn"])),

@@ -105,7 +105,7 @@ def _require_readable(bound: BoundPipeline) -> None:
     """Have the server decode as much as the next capture may take in its first window."""
     pipeline, (_, window_bytes) = bound.pipeline, DEFAULT_BOUNDS["stream"]
     waiting = backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin)
-    for _ in waiting.pieces(window_bytes, bound.log.head().agreement):
+    for _ in waiting.chunks(window_bytes, bound.log.head().agreement):
         pass
 
 

@@ -41,5 +41,5 @@ def frame(agreement, messages, size=None):
     """The changes in these messages, fed `size` at a time."""
     reader, size = WindowReader(agreement, Window(0, 1 << 62)), size or len(messages) or 1
     batches = (Batch(arrays.pack(messages[i : i + size])) for i in range(0, len(messages), size))
-    changes = [row for piece in reader.frame(batches) for row in piece.changes.to_pylist()]
+    changes = [row for chunk in reader.frame(batches) for row in chunk.changes.to_pylist()]
     return sorted(changes, key=lambda row: row["ordinal"])

@@ -97,7 +97,7 @@ class Masker:
     _relations: dict[int, Relation] = dataclasses.field(default_factory=dict)
 
     def changes(self, changes: pa.RecordBatch, relation: Relation, mask: Mask) -> pa.RecordBatch:
-        """A piece's or a chunk's. It is `changes` itself if nothing was to be masked."""
+        """A chunk's changes, masked. It is `changes` itself if nothing was to be masked."""
         index, sent = changes.schema.get_field_index("message"), changes["message"]
         messages = self._rows(sent, relation, mask)
         return changes if messages is sent else changes.set_column(index, "message", messages)

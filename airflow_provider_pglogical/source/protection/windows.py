@@ -11,7 +11,7 @@ from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.log.protections import ProtectedColumn
 from airflow_provider_pglogical.protocol import columnar
 from airflow_provider_pglogical.protocol.dialect import Dialect
-from airflow_provider_pglogical.protocol.framer import Piece
+from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.messages import WITHHELD, Relation
 from airflow_provider_pglogical.source import evolution
 from airflow_provider_pglogical.source.entry_builder import Route
@@ -34,15 +34,15 @@ class WindowMasking:
         self.unrecorded: list[tuple[Definition, ProtectedColumn]] = []
         self._plans: dict[tuple[Relation, int], tuple[Mask, list[int]]] = {}
 
-    def piece(self, piece: Piece, route: Route) -> Piece:
-        assert piece.described
-        relation, lsns = piece.described.relation, piece.changes["commit_lsn"]
+    def chunk(self, chunk: FramedChunk, route: Route) -> FramedChunk:
+        assert chunk.described
+        relation, lsns = chunk.described.relation, chunk.changes["commit_lsn"]
         mask, needed = self._plan(relation, route, lsns[0].as_py())
-        changes = self._masker.changes(piece.changes, relation, mask)
+        changes = self._masker.changes(chunk.changes, relation, mask)
         if set(needed).intersection(mask.withheld) or self._lacks(changes, relation, needed):
             reason = "some of its values could not be told from protected ones, and were not kept"
             route.table.break_leaf_at(route.oid, reason, lsns[-1].as_py())
-        return piece._replace(changes=changes)
+        return chunk._replace(changes=changes)
 
     def prepared(
         self,

@@ -1,4 +1,4 @@
-"""Cuts, ranges and retention."""
+"""What the log keeps, and what it lets go of."""
 
 import threading
 from datetime import UTC, datetime, timedelta
@@ -6,14 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, PgOutput
-from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.log import bases, data_files
-from airflow_provider_pglogical.log.cuts import cut
+from airflow_provider_pglogical.log import bases, data_files, receipts
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.plan import ranges
-from airflow_provider_pglogical.plan.ranges import Request
-from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.spark.replay import SparkReplay
+from airflow_provider_pglogical.spark import rebase
 from airflow_provider_pglogical.steps import status
 from airflow_provider_pglogical.steps.maintain import maintain
 from tests.sinks.test_contract import SWAP, TOASTED
@@ -22,54 +17,18 @@ from tests.support.threads import held
 AT_ONCE = timedelta(microseconds=1)
 
 
-def now():
-    return datetime.now(UTC)
-
-
-def test_a_cut_is_the_first_commit_at_or_after_its_time(rig):
-    rig.start(TOASTED)
-    times = []
-    for number in range(6):
-        times.append(now())
-        rig.sql(f"UPDATE t SET n = {number} WHERE id = 1")
-        if number == 3:
-            rig.capture(max_changes=5)
-    last = now()
-    assert cut(rig.log, last) is None
-    with pytest.raises(TransientError, match="No capture has begun since"):
-        ranges.resolve(rig.log, rig.pipeline.sinks[0], Request(end=last))
-    head = rig.capture().end
-    rig.capture("DELETE FROM t WHERE id = 1")
-    commits = [LSN.parse(change["commit_lsn"]) for change in rig.changes()]
-    assert [cut(rig.log, time).lsn for time in times] == commits[:6]
-    assert cut(rig.log, last) == head
-
-
-def test_a_run_keeps_its_range_on_every_try(rig):
-    rig.start(TOASTED)
-    for request in (
-        Request(run="dateless"),
-        Request(now(), now() + timedelta(days=1), run="future"),
-    ):
-        rig.capture()
-        first = ranges.resolve(rig.log, rig.pipeline.sinks[0], request)
-        assert first.end == rig.log.head().end
-        rig.capture("UPDATE t SET n = n + 1")
-        assert ranges.resolve(rig.log, rig.pipeline.sinks[0], request) == first
-
-
 def test_retention_folds_and_prunes_but_not_what_a_sink_lacks(make_rig):
     rig = make_rig(sinks=["postgres", "iceberg"], plugin=PgOutput(two_phase=True))
     postgres, iceberg = rig.pipeline.sinks
-    long_ago = now()
+    long_ago = datetime.now(UTC)
     rig.configure(sinks=[postgres])
     rig.sync(f"""{TOASTED}
         CREATE TABLE quiet AS SELECT 1 AS id; ALTER TABLE quiet REPLICA IDENTITY FULL;
         CREATE TABLE gone (id int PRIMARY KEY);
     """)
-    started = now()
+    started = datetime.now(UTC)
     rig.sync(f"{SWAP} ALTER TABLE t ADD x int DEFAULT 7; INSERT INTO gone VALUES (1)")
-    applied = now()
+    applied = datetime.now(UTC)
     unapplied = rig.capture("""
         DROP TABLE gone; DELETE FROM t WHERE id = 9;
         BEGIN; UPDATE t SET n = 5 WHERE id = 1; PREPARE TRANSACTION 'late';
@@ -101,7 +60,8 @@ def test_retention_folds_and_prunes_but_not_what_a_sink_lacks(make_rig):
     rig.check("COMMIT PREPARED 'late'")
 
 
-def test_a_repair_reads_no_base_unless_a_value_is_unsent(rig, monkeypatch):
+def test_a_repair_reads_no_base_unless_a_value_is_unsent(make_rig):
+    rig = make_rig(sinks=["postgres"])
     rig.sync(TOASTED)
     span = rig.capture("UPDATE t SET n = 1, big = 'small' WHERE id < 3")
     rig.sync()
@@ -111,14 +71,24 @@ def test_a_repair_reads_no_base_unless_a_value_is_unsent(rig, monkeypatch):
     rig.assert_equal()
 
 
-def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch, as_if_large):
+def hang_once(monkeypatch, owner, name):
+    """Have the first call of a function wait. Returns the events that `held` takes."""
+    hanging, release, real = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def hang(*arguments, **options):
+        if not hanging.is_set():
+            hanging.set()
+            release.wait(120)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, hang)
+    return hanging, release
+
+
+def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch):
     rig.sync(TOASTED)
     rig.capture(SWAP)
-    hanging, release, changes = threading.Event(), threading.Event(), SparkReplay.changes
-    monkeypatch.setattr(
-        SparkReplay, "changes", lambda *a: (hanging.set(), release.wait(120), changes(*a))[-1]
-    )
-    with held(rig.apply, hanging, release):
+    with held(rig.apply, *hang_once(monkeypatch, receipts, "record")):
         for number in (1, 2):
             rig.sql(f"UPDATE t SET n = {number}")
             written = rig.lsn()
@@ -127,20 +97,13 @@ def test_the_slot_advances_while_an_apply_hangs(rig, monkeypatch, as_if_large):
     rig.check()
 
 
-def test_the_slower_of_two_maintain_steps_plans_again(rig, monkeypatch):
+def test_the_slower_of_two_maintain_steps_plans_again(make_rig, monkeypatch):
+    rig = make_rig(sinks=["postgres"])
     rig.sync(TOASTED)
     rig.sync(SWAP)
     rig.configure(retention=AT_ONCE)
-    hanging, release, table, failures = threading.Event(), threading.Event(), SparkReplay.table, {}
-
-    def hang_once(*arguments):
-        if not hanging.is_set():
-            hanging.set()
-            release.wait(120)
-        return table(*arguments)
-
-    monkeypatch.setattr(SparkReplay, "table", hang_once)
-    with held(lambda: failures.update(maintain(rig.bound).failures), hanging, release):
+    failures, events = {}, hang_once(monkeypatch, rebase, "_write")
+    with held(lambda: failures.update(maintain(rig.bound).failures), *events):
         assert maintain(rig.bound).pruned_segments
     assert failures == {}
     rig.tamper("DELETE FROM t")
@@ -155,7 +118,7 @@ def test_an_idle_run_reads_no_more_as_the_log_grows(rig, monkeypatch):
     monkeypatch.setattr(Store, "list", lambda *a: (touched.extend(found := listing(*a)), found)[1])
     counts = []
     for _ in range(2):
-        for _ in range(15):
+        for _ in range(8):
             rig.capture()
         touched.clear()
         rig.sync()

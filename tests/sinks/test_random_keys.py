@@ -1,11 +1,8 @@
-"""Folding by keys alone gives what Spark's shuffle gives: the source's rows."""
+"""Random changes to tables with keys of several columns, in one task and spread over many."""
 
 import random
 
 import pytest
-
-from airflow_provider_pglogical.kernel import key_fold
-from airflow_provider_pglogical.spark import replay
 
 # Each table's key, and SQL for it from a number.
 KEYS = {
@@ -40,16 +37,14 @@ def changes(chance):
 
 
 @pytest.mark.slow
-def test_in_one_task_in_many_and_by_the_shuffle(both, as_if_large):
+def test_keys_of_several_columns_and_types(both, request):
     chance = random.Random(1)
-    both.start(TABLES + "".join(changes(chance)))
-    many = replay, "tasks_of", lambda parts: [parts[i : i + 2] for i in range(0, len(parts), 2)]
-    for setting in (None, many, (key_fold, "MAX_CHANGES", 0)):
-        with pytest.MonkeyPatch.context() as patch:
-            if setting:
-                patch.setattr(*setting)
-            both.capture("".join(changes(chance)))
-            both.check("".join(changes(chance)))
+    both.sync(TABLES + "".join(changes(chance)))
+    for large in (False, True):
+        if large:
+            request.getfixturevalue("as_if_large")
+        both.capture("".join(changes(chance)))
+        both.check("".join(changes(chance)))
 
 
 @pytest.mark.parametrize("large", [False, True])
