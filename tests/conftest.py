@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -52,7 +51,9 @@ def spark():
 
 @pytest.fixture(scope="session")
 def metadata_database():
-    subprocess.run(["airflow", "db", "migrate"], check=True, capture_output=True, timeout=300)
+    from airflow.utils.db import initdb
+
+    initdb()
 
 
 @pytest.fixture

@@ -18,12 +18,12 @@ pytestmark = pytest.mark.slow
 # Added to a pipeline's file, these act in place of its job.
 IN_THE_JOB = """
 import os, signal
-from airflow_provider_pglogical.jobs import main
+from airflow_provider_pglogical.spark import job
 
 def run(spark, *arguments):
 {}
 
-main.run = run
+job.run = run
 """
 DIE = "os.kill(os.getpid(), signal.SIGKILL)"
 FAIL = "return False"
@@ -31,10 +31,10 @@ EXPIRE = "spark.client.release_session()\nos._exit(1)"
 NO_COLLECTION = """
 import gc, os, sys
 from pyspark.sql.connect.session import SparkSession
-from airflow_provider_pglogical.jobs import main
+from airflow_provider_pglogical.spark import job
 
 SparkSession.__del__ = lambda self, ending=sys.is_finalizing, die=os._exit: ending() or die(7)
-main.run = lambda *arguments, run=main.run: (gc.collect(), run(*arguments))[1]
+job.run = lambda *arguments, run=job.run: (gc.collect(), run(*arguments))[1]
 """
 
 

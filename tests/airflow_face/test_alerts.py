@@ -65,8 +65,8 @@ def test_a_missing_slot_or_connection_is_found(rig, monkeypatch):
     ]
 
 
-def test_a_trigger_that_crashes_fails_its_sensor_and_one_that_times_out_skips_it(rig):
-    sensor = SlotHealthSensor(task_id="s", pipeline=rig.pipeline, soft_fail=True)
+def test_a_trigger_that_crashes_fails_its_sensor_and_one_that_times_out_skips_it(pipeline):
+    sensor = SlotHealthSensor(task_id="s", pipeline=pipeline, soft_fail=True)
     with pytest.raises(TaskDeferralError):
         sensor.resume_execution("__fail__", {"error": "Trigger failure"}, {})
     with pytest.raises(AirflowSkipException):

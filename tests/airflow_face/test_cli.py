@@ -1,58 +1,27 @@
 """The commands: through Airflow's parser in this process, and as the real `airflow` command."""
 
+import contextlib
 import json
-import logging
 import os
 import pty
-import signal
 import subprocess
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
+from airflow.providers_manager import ProvidersManager
 
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.cli import durations
 from airflow_provider_pglogical.cli.loading import load_pipeline
 from airflow_provider_pglogical.hooks.binding import bind
-from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 from tests.support.airflow import command, environment, write_file
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a');"
 
 
-@pytest.fixture
-def run(rig, monkeypatch, capsys):
-    """Run a command in this process, which spares it Airflow's start and a JVM's."""
-    from airflow.cli.cli_parser import get_parser
-
-    monkeypatch.setenv("AIRFLOW_CONN_SOURCE", rig.uris["source"])
-    monkeypatch.setattr(SubmitLauncher, "launch", lambda _, *job: rig.launcher.launch(*job))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    ours = logging.getLogger("airflow_provider_pglogical")
-    for name in ("handlers", "propagate"):  # a command sets these for its process
-        monkeypatch.setattr(ours, name, getattr(ours, name))
-    levels = {logger: logger.level for logger in (ours, logging.getLogger("airflow"))}
-
-    def run(name, *arguments, status=0):
-        file = str(write_file(rig, rig.folder))
-        args, code = get_parser().parse_args(["pglogical", name, file, *arguments]), 0
-        capsys.readouterr()
-        try:
-            args.func(args)
-        except SystemExit as exit:
-            code = exit.code
-        output = capsys.readouterr()
-        assert code == status, output
-        return output
-
-    yield run
-    for logger, level in levels.items():
-        logger.setLevel(level)
-
-
 def test_airflow_lists_the_provider():
-    listed = json.loads(command("providers", "list", "-o", "json", env=os.environ).stdout)
-    assert "airflow-provider-pglogical" in [each["package_name"] for each in listed]
+    assert "airflow-provider-pglogical" in ProvidersManager().providers
 
 
 def test_check_sync_status_and_drop(rig, run):
@@ -101,19 +70,18 @@ def test_a_length_of_time_is_read_in_its_usual_spellings(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("place", "sink"), [("environment", "iceberg"), ("database", "postgres")])
-def test_the_real_command_syncs_through_spark_submit(make_rig, request, place, sink):
-    rig = make_rig(sinks=[sink])
-    file = write_file(rig, rig.folder)
-    if place == "environment":
-        env = environment(rig) | {"AIRFLOW_HOME": str(rig.folder / "no-database")}
-    else:
-        env = os.environ | {"AIRFLOW_CONN_TARGET": rig.uris["target"]}
-        request.getfixturevalue("metadata_database")
-        checked = command("pglogical", "check", file, env=env, status=1)
-        assert "no Airflow connection 'source'" in checked.stdout
-        command("connections", "add", "source", "--conn-uri", rig.uris["source"], env=env)
-        request.addfinalizer(lambda: command("connections", "delete", "source", env=env))
+def test_the_real_command_finds_connections_in_airflows_database(
+    make_rig, metadata_database, request
+):
+    rig = make_rig(sinks=["postgres"])
+    file, env = (
+        write_file(rig, rig.folder),
+        os.environ | {"AIRFLOW_CONN_TARGET": rig.uris["target"]},
+    )
+    checked = command("pglogical", "check", file, env=env, status=1)
+    assert "no Airflow connection 'source'" in checked.stdout
+    command("connections", "add", "source", "--conn-uri", rig.uris["source"], env=env)
+    request.addfinalizer(lambda: command("connections", "delete", "source", env=env))
     rig.sql(f"""
         {TABLE} CREATE SCHEMA o; CREATE FUNCTION o.f() RETURNS int LANGUAGE sql AS 'SELECT 1';
         ALTER TABLE t ADD not_in_the_target regproc; UPDATE t SET not_in_the_target = 'o.f';
@@ -122,7 +90,7 @@ def test_the_real_command_syncs_through_spark_submit(make_rig, request, place, s
     assert "public.t: loaded, 1 insert;" in synced.stderr
     assert "Spark version" not in synced.stdout + synced.stderr
     told = [line for line in synced.stderr.splitlines() if "The column becomes text" in line]
-    assert [line.split(":")[0] for line in told] == ["warning"] * (sink == "postgres")
+    assert [line.split(":")[0] for line in told] == ["warning"]
     rig.assert_equal()
     status = command("pglogical", "status", file, "--json", "--max-age", "1h", env=env)
     assert json.loads(status.stdout)["tables"][0]["state"] == "current"
@@ -143,21 +111,23 @@ def test_inspect_status_and_one_clear_error(rig, run):
     assert failed.count("\n") == 1
 
 
-def test_a_terminal_shows_progress(rig):
-    rig.configure(sinks=[])
+def test_the_real_command_syncs_through_spark_submit_and_shows_progress(rig):
+    """On a terminal, and where Airflow has no database."""
     rig.sql(TABLE)
     ours, theirs = pty.openpty()
-    arguments = ["airflow", "pglogical", "sync", write_file(rig, rig.folder)]
-    with subprocess.Popen(
-        arguments, env=environment(rig) | {"TERM": "xterm"}, stderr=theirs
-    ) as process:
+    env = environment(rig) | {"TERM": "xterm", "AIRFLOW_HOME": str(rig.folder / "no-database")}
+    arguments, shown = ["airflow", "pglogical", "sync", write_file(rig, rig.folder)], b""
+    with subprocess.Popen(arguments, env=env, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
-        shown = b""
-        while b"a base, with 1 row" not in shown:
-            shown += os.read(ours, 4096)
-        assert process.wait(120) == 0
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while more := os.read(ours, 4096):
+                shown += more
+        assert process.wait(120) == 0, shown
     os.close(ours)
-    assert f"Syncing {rig.name}".encode() in shown
+    for text in (f"Syncing {rig.name}", "a base, with 1 row", "public.t: loaded, 1 insert;"):
+        assert text.encode() in shown
+    assert b"Spark version" not in shown
+    rig.assert_equal()
 
 
 def test_a_file_must_have_one_pipeline_or_name_it(rig):
@@ -178,17 +148,16 @@ def test_a_file_must_have_one_pipeline_or_name_it(rig):
             load_pipeline(str(argument))
 
 
-def test_what_spark_needs_is_checked_before_it_starts(rig, monkeypatch):
-    def refused(message):
+def test_what_spark_needs_is_checked_before_it_starts(pipeline, tmp_path, monkeypatch):
+    def refused(message, **options):
         with pytest.raises(PglogicalError, match=message):
-            bind(rig.pipeline).launcher.check()
+            bind(replace(pipeline, **options)).launcher.check()
         monkeypatch.undo()
 
-    monkeypatch.setenv("JAVA_HOME", str(rig.folder))
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
     refused("There is no Java in JAVA_HOME")
-    (rig.folder / "jars").mkdir()
-    (rig.folder / "jars/spark-core_2.12-3.4.1.jar").touch()
-    monkeypatch.setenv("SPARK_HOME", str(rig.folder))
+    (tmp_path / "jars").mkdir()
+    (tmp_path / "jars/spark-core_2.12-3.4.1.jar").touch()
+    monkeypatch.setenv("SPARK_HOME", str(tmp_path))
     refused(r"is Spark 3\.4, and jobs need 3\.5")
-    rig.configure(spark_conn_id="cluster")
-    refused("no Airflow connection 'cluster'")
+    refused("no Airflow connection 'cluster'", spark_conn_id="cluster")

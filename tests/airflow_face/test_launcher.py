@@ -85,7 +85,7 @@ def test_a_folder_with_a_pasted_line_break_is_not_made(tmp_path):
 
 @pytest.mark.slow
 def test_snapshots_and_sinks_run_from_the_packaged_code(rig, dags, monkeypatch):
-    """The platform's nodes lack PyIceberg too, so the SQL writer has to do."""
+    """The platform's nodes lack PyIceberg, which the SQL writer does without."""
     code = rig.folder / "code"
     assert str(code / "main.py") in command("pglogical", "package", code, env=os.environ).stdout
     python, said = str(environments.executor_python()), []
@@ -114,7 +114,7 @@ def test_snapshots_and_sinks_run_from_the_packaged_code(rig, dags, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "LAUNCHER", submit, raising=False)
     rig.configure(
         log_uri=f"file://{rig.folder}/log",
-        sinks=[IcebergSink(warehouse=f"file://{rig.folder}/lake")],
+        sinks=[IcebergSink(warehouse=f"file://{rig.folder}/lake", writer="spark")],
     )
     rig.sql(WIDE)
     dags.define(f"""
@@ -124,5 +124,5 @@ def test_snapshots_and_sinks_run_from_the_packaged_code(rig, dags, monkeypatch):
     dags.run()
     rig.assert_equal()
     assert [task for task, _ in said] == ["snapshot", "apply_iceberg"]
-    assert "uses the SQL writer, since Spark's driver lacks PyIceberg" in said[1][1]
+    assert "uses the SQL writer, since it has writer='spark'" in said[1][1]
     assert rig.launcher.jobs == 0

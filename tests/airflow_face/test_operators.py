@@ -1,3 +1,4 @@
+import signal
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
@@ -6,11 +7,12 @@ import pendulum
 import pytest
 from airflow import sdk
 
-from airflow_provider_pglogical import ApplyOperator, PglogicalError
+from airflow_provider_pglogical import ApplyOperator, PglogicalError, PostgresSink
 from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.operators.dates import interval
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.source.snapshot.copying import Copying
+from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher
 from airflow_provider_pglogical.ui.link import FAILURE_KEY
 from airflow_provider_pglogical.wording import moment
 from dev import standalone
@@ -70,6 +72,8 @@ def test_the_task_group_reports_ranges_counts_assets_and_metrics(rig, dags, monk
 
 
 def test_the_trigger_form_repairs_a_span_and_takes_new_bases(rig, dags):
+    rig.server.query(f"CREATE DATABASE {rig.name}_target")
+    rig.configure(sinks=[PostgresSink(conn_id="target")])
     rig.sync(TABLES)
     dags.define()
     start = now()
@@ -110,7 +114,9 @@ def test_a_mistake_in_the_form_fails_the_first_task_and_names_its_field(rig, dag
 
 
 def test_one_table_fails_the_run_after_the_others_and_without_retries(rig, dags):
+    """Its job goes through a real `spark-submit`."""
     rig.sync(TABLES)
+    rig.launcher = SubmitLauncher(rig.pipeline, None)
     retries = "default_args={'retries': 2, 'retry_delay': timedelta(0)}"
     dags.define(options=f"schedule=None, {retries}, params={{'tables': ['of another task']}}")
     rig.sql("CREATE TABLE keyless (a int); UPDATE t SET n = 1")
@@ -262,29 +268,9 @@ def test_each_change_is_announced_whatever_else_fails(rig, dags):
         assert announced() == expected
 
 
-def test_execution_timeout_ends_a_snapshot_that_hangs(rig, dags):
-    rig.start(TABLES)
-    dags.define(
-        'SnapshotOperator(task_id="snapshot", pipeline=pipeline, resnapshot=["t"],'
-        " execution_timeout=timedelta(seconds=3))"
-    )
-    release, copy = threading.Event(), Copying.copy
-    ended = []
-
-    def hang(*arguments):
-        ended.append(release.wait(120))
-        return copy(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Copying, "copy", hang)
-        dags.run(expect="failed")
-    assert ended == []
-    release.set()
-
-
-def test_a_backfill_without_a_start_fails_until_it_is_given_one(rig):
+def test_a_backfill_without_a_start_fails_until_it_is_given_one(pipeline):
     dag = sdk.DAG("d", schedule="@once")
-    operator = ApplyOperator(task_id="apply", pipeline=rig.pipeline, dag=dag)
+    operator = ApplyOperator(task_id="apply", pipeline=pipeline, dag=dag)
     run = dag_run(run_type="backfill", run_after=TICK, start_date=TICK)
     context = {"dag": dag, "dag_run": run, "logical_date": TICK}
     with pytest.raises(PglogicalError, match="This backfill has no start"):
@@ -293,19 +279,26 @@ def test_a_backfill_without_a_start_fails_until_it_is_given_one(rig):
         assert operator._request(context | {"params": params}).repair
 
 
-def test_execution_timeout_ends_a_job_that_hangs(rig, dags, monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "hanging"),
+    [
+        ('SnapshotOperator(resnapshot=["t"], {})', (Copying, "copy")),
+        ("ApplyOperator({})", (planner, "require_ours")),  # on one of the job's threads
+    ],
+    ids=["snapshot", "job"],
+)
+def test_execution_timeout_ends_a_task_that_hangs(rig, dags, monkeypatch, task, hanging):
     rig.sync(TABLES)
     rig.capture("UPDATE t SET n = 1")
-    dags.define(
-        'ApplyOperator(task_id="apply", pipeline=pipeline, execution_timeout=timedelta(seconds=3))'
-    )
+    dags.define(task.format('task_id="t", pipeline=pipeline, execution_timeout=timedelta(hours=1)'))
     release, ended = threading.Event(), []
 
     def hang(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)  # Airflow's timer, as if the hour were up
         ended.append(release.wait(120))
         raise TimeoutError
 
-    monkeypatch.setattr(planner, "require_ours", hang)  # on one of the job's threads
-    dags.run(expect="failed")
+    monkeypatch.setattr(*hanging, hang)
+    assert "execution_timeout" in dags.run(expect="failed").xcom("t", FAILURE_KEY)["message"]
     assert ended == []
     release.set()

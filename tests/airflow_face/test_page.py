@@ -216,7 +216,7 @@ def test_a_long_snapshot_keeps_the_page_up_to_date(rig, dags, monkeypatch):
         return snapshot.SnapshotReport()
 
     rig.start(TABLE)
-    monkeypatch.setattr(reporting, "_SECONDS_BETWEEN_UPDATES", 0.5)
+    monkeypatch.setattr(reporting, "_SECONDS_BETWEEN_UPDATES", 0.05)
     monkeypatch.setattr(snapshot, "take_missing", slow)
     dags.define('SnapshotOperator(task_id="snapshot", pipeline=pipeline)')
     assert dags.run().states == {"snapshot": "success"}

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -24,8 +25,7 @@ INSERT = "INSERT INTO t DEFAULT VALUES;"
 
 
 @pytest.fixture
-def poke(rig, monkeypatch):
-    monkeypatch.setenv("AIRFLOW_CONN_SOURCE", rig.uris["source"])
+def poke(rig, connected):
     rig.configure(tables=["t"])
     rig.start(TABLE)
     return lambda kind, **options: (
@@ -89,14 +89,15 @@ def test_a_sensor_that_finds_nothing_logs_what_it_measured(rig, poke, caplog, mo
         assert measured in caplog.text
 
 
-@pytest.mark.parametrize("mode", ["mode='poke'", "mode='reschedule'", "deferrable=True"])
-def test_each_sensor_waits_in_each_mode(rig, dags, monkeypatch, mode):
+def test_each_sensor_waits_in_each_mode(rig, dags, monkeypatch):
     rig.sync(TABLE)
+    looks = Counter()
     for kind in (conditions.Lag, conditions.Unhealthy, conditions.Fresh):
-        looks = iter([False, False])  # nothing is found at first
 
-        def check(*arguments, real=kind.check, looks=looks):
-            return real(*arguments) if next(looks, True) else conditions.Reading(None, "Not yet")
+        def check(condition, connections, real=kind.check):
+            looks[repr(condition)] += 1
+            found = looks[repr(condition)] > 2  # nothing is at first
+            return real(condition, connections) if found else conditions.Reading(None, "Not yet")
 
         monkeypatch.setattr(kind, "check", check)
     triggered, run_trigger = [], ConditionTrigger.run
@@ -107,21 +108,26 @@ def test_each_sensor_waits_in_each_mode(rig, dags, monkeypatch, mode):
 
     monkeypatch.setattr(ConditionTrigger, "run", noted)
     rig.sql(INSERT)
+    modes = {"poke": {}, "reschedule": {"mode": "reschedule"}, "deferred": {"deferrable": True}}
     dags.define(f"""
-        shared = dict(pipeline=pipeline, poke_interval=0.1, timeout=120, {mode})
-        SlotLagSensor(task_id="lag", age=timedelta(0), **shared)
-        SlotHealthSensor(task_id="health", max_retained_bytes=0, **shared)
-        FreshnessSensor(task_id="fresh", table="t", target="0/1", **shared)
+        for n, (mode, options) in enumerate({modes}.items()):  # each with a condition of its own
+            shared = dict(pipeline=pipeline, poke_interval=0.01, timeout=120, **options)
+            SlotLagSensor(task_id=f"lag_{{mode}}", age=timedelta(microseconds=n), **shared)
+            SlotHealthSensor(task_id=f"health_{{mode}}", max_retained_bytes=n, **shared)
+            FreshnessSensor(task_id=f"fresh_{{mode}}", table="t", target=f"1:0/{{n + 1}}", **shared)
     """)
     run = dags.run()
-    assert run.xcom("lag")["age_seconds"] > 0
-    assert run.xcom("health")["problems"]
-    assert run.xcom("fresh")["watermark"]
-    assert len(triggered) == (3 if "deferrable" in mode else 0)
+    assert (list(looks.values()), len(triggered)) == (9 * [3], 3)
     with create_session() as session:
         rescheduled = {each.ti_id for each in session.query(TaskReschedule)}
-    for task in ("lag", "health", "fresh"):
-        assert (run.instance(task).id in rescheduled) == ("reschedule" in mode), task
+    for mode in modes:
+        for task, found in {
+            "lag": "age_seconds",
+            "health": "problems",
+            "fresh": "watermark",
+        }.items():
+            assert run.xcom(f"{task}_{mode}")[found]
+            assert (run.instance(f"{task}_{mode}").id in rescheduled) == (mode == "reschedule")
 
 
 class LookedEnough(Exception):

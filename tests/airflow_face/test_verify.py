@@ -9,7 +9,6 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 
 from airflow_provider_pglogical import IcebergSink, PgOutput
-from tests.airflow_face.test_cli import run as run
 
 PEOPLE = """
     CREATE TABLE t (email text PRIMARY KEY, "Full Name" text, age int, city text);
@@ -26,10 +25,8 @@ DAMAGE = (
 
 
 @pytest.fixture
-def rig(make_rig, monkeypatch):
-    rig = make_rig(sinks=["postgres"])
-    monkeypatch.setenv("AIRFLOW_CONN_TARGET", rig.uris["target"])
-    return rig
+def rig(make_rig):
+    return make_rig(sinks=["postgres"])
 
 
 def follow(run, advice):
