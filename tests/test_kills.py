@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -99,7 +100,7 @@ def test_kills_while_capturing_and_pruning(rig):
 @pytest.mark.timeout(1200)
 def test_kills_while_applying(make_rig, tmp_path):
     lake = IcebergSink(warehouse=f"file://{tmp_path}/lake", writer="spark")
-    with services.spark_connect(tmp_path, services.conf_for(lake)) as port:
+    with services.spark_connect(tmp_path, services.conf_for(lake), sys.executable) as port:
         for sink in ("iceberg", "iceberg-sql", "postgres"):
             rig = make_rig(sinks=[sink], compact_every=None)
             rig.uris["spark"] = f"spark-connect://127.0.0.1:{port}"

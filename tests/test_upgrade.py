@@ -3,6 +3,7 @@
 import contextlib
 import os
 from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -122,9 +123,9 @@ def test_carrying_on_reads_no_table_again_and_going_back_harms_nothing(
         upgrade.run(upgrade.old, sinks="")
     rig.sql(IN_THE_SLOT)
 
-    # The nodes have what the first release asked for, which leaves out PyIceberg.
+    python = environments.executor_python(f"pyiceberg=={version('pyiceberg')}")
     conf = {
-        "spark.pyspark.python": str(environments.executor_python()),
+        "spark.pyspark.python": str(python),
         "spark.driver.host": "127.0.0.1",
         "spark.ui.enabled": "false",
     }

@@ -1,14 +1,22 @@
-"""What every sink promises."""
+"""What every sink promises: first its writer's steps, and then what runs make of them."""
 
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.config.edges import parse_edge
+from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, Lookup
+from airflow_provider_pglogical.kernel.tasks import InProcess
 from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.sinks.interface import LostRaceError
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.steps import drop, sync, verify
+from tests.support.writing import TARGET, Writing, rows_of, sent
 
 TOASTED = """
     CREATE TABLE t (id int PRIMARY KEY, n int, big text);
@@ -21,6 +29,102 @@ SWAP = """
     UPDATE t SET id = 2 WHERE id = 99;
     COMMIT;
 """
+ROWS = [(1, 10, "a"), (2, None, "b"), (3, None, 'c,"\n')]
+
+
+@pytest.fixture(params=["iceberg", "iceberg-sql", "delta", "postgres"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def writing(make_rig, kind):
+    return Writing(make_rig(sinks=[kind]))
+
+
+def test_only_the_last_step_shows_and_only_the_tasks_whose_results_are_used(writing):
+    with writing.open() as writer:
+        assert writer.watermark(TARGET) is None
+        with pytest.raises(PglogicalError, match="Run apply first"), writer.reading(TARGET):
+            pass
+        first, files = writing.write(writer, ROWS), writing.rig.files()
+        commit = writing.next_commit(writer)
+        discarded = writer.begin(commit)
+        sent(discarded).stage([Edit(writing.batch([(7, 7, "discarded")]))])
+        discarded.discard()
+
+        draft = writer.begin(commit)
+        added = Edit(add=writing.batch([(1, 11, "new"), (4, 40, "")]))
+        removed = Edit(remove=writing.removal(draft, ROWS[:2]))
+        staged = [sent(draft).stage(edits) for edits in ([added], [added, removed], [])]
+        finished = draft.finish(staged[1:], commit.watermark, InProcess())
+        with writer.reading(TARGET) as (mark, earlier):
+            writing.publish(writer, commit, finished)
+            assert (mark, rows_of(earlier, Lookup(["id", "n", "v"]))) == (first, ROWS)
+    assert writing.committed() == (commit.watermark, [(1, 11, "new"), ROWS[2], (4, 40, "")])
+    assert writing.rig.files() == files
+
+
+def test_of_two_commits_from_one_watermark_only_the_first_takes_effect(writing):
+    with writing.open() as winner, writing.open() as loser:
+        for number in (1, 2):  # the first creates the table
+            commit = writing.next_commit(loser)
+            finished = writing.prepare(loser, commit, [(9, 9, "lost")])
+            mark = writing.write(winner, [ROWS[number - 1]])
+            with pytest.raises(LostRaceError):
+                writing.publish(loser, commit, finished)
+            assert loser.watermark(TARGET) == mark
+    assert writing.committed() == (mark, ROWS[:2])
+
+
+def has_id(wanted, batch):
+    return np.isin(batch["id"].cast(pa.int64()), wanted)
+
+
+def test_a_scan_gives_each_wanted_row_once_under_its_old_names(writing):
+    old = writing.layout
+    renamed = replace(old, fields=(*old.fields[:2], replace(old.fields[2], name="w")))
+    keys = pa.table(writing.batch([(1,), (3,), (8,)]).select(["id"]))
+    by_key = Lookup(["id", "v"], partial(has_id, [1, 3, 8]), ["id"])
+    with writing.open() as writer:
+        writing.write(writer, ROWS)
+        commit = writing.next_commit(writer, renamed)
+        draft = writer.begin(commit)
+        stored = draft.stored_rows()
+        for lookup, wanted in [
+            (by_key, [0, 2]),
+            (replace(by_key, keys=keys, bounds=(1, 8)), [0, 2]),
+            (replace(by_key, matches=partial(has_id, [2, 3]), null_column="n"), [1, 2]),
+        ]:
+            found = rows_of(stored, lookup)
+            assert len(found) == len(set(found))
+            assert {ROWS[n][::2] for n in wanted} <= set(found) <= {row[::2] for row in ROWS}
+        writing.publish(writer, commit, draft.finish([], commit.watermark, InProcess()))
+    assert writing.committed(["id", "n", "w"]) == (commit.watermark, ROWS)
+
+
+def test_without_a_key_a_removal_takes_one_copy_and_a_replacement_all(make_rig, kind):
+    writing, (a, b, c) = Writing(make_rig(sinks=[kind]), key=()), ROWS
+    with writing.open() as writer:
+        writing.write(writer, [b, b, b, a, c])
+        mark = writing.write(writer, [c], remove=[b, b, a])
+        writer.compact(TARGET)
+        assert writing.committed() == (mark, [b, c, c])
+        mark = writing.write(writer, replace_rows=True)
+    assert writing.committed() == (mark, [])
+
+
+def test_a_table_that_lacks_a_column_of_its_watermark_has_diverged(writing):
+    with writing.open() as writer:
+        mark = writing.write(writer, ROWS)
+    writing.rename_v_by_hand()
+    with writing.open() as writer:
+        with pytest.raises(DivergedError):
+            writing.write(writer, [(4, 4, "d")])
+        writer.end_batch()
+        assert writer.watermark(TARGET) == mark
+        mark = writing.write(writer, ROWS[:1], replace_rows=True)
+    assert writing.committed() == (mark, ROWS[:1])
 
 
 def forget_receipts(rig):

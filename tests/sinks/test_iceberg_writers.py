@@ -45,8 +45,7 @@ def test_a_window_is_one_commit_per_table_and_one_spark_job_for_all(rig, monkeyp
     context = rig.spark().sparkContext
     context.setJobGroup(rig.name, "the window")
     rig.sync("".join(f"ALTER TABLE {t} ADD v int; UPDATE {t} SET v = 1;" for t in names))
-    # Before it, one task may look whether the executors have PyIceberg.
-    assert len(context.statusTracker().getJobIdsForGroup(rig.name)) in (1, 2)
+    assert len(context.statusTracker().getJobIdsForGroup(rig.name)) == 1
     assert {iceberg_version(rig.folder / "lake/public" / name) for name in names} == {2}
     rig.assert_equal()
 

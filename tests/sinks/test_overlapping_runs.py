@@ -10,7 +10,7 @@ from airflow_provider_pglogical.log import leases
 from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.spark import small_tables
+from airflow_provider_pglogical.spark import writing
 from dev.process import wait_for
 from tests.support.threads import held
 
@@ -25,16 +25,16 @@ def test_an_apply_waits_for_the_load_that_another_is_at(make_rig, monkeypatch, c
     rig = make_rig(sinks=[kind])
     rig.start(LONG)
     caplog.set_level("INFO", "airflow_provider_pglogical")
-    hanging, release, write, steps = threading.Event(), threading.Event(), small_tables.write, []
+    hanging, release, write, steps = threading.Event(), threading.Event(), writing.write, []
 
-    def hang_once(spark, writer, plans, *others):
-        steps.append(plans["public.t"].action.value)
+    def hang_once(tasks, writer, commits):
+        steps.append("load" if commits["public.t"][0].replace else "merge")
         if not hanging.is_set():
             hanging.set()
             release.wait(120)
-        return write(spark, writer, plans, *others)
+        return write(tasks, writer, commits)
 
-    monkeypatch.setattr(small_tables, "write", hang_once)
+    monkeypatch.setattr(writing, "write", hang_once)
     with ThreadPoolExecutor(1) as pool:
         with held(rig.apply, hanging, release):
             rig.capture("DELETE FROM t WHERE id = 1")

@@ -12,7 +12,7 @@ import pytest
 
 from airflow_provider_pglogical import PostgresSink
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.kernel import memory_fold
+from airflow_provider_pglogical.kernel import work
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.source.snapshot.copying import Copying
@@ -211,7 +211,7 @@ def test_random_churn_between_ranges_and_runs(make_rig, monkeypatch, seed, steps
         monkeypatch.setattr(Copying, "copy", disturbed)
         setup.create(rig.bound)
         for step in range(steps):
-            monkeypatch.setattr(memory_fold, "MAX_BYTES", chance.choice([-1, 1 << 26, 1 << 26]))
+            monkeypatch.setattr(work, "ONE_TASK_BYTES", chance.choice([-1, 1 << 26, 1 << 26]))
             rig.configure(
                 retention=timedelta(microseconds=1) if step % 3 == 2 else timedelta(days=1)
             )

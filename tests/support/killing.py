@@ -79,14 +79,15 @@ def apply(pipeline, uris, point):
     from airflow.sdk import Connection
 
     from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderTable
+    from airflow_provider_pglogical.sinks.iceberg.sql import editing
     from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-    from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
+    from airflow_provider_pglogical.sinks.postgres import staging
     from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
     from airflow_provider_pglogical.spark.launchers.spark_connect import ConnectLauncher
 
-    iceberg = [(IcebergTable, "alter"), (SqlWriter, "_edit"), (IcebergTable, "call")]
+    iceberg = [(IcebergTable, "alter"), (editing, "apply"), (IcebergTable, "call")]
     iceberg += [(FolderTable, "publish"), (FolderTable, "_hint")]
-    postgres = [(PostgresWriter, "commit"), (PostgresWriter, "_drop_staging")]
+    postgres = [(PostgresWriter, "end_batch"), (staging, "drop_tables")]
     _die_at(point, [(Store, "_write"), *iceberg, *postgres])
     launcher = ConnectLauncher(pipeline, Connection.from_uri(uris["spark"], "spark"))
     request = Request(run=str(point))

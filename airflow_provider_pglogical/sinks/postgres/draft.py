@@ -17,6 +17,8 @@ from airflow_provider_pglogical.postgres.connection import Database
 from airflow_provider_pglogical.sinks.interface import Draft
 from airflow_provider_pglogical.sinks.postgres.staging import REMOVED, Load, Staged, StagingTable
 
+_HELD_KEY_BYTES = 64 << 20
+
 
 class StagedCommit(NamedTuple):
     """A commit's edits, and the rows that got another key if those are needed."""
@@ -41,8 +43,7 @@ class PostgresDraft(Draft):
         return self.stored
 
     def stage(self, edits: Iterable[Edit]) -> Load:
-        with self.database.connect() as connection:
-            return self.table.load(connection, self._batches(edits))
+        return self.table.load(self.database, self._batches(edits))
 
     def finish(self, staged: Sequence[Load], watermark: Watermark, tasks: Tasks) -> StagedCommit:
         moved = tasks.each([self.moves], self._stage_moves)[0] if self.moves else None
@@ -50,9 +51,8 @@ class PostgresDraft(Draft):
 
     def _batches(self, edits: Iterable[Edit]) -> Iterator[pa.RecordBatch]:
         names = {field.name: records.value(field.attnum) for field in self.layout.fields}
-        for add, remove in edits:
-            if add and remove and self.layout.key:
-                remove = _not_among(remove, add)  # an added row takes its key's place in any case
+        keys = [field.name for field in self.layout.key_fields]
+        for add, remove in _without_needless_removals(edits, keys) if keys else edits:
             if add:
                 yield pa.record_batch({names[name]: add[name] for name in names})
             if remove:
@@ -66,12 +66,31 @@ class PostgresDraft(Draft):
         types = {name: "text" for name in names if name != REMOVED}
         with self.database.connect() as connection:
             table = StagingTable.create(connection, self.job, types)
-            load = table.load(connection, (batch.rename_columns(names) for batch in batches))
+            load = table.load(self.database, (batch.rename_columns(names) for batch in batches))
             staged = Staged(table, [load])
             staged.analyze(connection)
             return staged
 
 
-def _not_among(keys: pa.RecordBatch, rows: pa.RecordBatch) -> pa.RecordBatch:
-    ids = matching.row_ids(pa.Table.from_batches([keys, rows.select(keys.schema.names)]))
-    return keys.filter(np.isin(ids[: len(keys)], ids[len(keys) :], invert=True, kind="table"))
+def _without_needless_removals(edits: Iterable[Edit], keys: list[str]) -> Iterator[Edit]:
+    """An added row takes its key's place in any case, so the server need not look for it twice."""
+    removed: list[pa.RecordBatch] = []
+    added: list[pa.RecordBatch] = []
+    for add, remove in edits:
+        if remove:
+            removed.append(remove)
+        if add and removed:
+            added.append(add.select(keys))
+        yield Edit(add)
+        if sum(batch.nbytes for batch in removed + added) > _HELD_KEY_BYTES:
+            yield from _others(removed, added)
+            removed, added = [], []
+    yield from _others(removed, added)
+
+
+def _others(removed: list[pa.RecordBatch], added: list[pa.RecordBatch]) -> Iterator[Edit]:
+    if removed:
+        keys = pa.Table.from_batches(removed)
+        ids = matching.row_ids(pa.Table.from_batches(removed + added))
+        others = np.isin(ids[: len(keys)], ids[len(keys) :], invert=True, kind="table")
+        yield from (Edit(remove=batch) for batch in keys.filter(others).to_batches())

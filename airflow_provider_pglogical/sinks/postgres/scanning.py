@@ -26,8 +26,9 @@ from airflow_provider_pglogical.sinks.postgres.target import Target
 _ROW_BYTES = 100  # a guess, for a table without statistics
 _WITH_PARTITIONS = "oid = ANY(%(t)s::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(%(t)s)))"
 _SIZE = f"""
-    SELECT sum(greatest(reltuples, 0))::bigint AS count, sum(pg_table_size(oid))::bigint AS size
-    FROM pg_class WHERE {_WITH_PARTITIONS} AND relkind <> 'p'
+    SELECT sum(greatest(reltuples, 0) * (relkind <> 'p')::int)::bigint AS count,
+           sum(pg_table_size(oid))::bigint AS size
+    FROM pg_class WHERE {_WITH_PARTITIONS}
 """
 # A table that was rewritten after a snapshot has its rows elsewhere, or looks empty.
 _REWRITTEN = f"""
@@ -48,9 +49,9 @@ def stored_rows(database: Database, snapshot: str, target: Target, layout: Layou
         if (column := target.columns.get(name))
     }
     count, size = connection.execute(_SIZE, {"t": target.oid}).fetchall()[0]
-    ranges = copy.block_ranges(connection, target.oid)
+    ranges = copy.block_ranges(connection, target.oid) if size > copy.RANGE_BYTES else ["true"]
     table = _Table(database, snapshot, target.oid, target.rows, layout, columns, ranges)
-    return StoredRows(table.scan, count or (size or 0) // _ROW_BYTES, size or 0)
+    return StoredRows(table.scan, count or size // _ROW_BYTES, size)
 
 
 @dataclass(frozen=True)

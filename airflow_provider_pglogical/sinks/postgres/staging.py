@@ -4,12 +4,13 @@ import secrets
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import pyarrow as pa
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.postgres.connection import Connection, scalar, try_lock
+from airflow_provider_pglogical.postgres.connection import Connection, Database, scalar, try_lock
 from airflow_provider_pglogical.sinks.postgres.packing import Packing
 
 REMOVED = "removed"  # a column that tells the rows of `Edit.remove` from those of `Edit.add`
@@ -49,17 +50,22 @@ class StagingTable:
         )
         return table
 
-    def load(self, connection: Connection, batches: Iterable[pa.RecordBatch]) -> Load:
+    def load(self, database: Database, batches: Iterable[pa.RecordBatch]) -> Load:
         """A batch need not have every column."""
-        load_id, rows, removes = secrets.randbits(30), 0, False
-        connection.execute("SET synchronous_commit = off")  # `require_whole` would show a loss
-        for batch in filter(len, batches):
-            marked = self.packing.pack(batch).append_column("load", pa.repeat(load_id, len(batch)))
-            command = f"COPY {self.name} ({', '.join(marked.schema.names)}) FROM STDIN (FORMAT csv)"
-            with connection.cursor().copy(command) as stream:
-                stream.write(copy.csv_bytes(marked))
-            rows += len(batch)
-            removes |= REMOVED in batch.schema.names
+        load_id, rows, removes, batches = secrets.randbits(30), 0, False, filter(len, batches)
+        if (first := next(batches, None)) is None:
+            return Load(load_id, rows, removes)
+        with database.connect() as connection:
+            connection.execute("SET synchronous_commit = off")  # `require_whole` would show a loss
+            for batch in chain([first], batches):
+                ids = pa.repeat(load_id, len(batch))
+                marked = self.packing.pack(batch).append_column("load", ids)
+                names = ", ".join(marked.schema.names)
+                command = f"COPY {self.name} ({names}) FROM STDIN (FORMAT csv)"
+                with connection.cursor().copy(command) as stream:
+                    stream.write(copy.csv_bytes(marked))
+                rows += len(batch)
+                removes |= REMOVED in batch.schema.names
         return Load(load_id, rows, removes)
 
 

@@ -16,3 +16,14 @@
 | `catalog`, `storage` | PyIceberg's catalogs, and its access to files |
 | `folder_catalog` | Iceberg's file-system catalog, which PyIceberg lacks |
 """
+
+import pyiceberg
+
+from airflow_provider_pglogical.errors import ConfigurationError
+
+# This runs on each node, before anything of the writer does.
+if tuple(map(int, pyiceberg.__version__.split(".")[:2])) < (0, 11):
+    raise ConfigurationError(
+        f"A Spark node has PyIceberg {pyiceberg.__version__}, and the Arrow writer needs 0.11. "
+        "Upgrade it on the driver and on every executor, or use IcebergSink(writer='spark')."
+    )
