@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,6 +56,9 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        # Where the disk is told of every freed block, one thread takes minutes over many databases.
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(shutil.rmtree, (self.data / "base").glob("*")))
         shutil.rmtree(self.folder)
 
     def start(self) -> None:

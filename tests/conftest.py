@@ -35,7 +35,9 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def server():
-    with Server(tools.pglogical_bin(), shared_preload_libraries="pglogical") as started:
+    # Autovacuum would visit every earlier test's database each minute.
+    settings = {"shared_preload_libraries": "pglogical", "autovacuum": "off"}
+    with Server(tools.pglogical_bin(), **settings) as started:
         yield started
 
 
