@@ -29,6 +29,9 @@ ON_EXECUTORS = (
     "cryptography",
     "pydantic",
     "tenacity",
+    "mmh3",
+    "pyroaring",
+    "filelock",
 )
 
 

@@ -30,13 +30,20 @@ WIDE = """
 
 
 class Deployment:
-    """Log and warehouse on S3, a JDBC catalog, and a PostgreSQL sink beside it."""
+    """Log and warehouse on S3, a JDBC catalog, and a PostgreSQL sink beside it.
+
+    Spark's nodes lack PyIceberg, so the lake has the SQL writer.
+    """
 
     def __init__(self, rig, s3):
         self.rig, self.s3 = rig, s3
         catalog = {"type": "jdbc", "uri": f"jdbc:postgresql://127.0.0.1:{rig.server.port}/postgres"}
         self.lake = IcebergSink(
-            name=rig.name, warehouse="s3://lake/tables", catalog=catalog, conn_id="target"
+            name=rig.name,
+            warehouse="s3://lake/tables",
+            catalog=catalog,
+            conn_id="target",
+            writer="spark",
         )
         rig.configure(log_uri="s3://lake/log", storage_conn_id="s3", spark_conn_id="spark")
         rig.configure(sinks=[self.lake, *rig.pipeline.sinks])

@@ -14,7 +14,7 @@ from airflow_provider_pglogical import (
     SparkOptions,
     Table,
 )
-from airflow_provider_pglogical.spark import jars
+from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.spark.launchers import installation, settings
 from airflow_provider_pglogical.spark.launchers.spark_connect import ConnectLauncher
 from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitLauncher

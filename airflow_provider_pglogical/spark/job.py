@@ -19,8 +19,9 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import job_specs, job_warnings
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.sinks.access import access_to
+from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.interface import SinkWriter
-from airflow_provider_pglogical.spark import compact, jars, rebase, session, verify
+from airflow_provider_pglogical.spark import compact, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.spark.tasks import SparkTasks
 

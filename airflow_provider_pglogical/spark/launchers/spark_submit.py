@@ -20,7 +20,7 @@ from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError, TransientError
 from airflow_provider_pglogical.plan.job_specs import SECRETS_CONF, SECRETS_VARIABLE, Secrets
-from airflow_provider_pglogical.spark import jars
+from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.spark.launchers import dependencies, kubernetes, leftovers, settings
 from airflow_provider_pglogical.spark.launchers.installation import Installation
 

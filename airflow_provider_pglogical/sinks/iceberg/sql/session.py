@@ -7,8 +7,8 @@ from pyspark.sql import SparkSession
 from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.kernel.tasks import Tasks
+from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
-from airflow_provider_pglogical.spark import jars
 
 
 def of(tasks: Tasks) -> SparkSession:

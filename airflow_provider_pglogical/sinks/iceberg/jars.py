@@ -1,6 +1,6 @@
-"""A local job is started without the JARs that it is unlikely to need, which saves seconds.
+"""A local job is started without Iceberg's JARs, which saves seconds.
 
-If it needs them after all, it stops as a killed job does, and its launcher starts it again.
+If the SQL writer needs them after all, the job stops as a killed one does, and is started again.
 """
 
 WITHHELD = "spark.pglogical.jarsWithheld"
