@@ -2,17 +2,29 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+
+import psycopg
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.postgres.connection import scalar
+from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log.definition import Column, Definition
+from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan.lake_columns import roomy_decimal, with_stored_types
+from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.postgres.connection import Connection, scalar
+from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.sinks.access import access_to
-from airflow_provider_pglogical.steps import setup, type_checks
+from airflow_provider_pglogical.source import backlog, continuity, generated_columns
+from airflow_provider_pglogical.source.pacing import DEFAULT_BOUNDS
+from airflow_provider_pglogical.steps import setup
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +32,10 @@ logger = logging.getLogger(__name__)
 def check(bound: BoundPipeline) -> list[str]:
     pipeline, problems = bound.pipeline, list[str]()
     parts: list[Callable[[], Iterable[str] | None]] = [
-        partial(setup.source_problems, bound),
-        partial(type_checks.problems, bound),
+        partial(source_problems, bound),
+        partial(_type_map_problems, bound),
         partial(_hash_key_problems, bound),
-        partial(_standby_problems, bound),
-        partial(_warn_of_settings, bound),
+        partial(_settings_problems, bound),
         partial(_folder_problems, "log_uri", pipeline.log_uri),
         *(partial(_sink_problems, bound, sink) for sink in pipeline.sinks),
         bound.check_spark,
@@ -37,25 +48,99 @@ def check(bound: BoundPipeline) -> list[str]:
     return list(dict.fromkeys(problems))  # several parts may fail for one connection
 
 
+def source_problems(bound: BoundPipeline) -> Iterator[str]:
+    """The source's problems. A gap is raised, after the others have been yielded."""
+    with bound.source.connect() as connection:
+        inspection = setup.inspect_source(bound, connection)
+        tables = list(inspection.tables.definitions.values())
+        left_out = generated_columns.left_out(connection, bound.pipeline.selection, tables)
+        for warning in (*inspection.findings.warnings, *left_out):
+            logger.warning("%s", warning)
+        yield from inspection.findings.all + inspection.findings.exclusions
+        yield from setup.foreign_files(bound)
+        _warn_of_numbers(bound, inspection.tables.definitions)
+        if not inspection.findings.server:
+            head = bound.log.find_head()
+            continuity.identify(bound.source, bound.pipeline.slot, head)
+            if head:
+                continuity.require_slot(connection, bound.pipeline.slot, inspection.slot, head)
+                _require_readable(bound)
+
+
+def _require_readable(bound: BoundPipeline) -> None:
+    """Have the server decode as much as the next capture may take in its first window."""
+    pipeline, (_, window_bytes) = bound.pipeline, DEFAULT_BOUNDS["stream"]
+    waiting = backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin)
+    for _ in waiting.chunks(window_bytes, bound.log.head().agreement):
+        pass
+
+
+def _warn_of_numbers(bound: BoundPipeline, tables: dict[str, Definition]) -> None:
+    """Name the numeric columns that a lake has, or will get, as strings."""
+    pipeline, head = bound.pipeline, bound.log.find_head()
+    as_text: dict[str, dict[str, str]] = defaultdict(dict)  # the decimal for each, by table
+    for sink in pipeline.sinks:
+        if not (sink.typed and mode_of(sink).has_source_columns):
+            continue
+        marks = receipts.read(bound.log, sink).watermarks if head else {}
+        for name, wanted in planner.layouts(
+            sink, pipeline.selection, tables.values()
+        ).usable.items():
+            mark, table = marks.get(name), tables[name]
+            layout = with_stored_types(wanted, mark.layout, table) if mark else wanted
+            for column in _numbers_as_text(layout, table):
+                as_text[name][column.name] = roomy_decimal(column)
+    for name, decimals in as_text.items():
+        logger.warning(
+            "%s: Its columns %s are numbers that a lake has as strings, where 9.5 exceeds 10.25. "
+            "To have decimals, use Table(%r, column_types=%r). That rewrites the table.",
+            *(name, ", ".join(decimals), name, decimals),
+        )
+
+
+def _numbers_as_text(layout: Layout, table: Definition) -> list[Column]:
+    """A key is spared, since it is rather joined on than added up, and must stay exact."""
+    return [
+        table.by_attnum[field.attnum]
+        for field in layout.source_fields
+        if field.base_oid in (oids.NUMERIC, oids.MONEY)
+        and field.natural
+        and "string" in field.type
+        and field.attnum not in layout.key
+    ]
+
+
+def _type_map_problems(bound: BoundPipeline) -> Iterator[str]:
+    with bound.source.connect() as connection:
+        for name in bound.pipeline.type_map:
+            if not _is_type(connection, name):
+                yield f"type_map has {name!r}, which is not a type of the source. Correct it."
+
+
+def _is_type(connection: Connection, name: str) -> bool:
+    """A name without a schema may be of any."""
+    query = "SELECT to_regtype(%s) IS NOT NULL OR EXISTS (SELECT FROM pg_type WHERE typname = %s)"
+    try:
+        return bool(scalar(connection, query, name, name.lower()))
+    except (psycopg.ProgrammingError, psycopg.DataError):
+        return False
+
+
 def _hash_key_problems(bound: BoundPipeline) -> None:
     bound.hash_key()
 
 
-def _standby_problems(bound: BoundPipeline) -> Iterator[str]:
-    """Runs go on without the setting, until the primary's vacuum costs them the slot."""
-    query = "SELECT pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool"
+def _settings_problems(bound: BoundPipeline) -> Iterator[str]:
+    """Settings with which runs go on, until they cost the slot or the source's disk."""
+    setting = "SELECT current_setting(%s, true)"
+    no_feedback = "SELECT pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool"
     with bound.source.connect() as connection:
-        if scalar(connection, query):
+        if scalar(connection, no_feedback):
             yield (
                 "The source is a standby with hot_standby_feedback = off, so a vacuum on its "
                 "primary will invalidate the slot. Have a DBA run this on the standby: "
                 "ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();"
             )
-
-
-def _warn_of_settings(bound: BoundPipeline) -> None:
-    setting = "SELECT current_setting(%s, true)"
-    with bound.source.connect() as connection:
         if (
             bound.pipeline.failover
             and scalar(connection, setting, "synchronized_standby_slots") == ""

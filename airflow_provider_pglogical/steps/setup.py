@@ -20,7 +20,6 @@ from airflow_provider_pglogical.postgres.connection import (
 )
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.source import (
-    backlog,
     checks,
     continuity,
     generated_columns,
@@ -30,7 +29,6 @@ from airflow_provider_pglogical.source import (
     table_reader,
 )
 from airflow_provider_pglogical.source.checks import Findings
-from airflow_provider_pglogical.source.pacing import DEFAULT_BOUNDS
 from airflow_provider_pglogical.source.problems import Problem
 from airflow_provider_pglogical.source.publishing.publisher import Command, Publisher
 from airflow_provider_pglogical.steps.capture import capture
@@ -39,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Inspection:
+class Inspection:
     """What one look at the source shows: its problems, its tables, and the slot if it exists."""
 
     findings: Findings
@@ -48,7 +46,10 @@ class _Inspection:
     slot: slot.Slot | None
 
 
-def _inspect(bound: BoundPipeline, connection: Connection, *, moved: bool = False) -> _Inspection:
+def inspect_source(
+    bound: BoundPipeline, connection: Connection, *, moved: bool = False
+) -> Inspection:
+    """Read the catalog, and change nothing. With `moved`, it is another database than the log's."""
     pipeline, log = bound.pipeline, bound.log
     identity, head = log.find_identity(), log.find_head()
     existing_slot = slot.read(connection, pipeline.slot)
@@ -80,36 +81,11 @@ def _inspect(bound: BoundPipeline, connection: Connection, *, moved: bool = Fals
     exclusions = list(matching.unmatched(connection, pipeline, selected.definitions))
     warnings = [*checks.server_warnings(connection, pipeline), *selected.warnings]
     findings = Findings(general, publishing, [*own.items(), *access.items()], exclusions, warnings)
-    return _Inspection(findings, publisher, selected, existing_slot)
+    return Inspection(findings, publisher, selected, existing_slot)
 
 
-def source_problems(bound: BoundPipeline) -> Iterator[str]:
-    """The source's problems, for `check`. A gap is raised, after the others have been yielded."""
-    with bound.source.connect() as connection:
-        inspection = _inspect(bound, connection)
-        tables = list(inspection.tables.definitions.values())
-        left_out = generated_columns.left_out(connection, bound.pipeline.selection, tables)
-        for warning in (*inspection.findings.warnings, *left_out):
-            logger.warning("%s", warning)
-        yield from inspection.findings.all + inspection.findings.exclusions
-        yield from _foreign_files(bound)
-        if not inspection.findings.server:
-            head = bound.log.find_head()
-            continuity.identify(bound.source, bound.pipeline.slot, head)
-            if head:
-                continuity.require_slot(connection, bound.pipeline.slot, inspection.slot, head)
-                _require_readable(bound)
-
-
-def _require_readable(bound: BoundPipeline) -> None:
-    """Have the server decode as much as the next capture may take in its first window."""
-    pipeline, (_, window_bytes) = bound.pipeline, DEFAULT_BOUNDS["stream"]
-    waiting = backlog.find(bound.source, pipeline.name, pipeline.slot, pipeline.plugin)
-    for _ in waiting.chunks(window_bytes, bound.log.head().agreement):
-        pass
-
-
-def _foreign_files(bound: BoundPipeline) -> Iterator[str]:
+def foreign_files(bound: BoundPipeline) -> Iterator[str]:
+    """A problem for each file that is in the way of a new log."""
     if not bound.log.find_identity():
         for path in bound.log.foreign_files(sink.name for sink in bound.pipeline.sinks):
             yield (
@@ -126,12 +102,12 @@ def create(bound: BoundPipeline) -> Manifest:
     """
     with bound.holding_slot() as connection:
         pipeline, log = bound.pipeline, bound.log
-        inspection, head = _inspect(bound, connection), log.find_head()
+        inspection, head = inspect_source(bound, connection), log.find_head()
         findings = inspection.findings
         raise_all(findings.server if head else findings.all)
         if not head:
             bound.check_placement()
-            raise_all(_foreign_files(bound))
+            raise_all(foreign_files(bound))
         for problem in findings.all + findings.exclusions + findings.warnings:
             logger.warning("%s", problem)
         # Nothing may be published on a server that is not the log's.
@@ -155,7 +131,8 @@ def create(bound: BoundPipeline) -> Manifest:
         return log.head()
 
 
-def _claim(bound: BoundPipeline, inspection: _Inspection) -> None:
+def _claim(bound: BoundPipeline, inspection: Inspection) -> None:
+    """Write the log's identity, which says what the pipeline is about to create, and so owns."""
     pipeline, publisher = bound.pipeline, inspection.publisher
     bound.log.store.require_create_if_absent()
     identity = Identity(
@@ -186,10 +163,10 @@ def _enable_failover(bound: BoundPipeline, connection: Connection) -> None:
 def publish(bound: BoundPipeline) -> bool:
     """Bring the pipeline's own publication up to date, and say whether it changed."""
     with bound.holding_slot() as connection:
-        return _publish(_inspect(bound, connection), running=True)
+        return _publish(inspect_source(bound, connection), running=True)
 
 
-def _publish(inspection: _Inspection, *, running: bool) -> bool:
+def _publish(inspection: Inspection, *, running: bool) -> bool:
     """A new publication is made whole or not at all. In a running one, tables go singly."""
     publisher, selected = inspection.publisher, inspection.tables.wanted
     troubled = {name for name, _ in inspection.findings.tables}
@@ -259,7 +236,7 @@ def _open_epoch(bound: BoundPipeline) -> None:
         pipeline, log = bound.pipeline, bound.log
         head, source = log.head(), continuity.identify(bound.source, pipeline.slot)
         moved = not source.same_database(head.source)
-        inspection = _inspect(bound, connection, moved=moved)
+        inspection = inspect_source(bound, connection, moved=moved)
         raise_all(inspection.findings.server)
         if moved:
             if inspection.slot and not pipeline.adopt_slot:

@@ -6,7 +6,7 @@ from collections import Counter
 from airflow_provider_pglogical.log import bases, data_files
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.protocol.lsn import LSN
-from airflow_provider_pglogical.steps import negotiate, setup
+from airflow_provider_pglogical.steps import check, negotiate, setup
 
 
 def run(rig, script="", **options):
@@ -23,7 +23,7 @@ def run(rig, script="", **options):
 
 def problems(rig, **options):
     rig.configure(**options)
-    return list(setup.source_problems(rig.bound))
+    return list(check.source_problems(rig.bound))
 
 
 def obey(rig, problem):
