@@ -63,13 +63,14 @@ def make_rig(request, tmp_path):
     from tests.support.rig import Rig
     from tests.support.spark import WithoutSpark
 
+    marks = {mark.name for mark in request.node.iter_markers()} & {"no_spark", "slow"}
     with contextlib.ExitStack() as stack:
 
         def make(server=None, **options):
             server = server or request.getfixturevalue("server")
             folder = Path(tempfile.mkdtemp(dir=tmp_path))
             rig = Rig(server, folder, lambda: request.getfixturevalue("spark"), **options)
-            if request.config.getoption("--no-spark"):
+            if request.config.getoption("--no-spark") or marks == {"no_spark"}:
                 rig.launcher = WithoutSpark(rig.spark)
             return stack.enter_context(contextlib.closing(rig))
 

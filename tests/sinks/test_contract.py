@@ -18,6 +18,8 @@ from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.steps import drop, sync, verify
 from tests.support.writing import TARGET, Writing, rows_of, sent
 
+pytestmark = pytest.mark.no_spark
+
 TOASTED = """
     CREATE TABLE t (id int PRIMARY KEY, n int, big text);
     ALTER TABLE t ALTER big SET STORAGE EXTERNAL;

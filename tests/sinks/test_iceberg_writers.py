@@ -2,13 +2,22 @@
 
 import logging
 import os
+import runpy
+import sys
 import time
 import uuid
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
+from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.log import retention
+from airflow_provider_pglogical.plan.failures import failure
+from airflow_provider_pglogical.sinks.iceberg import arrow
+from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
 from dev.lake import iceberg_version
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support.duck import duckdb_with_iceberg
@@ -21,6 +30,7 @@ def use(rig, writer):
     rig.configure(sinks=[replace(rig.pipeline.sinks[0], writer=writer)])
 
 
+@pytest.mark.no_spark
 def test_each_writer_carries_on_from_the_other_and_every_engine_reads_the_result(rig):
     rig.configure(tables=[Table("t", partition_by=["bucket(2, id)"])])
     rig.sync(TOASTED)
@@ -50,6 +60,7 @@ def test_a_window_is_one_commit_per_table_and_one_spark_job_for_all(rig, monkeyp
     rig.assert_equal()
 
 
+@pytest.mark.no_spark
 def test_a_table_that_the_arrow_writer_cannot_write_is_left_to_the_other(rig, caplog):
     caplog.set_level(logging.INFO)
     rig.configure(tables=["public.*", Table("t", properties={"write.format.default": "avro"})])
@@ -63,6 +74,7 @@ def test_a_table_that_the_arrow_writer_cannot_write_is_left_to_the_other(rig, ca
     assert [tuple(row) for row in rig.lake_sql(TOTALS.format("t"))] == rig.query(TOTALS.format("t"))
 
 
+@pytest.mark.no_spark
 def test_maintenance_deletes_expired_files_and_old_orphans_only(rig):
     rig.sync(TOASTED)
     tagged = rig.iceberg("t").current_snapshot().snapshot_id
@@ -82,3 +94,37 @@ def test_maintenance_deletes_expired_files_and_old_orphans_only(rig):
     assert table.scan(snapshot_id=tagged).to_arrow()["n"].to_pylist() == [0] * 9
     assert [file.exists() for file in (old, young, theirs)] == [False, True, True]
     assert len(list(data.glob("*.parquet"))) == 4  # with the tag's and the compacted one
+
+
+def test_the_sql_writers_rows_are_encrypted_and_those_of_a_killed_job_are_swept(rig):
+    rig.start(TOASTED)
+    before, spool = rig.files(), SharedSpool(rig.log.store)
+    rows = pa.record_batch({"ssn": ["a secret value"]})
+    file = spool.write([rows])
+    assert b"secret" not in rig.log.store.get(file.path)
+    retention.sweep(rig.log)
+    assert list(spool.read([file])) == [rows]
+    os.utime(rig.folder / "log" / file.path, (time.time() - 4 * 86_400,) * 2)
+    retention.sweep(rig.log)
+    assert rig.files() <= before
+    with pytest.raises(TransientError, match="is gone"):
+        list(spool.read([file]))
+
+
+@pytest.mark.parametrize(
+    ("module", "advice"),
+    [
+        (None, "lacks the module pyiceberg. Install its package"),
+        (SimpleNamespace(__version__="0.9.1"), "has PyIceberg 0.9.1, and the Arrow writer needs"),
+    ],
+)
+def test_a_node_without_a_fit_pyiceberg_is_told_what_to_install(monkeypatch, module, advice):
+    monkeypatch.delitem(sys.modules, "pyiceberg", raising=False)
+    if module:
+        monkeypatch.setitem(sys.modules, "pyiceberg", module)
+    with monkeypatch.context() as node, pytest.raises((ImportError, PglogicalError)) as caught:
+        node.setattr(sys, "path", [])
+        runpy.run_path(arrow.__file__)
+    outcome = failure(caught.value)
+    assert advice in outcome.message
+    assert not outcome.transient

@@ -14,6 +14,8 @@ from airflow_provider_pglogical.spark import writing
 from dev.process import wait_for
 from tests.support.threads import held
 
+pytestmark = pytest.mark.no_spark
+
 LONG = """
     CREATE TABLE t (id int PRIMARY KEY, v text);
     INSERT INTO t SELECT g, repeat(md5(g::text), 30) FROM generate_series(1, 2000) g;

@@ -20,6 +20,8 @@ from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import setup
 from dev import tools
 
+pytestmark = pytest.mark.no_spark
+
 PARTED = """
     CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
     CREATE TABLE t_1 PARTITION OF t FOR VALUES FROM (0) TO (10);

@@ -7,6 +7,8 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError
 
+pytestmark = pytest.mark.no_spark
+
 SHOP = """
     CREATE TABLE customers (id int PRIMARY KEY, email varchar(20) UNIQUE);
     CREATE TABLE orders (id int PRIMARY KEY, customer int REFERENCES customers ON DELETE CASCADE);

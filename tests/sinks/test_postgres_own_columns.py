@@ -5,6 +5,8 @@ import pytest
 from airflow_provider_pglogical import PglogicalError, Table
 from tests.support.stamped import Reconciled
 
+pytestmark = pytest.mark.no_spark
+
 BIG = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 300) g)"
 TABLES = f"""
     CREATE TABLE t (id int PRIMARY KEY, v text, big text);

@@ -6,6 +6,8 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError
 
+pytestmark = pytest.mark.no_spark
+
 # How the source and the target define each, a value, and whether a new column can have it.
 TYPES = {
     "cut": ("DOMAIN {} AS varchar(20)", "DOMAIN {} AS varchar(5)", "ABCDE-12345", False),

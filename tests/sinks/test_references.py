@@ -4,6 +4,8 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError
 
+pytestmark = pytest.mark.no_spark
+
 TYPES = "SELECT format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 1 ORDER BY attnum"
 FUNCTION = "CREATE SCHEMA o; CREATE FUNCTION o.f() RETURNS int LANGUAGE sql AS 'SELECT 1';"
 
