@@ -195,6 +195,19 @@ def test_scattered_updates_and_their_compaction_write_bytes_by_the_updates(tmp_p
     assert written(100_000) < 1.2 * written(10_000)
 
 
+def test_full_files_are_not_merged_again_however_well_they_compress(tmp_path):
+    sizes = {
+        "write.target-file-size-bytes": "2000000",
+        "write.parquet.row-group-size-bytes": "500000",
+    }
+    lake = Lake(tmp_path, **sizes)
+    for first in (0, 4000):
+        lake.put(range(first, first + 4000), [text + "x" * 500 for text in noise(4000)])
+    assert all(task.file.file_size_in_bytes < 2_000_000 // 16 for task in lake.files())
+    lake.writer.compact("public.t")
+    assert len(lake.table.snapshots()) == 2
+
+
 def test_compaction_keeps_the_work_that_a_busy_writer_has_not_spoilt(tmp_path, monkeypatch):
     lake = Lake(tmp_path, **{"history.expire.max-snapshot-age-ms": "0"})
     lake.options = replace(lake.options, partition_by=["ended"])

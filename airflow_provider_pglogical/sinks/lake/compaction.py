@@ -1,6 +1,6 @@
 """Merge a table's small files, and write again those that have lost many rows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -26,10 +26,9 @@ def groups(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
     A file is merged only with others that together are as large. So a row is written again a few
     times in its life, and not at each compaction.
     """
-    small = files.target_bytes // 16  # rows take several times less room on disk
     partitions: dict[Hashable, list[DataFile]] = defaultdict(list)
     for file in live:
-        if file.size < small or _is_worn(file):
+        if _is_worn(file) or _is_small(files, file):
             partitions[file.partition].append(file)
     chosen = []
     for candidates in partitions.values():
@@ -47,7 +46,9 @@ def is_crowded(files: TableFiles, live: Iterable[DataFile], watermark: Watermark
 
     Only some commits look, since an append needs no list of the table's files otherwise.
     """
-    return watermark.commit % 8 == 0 and any(len(each) >= _CROWD for each in groups(files, live))
+    chosen = () if watermark.commit % 8 else groups(files, live)
+    counts = Counter(file.partition for group in chosen for file in group)
+    return any(count >= _CROWD for count in counts.values())
 
 
 def rewritten(
@@ -60,6 +61,14 @@ def rewritten(
 
 def _rewrite(files: TableFiles, share: Sequence[Sequence[DataFile]]) -> list[FileChanges]:
     return [edits.rewrite(files, group) for group in share]
+
+
+def _is_small(files: TableFiles, file: DataFile) -> bool:
+    """Rows take several times less room on disk. Row groups tell if it is very many times less."""
+    if file.size >= files.target_bytes // 16:
+        return False
+    full_groups = files.row_groups(file) - 1 if file.size > _TINY else 0
+    return full_groups * files.group_bytes < files.target_bytes // 2
 
 
 def _is_worn(file: DataFile) -> bool:

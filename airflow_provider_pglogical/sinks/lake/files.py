@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyroaring import BitMap64
 
 MAX_HELD_BYTES = 256 << 20  # of rows that wait in memory for their files
+ROW_GROUP_BYTES = 32 << 20  # in memory. A lookup by key decodes whole row groups.
 TASK_BYTES = 32 << 20  # of files, compressed, that one task reads
 
 
@@ -61,6 +63,11 @@ class TableFiles(abc.ABC):
     copy_on_write: bool  # a file that loses rows is written again
     outdated = False  # the commit must write every file again, as they do not fit `schema`
     target_bytes = MAX_HELD_BYTES  # how much goes in one file, measured in memory
+    group_bytes = ROW_GROUP_BYTES
+
+    def row_groups(self, file: DataFile) -> int:
+        with self.open(file.path) as stream:
+            return int(pq.read_metadata(stream).num_row_groups)
 
     @abc.abstractmethod
     def open(self, path: str) -> AbstractContextManager[Any]:

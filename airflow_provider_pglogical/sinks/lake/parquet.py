@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from airflow_provider_pglogical.sinks.lake.files import Statistics
+from airflow_provider_pglogical.sinks.lake.files import ROW_GROUP_BYTES, Statistics
 
-ROW_GROUP_BYTES = 32 << 20  # in memory. A lookup by key decodes whole row groups.
 _LONG = 4096  # Parquet keeps no longer bound
 _HUGE = 1 << 20  # a dictionary would only be one more copy of such a value
 _SURROGATES = range(0xD800, 0xE000)

@@ -30,6 +30,7 @@ from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.lake import leftovers, parquet
 from airflow_provider_pglogical.sinks.lake.files import (
     MAX_HELD_BYTES,
+    ROW_GROUP_BYTES,
     DataFile,
     Statistics,
     TableFiles,
@@ -72,6 +73,7 @@ class IcebergFiles(TableFiles):
         self.copy_on_write = mode == "copy-on-write"
         target = self._number("write.target-file-size-bytes", MAX_HELD_BYTES)
         self.target_bytes = min(target, MAX_HELD_BYTES)
+        self.group_bytes = self._number("write.parquet.row-group-size-bytes", ROW_GROUP_BYTES)
 
     @classmethod
     def named_as(cls, layout: Layout, metadata: TableMetadata, io: FileIO) -> "IcebergFiles":
@@ -92,6 +94,9 @@ class IcebergFiles(TableFiles):
     def open(self, path: str) -> Any:
         return self._io.new_input(path).open()
 
+    def row_groups(self, file: DataFile) -> int:
+        return len(file.entry.data.split_offsets or ())
+
     def sources(self, file: DataFile, stored: pa.Schema) -> Mapping[str, str]:
         names = {int((f.metadata or {}).get(b"PARQUET:field_id", 0)): f.name for f in stored}
         if 0 in names:
@@ -105,10 +110,7 @@ class IcebergFiles(TableFiles):
         return metrics.of_column(file.entry.data, field, text=leftovers.is_tagged(file.path))
 
     def deleted(self, file: DataFile) -> BitMap64:
-        data, deletes = file.entry
-        if any(each.file_format != m.FileFormat.PARQUET for each in (data, *deletes)):
-            raise UnsupportedError("some of its files are not Parquet")
-        return BitMap64().union(*(self._positions(each, file) for each in deletes))
+        return BitMap64().union(*(self._positions(each, file) for each in file.entry.deletes))
 
     def partition_values(self, rows: pa.Table) -> list[pa.Array]:
         return [self._transformed(rows, field) for field in self._spec.fields]
@@ -212,7 +214,9 @@ class IcebergFiles(TableFiles):
         path = load_location_provider(self._location, self._properties).new_data_location(name)
         output = self._io.new_output(path)
         with output.create(overwrite=True) as stream:
-            footer = parquet.write(rows, stream, **self._parquet_options(), **options)
+            footer = parquet.write(
+                rows, stream, self.group_bytes, **self._parquet_options(), **options
+            )
         file = m.DataFile.from_args(
             file_path=path,
             file_format=m.FileFormat.PARQUET,
@@ -231,9 +235,6 @@ class IcebergFiles(TableFiles):
         return {
             "compression": "none" if codec == "uncompressed" else codec,
             "compression_level": level or None,
-            "group_bytes": self._number(
-                "write.parquet.row-group-size-bytes", parquet.ROW_GROUP_BYTES
-            ),
             "data_page_size": self._number("write.parquet.page-size-bytes", 1 << 20),
             "dictionary_pagesize_limit": self._number("write.parquet.dict-size-bytes", 2 << 20),
         }

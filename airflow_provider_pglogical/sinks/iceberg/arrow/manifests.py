@@ -15,6 +15,7 @@ from pyiceberg.table.snapshots import Operation, Snapshot, Summary
 from pyiceberg.utils.concurrent import ExecutorFactory
 
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import Entry
+from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.lake import leftovers
 from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
 
@@ -45,6 +46,8 @@ class Listing:
     def _files(self) -> list[DataFile]:
         index, data, files = DeleteFileIndex(), [], []
         for entry in (entry for entries in self.entries.values() for entry in entries):
+            if entry.data_file.file_format != m.FileFormat.PARQUET:
+                raise UnsupportedError("some of its files are not Parquet")
             if entry.data_file.content == m.DataFileContent.DATA:
                 data.append((entry.sequence_number or 0, entry.data_file))
             else:

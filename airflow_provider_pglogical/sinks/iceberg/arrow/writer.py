@@ -11,7 +11,7 @@ import tenacity
 from pyiceberg.table.refs import MAIN_BRANCH
 
 from airflow_provider_pglogical.config.sinks.iceberg_properties import table_obstacle
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import Lookup, StoredRows
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
@@ -91,7 +91,9 @@ class ArrowWriter(SinkWriter):
         opened = self._open(target)
         if not (opened and opened.watermark):
             raise never_written(target)
-        yield opened.watermark, _rows(opened.version, opened.outline, opened.watermark)
+        rows = _rows(opened.version, opened.outline, opened.watermark)
+        rows.scan(Lookup([]))  # raises while another writer can still be chosen
+        yield opened.watermark, rows
 
     def clean_up_commit(self, watermark: Watermark) -> None:
         """Our own commits leave nothing. The SQL writer's may, and so may other programs'."""
