@@ -1,11 +1,11 @@
-"""COPY out of the server, with as little work per row as Python allows."""
+"""COPY out of the server, with little work per row, and of large tables in ranges of blocks."""
 
 import io
 import math
 import re
 import selectors
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import psycopg
@@ -19,8 +19,13 @@ from airflow_provider_pglogical.protocol import arrays
 
 BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 256 << 20
+RANGE_BYTES = 64 << 20  # on disk, of the blocks that one COPY reads
 _HEADER_BYTES = 64  # more than any transport puts before a message
 _BYTEA = re.compile(rb"\\x[0-9a-f]{64,}+")  # as text; a short one makes no difference
+_SIZES = """
+    SELECT oid, pg_relation_size(oid) / current_setting('block_size')::int, pg_table_size(oid)
+    FROM unnest(%s::oid[]) oid
+"""
 
 
 def start(connection: Connection, command: str) -> None:
@@ -124,20 +129,34 @@ def _result(connection: Connection) -> bool:
     return result is not None
 
 
-RANGE_BYTES = 64 << 20
+class Size(NamedTuple):
+    """A table's blocks, and its bytes on disk with its large values."""
+
+    blocks: int = 0
+    bytes: int = 0
+
+    def divided(self, connection: Connection, range_bytes: int) -> tuple[int, int | None]:
+        """How many ranges of about this size it has, and the blocks in each. None is for all."""
+        step = math.ceil(self.blocks / math.ceil((self.bytes or 1) / range_bytes))
+        # Before 14, a range of ctids scans the whole table.
+        if major(connection) < 14 or step >= self.blocks:
+            return 1, None
+        return math.ceil(self.blocks / step), step
+
+
+def sizes(connection: Connection, oids: Iterable[int]) -> dict[int, Size]:
+    rows = connection.execute(_SIZES, [list(oids)])
+    return {oid: Size(blocks or 0, size or 0) for oid, blocks, size in rows}
+
+
+def block_range(step: int | None, number: int) -> str:
+    """The condition on `ctid` for one of a table's ranges."""
+    if step is None:
+        return "true"
+    return f"ctid >= '({number * step},0)' AND ctid < '({(number + 1) * step},0)'"
 
 
 def block_ranges(connection: Connection, oid: int) -> list[str]:
-    """Conditions on `ctid` that divide a table. The outer ones are open-ended."""
-    query = """
-        SELECT pg_relation_size(oid) / current_setting('block_size')::int, pg_table_size(oid)
-        FROM CAST(%s AS oid) oid
-    """
-    blocks, total = connection.execute(query, [oid]).fetchall()[0]
-    # Before 14, a range of ctids scans the whole table.
-    count = math.ceil((total or 1) / RANGE_BYTES) if major(connection) >= 14 else 1
-    step = math.ceil((blocks or 1) / count)
-    edges = [f"'({block},0)'" for block in range(step, blocks or 1, step)]
-    lows = ["true", *(f"ctid >= {edge}" for edge in edges)]
-    highs = [*(f"ctid < {edge}" for edge in edges), "true"]
-    return [f"{low} AND {high}" for low, high in zip(lows, highs, strict=True)]
+    """Conditions that divide the rows that a table has by now."""
+    count, step = sizes(connection, [oid])[oid].divided(connection, RANGE_BYTES)
+    return [block_range(step, number) for number in range(count)]
