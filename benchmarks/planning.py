@@ -42,7 +42,8 @@ def main(file: str) -> None:
         for name, layout in planner.ready(job, tables).usable.items()
     ]
     _print_peak()
-    print(f"\nchunks {sum(len(plan.span.chunks) for plan in plans if plan)}", flush=True)
+    chunks = sum(len(span.chunks) for plan in plans if plan for span in plan.spans)
+    print(f"\nchunks {chunks}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
-from airflow_provider_pglogical.kernel import events, lake_types, records
+from airflow_provider_pglogical.kernel import casts, events, lake_types, records
 from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.log import data_files, hashing, masks
-from airflow_provider_pglogical.log.definition import Definition
+from airflow_provider_pglogical.log.currency import Currency
+from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.formats import BasePart, Chunk, Extent
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.masks import MaskedError
 from airflow_provider_pglogical.log.segment_writer import described
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import Span
-from airflow_provider_pglogical.protocol import arrays, columnar
+from airflow_provider_pglogical.plan.modes import pending
+from airflow_provider_pglogical.protocol import arrays, columnar, oids
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask
 from airflow_provider_pglogical.protocol.binary import PRINTERS
 from airflow_provider_pglogical.protocol.columnar import Cells, Rows
@@ -29,6 +32,7 @@ from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import (
     DELETE,
+    HASHED,
     INSERT,
     NULL,
     UNCHANGED,
@@ -45,6 +49,7 @@ class ChunkSlice(NamedTuple):
     start: LSN
     end: LSN
     after_ordinal: int = -1
+    columns: tuple[Column, ...] = ()  # the table's, as the chunk's capture saw them
 
     @property
     def extent(self) -> Extent:
@@ -60,7 +65,7 @@ class _Sent(NamedTuple):
     rows: Rows
     lsns: Ints
     encoding: str
-    binary_types: dict[int, int]  # by attnum, where they may not be the definition's
+    columns: dict[int, Column]  # by attnum, with the types that they were sent as
 
 
 def slices(span: Span) -> list[ChunkSlice]:
@@ -68,8 +73,8 @@ def slices(span: Span) -> list[ChunkSlice]:
     last = max(span.truncations, key=lambda each: each.ordinal, default=None)
     start, after = (last.commit_lsn, last.ordinal) if last else (span.start.lsn, -1)
     return [
-        ChunkSlice(chunk, dialect, start, span.end.lsn, after)
-        for chunk, dialect, _ in span.chunks
+        ChunkSlice(chunk, dialect, start, span.end.lsn, after, definition.columns)
+        for chunk, dialect, definition in span.chunks
         if chunk.last_lsn >= start
     ]
 
@@ -88,6 +93,7 @@ class Decoder:
     keys_only: bool = False  # of other columns, it only tells which values are unchanged
     # A row counts as absent while its key is NULL. That is for tables that outlive a new base.
     skips_null_keys: bool = False
+    casts_old_types: bool = False  # changes may be from before a column got its type
 
     def decode(self, part: Part) -> Iterator[Columns]:
         return self._base(part) if isinstance(part, BasePart) else self._changes(part)
@@ -138,7 +144,7 @@ class Decoder:
             events.MOVED: moved,
             events.CARRIES: moved & lacking,
         }
-        sent = _Sent(rows, lsns, part.dialect.encoding, _binary_types(batch, part))
+        sent = _Sent(rows, lsns, part.dialect.encoding, self._columns_sent(batch, part))
         deletes, inserts = rows.operations == DELETE, (rows.operations == INSERT) | was_null
         written = np.where(inserts | (moved & keyed), Operation.INSERT, Operation.UPDATE)
         ended = rows.has_old & (deletes | moved | is_null) & ~was_null
@@ -174,7 +180,11 @@ class Decoder:
         columns: Columns = {}
         for field in fields:
             if field.attnum not in tuples:
-                columns |= self.missing(field, len(chosen))
+                nothing = pa.nulls(len(chosen), pa.large_binary())
+                is_unknown = pending.UNKNOWN_COLUMN in tuples  # and may be this one
+                columns |= (
+                    self._typed(field, nothing) if is_unknown else self.missing(field, len(chosen))
+                )
                 continue
             cells = tuples[field.attnum]
             cells = cells if len(chosen) == len(lsns) else cells.pick(chosen)
@@ -195,12 +205,29 @@ class Decoder:
             if not self._wants(field):
                 continue
             column = self.definition.by_attnum[field.attnum]
-            if field.attnum in sent.binary_types:
-                column = replace(column, base_oid=sent.binary_types[field.attnum])
-            text = masks.text_of(
-                rows, cells, column, sent.encoding, self.hash_key, hashed=field.hashed
-            )
-            columns |= self._typed(field, text)
+            was = sent.columns.get(field.attnum, column)
+            text_of = partial(masks.text_of, rows, cells, was, sent.encoding, self.hash_key)
+            if self.casts_old_types and _is_retyped(was, column) and HASHED not in cells.kinds:
+                columns |= self.retyped(field, text_of(hashed=False), was.base_oid, was.currency)
+            else:
+                columns |= self._typed(field, text_of(hashed=field.hashed))
+        return columns
+
+    def _columns_sent(self, batch: pa.RecordBatch, part: ChunkSlice) -> dict[int, Column]:
+        """As its Relation message has them, since DDL may have changed their types since."""
+        if not (part.dialect.binary or self.casts_old_types):
+            return {}
+        columns = {column.attnum: column for column in part.columns}
+        sent = described(batch, part.dialect)
+        attributes = sent.relation.attributes if sent else ()
+        for attnum, (_, _, oid, typmod) in zip(part.chunk.attnums or (), attributes, strict=False):
+            column = columns.get(attnum) or self.definition.by_attnum.get(attnum)
+            # A domain's OID says nothing of its values, so those count as the column's.
+            if column and oid and (oid in PRINTERS or oid == oids.MONEY):
+                columns[attnum] = replace(column, type_oid=oid, base_oid=oid, typmod=typmod)
+            elif column and oid and oid != column.type_oid:
+                base_oid = column.base_oid if part.dialect.binary else oids.TEXT
+                columns[attnum] = replace(column, type_oid=oid, base_oid=base_oid)
         return columns
 
     def _key_id(self, field: Field) -> str | None:
@@ -219,6 +246,18 @@ class Decoder:
         """A column's clear text as the field's values, and as those that are rescued."""
         return self._typed(field, hashing.digests(text, self.hash_key) if field.hashed else text)
 
+    def retyped(
+        self, field: Field, text: pa.LargeBinaryArray, was: int, currency: Currency | None
+    ) -> Columns:
+        """Likewise for text of an earlier type, as in `casts.cast`. What that rounds is rescued."""
+        text, rounded = casts.cast(text, was, self.definition.by_attnum[field.attnum], currency)
+        columns, name = self.converted(field, text), records.rescued(field.attnum)
+        if rounded is None or field.hashed or field.rounded or not self.layout.typed:
+            return columns
+        self._require_outside_key(field)
+        former = lake_types.readable(rounded)
+        return columns | {name: pc.coalesce(former, columns[name]) if name in columns else former}
+
     def _typed(self, field: Field, text: pa.LargeBinaryArray) -> Columns:
         column = self.definition.by_attnum[field.attnum]
         values, rescued = (
@@ -228,19 +267,21 @@ class Decoder:
         )
         if rescued is None:
             return {records.value(field.attnum): values}
+        self._require_outside_key(field)
+        return {records.value(field.attnum): values, records.rescued(field.attnum): rescued}
+
+    def _require_outside_key(self, field: Field) -> None:
+        """For a field with a rescued value, since the nearest one may be another row's key."""
         if field.attnum in self.layout.key:
+            column = self.definition.by_attnum[field.attnum]
             other = "binary" if field.type == "string" else "string"
             raise PglogicalError(
                 f"Its key column {column.name!r} holds a value that the type {field.type} cannot. "
                 f"Override it: Table({self.definition.name!r}, "
                 f"column_types={{{column.name!r}: {other!r}}})."
             )
-        return {records.value(field.attnum): values, records.rescued(field.attnum): rescued}
 
 
-def _binary_types(batch: pa.RecordBatch, part: ChunkSlice) -> dict[int, int]:
-    """As the chunk's Relation message has them, since a column's type may be another by now."""
-    if not (part.dialect.binary and (sent := described(batch, part.dialect))):
-        return {}
-    attributes = zip(part.chunk.attnums or (), sent.relation.attributes, strict=True)
-    return {n: a.type_oid for n, a in attributes if a.type_oid and a.type_oid in PRINTERS}
+def _is_retyped(was: Column, now: Column) -> bool:
+    """A column that the source has dropped has no `type_sql`, and keeps the type that it had."""
+    return bool(now.type_sql) and (was.type_oid, was.typmod) != (now.type_oid, now.typmod)

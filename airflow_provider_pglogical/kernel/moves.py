@@ -13,6 +13,7 @@ from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder, slice
 from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.matching import Hashes, hashes, row_ids
 from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.plan.modes import pending
 from airflow_provider_pglogical.plan.plan import Plan
 from airflow_provider_pglogical.protocol import arrays
 
@@ -34,13 +35,12 @@ def moves_of(plan: Plan, decoder: Decoder) -> Moves | None:
         return None
     if (before.log_id, before.position.epoch) != (after.log_id, after.position.epoch):
         return None
-    span, present = table_log.span(before.position, after.position), table_log.definition
-    chunks = tuple(
-        each
-        for each in span.chunks
-        if (each.definition.relation, each.definition.key) == (present.relation, present.key)
-        and table_log.is_legible(each, span.start)
-    )
+    span = table_log.span(before.position, after.position)
+    if before.unbroken_since != after.unbroken_since:
+        known = replace(after.layout, relation=table_log.definition.relation)
+        span, _ = pending.fitted(table_log, span, known, before.layout)
+    relation = table_log.definition.relation
+    chunks = tuple(e for e in span.chunks if e.chunk.attnums and e.definition.relation == relation)
     if not any(each.chunk.updates for each in chunks):
         return None
     layout = replace(decoder.layout, fields=tuple(decoder.layout.source_fields)).identifying

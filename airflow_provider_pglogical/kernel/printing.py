@@ -19,7 +19,7 @@ _NEEDS_QUOTES = r'^$|^[Nn][Uu][Ll][Ll]$|["\\{}, \t\n\r\v\f]'
 _ELEMENT = re.compile(r'(?<=[{,])(?!NULL[,}])(?:"((?:[^"\\]++|\\.)*+)"|([^{},"]+))', re.DOTALL)
 
 
-def printed(values: pa.Array, oid: int, scale: int | None = None) -> pa.LargeBinaryArray:
+def printed(values: pa.Array, oid: int, scale: int = 0) -> pa.LargeBinaryArray:
     """`oid` is the source's type, or its elements'. A numeric gets at least `scale` places."""
     kind = values.type
     if pa.types.is_list(kind):
@@ -37,7 +37,7 @@ def printed(values: pa.Array, oid: int, scale: int | None = None) -> pa.LargeBin
         return _sent(digits.cast(_FLOATS[oid]), oid)
     if pa.types.is_integer(kind) and not scale:
         return digits.cast(pa.large_binary())
-    return each(digits, lambda text: numeric(Decimal(text), scale or 0))
+    return each(digits, lambda text: numeric(Decimal(text), scale))
 
 
 def numeric(number: Decimal, scale: int = 0) -> str:

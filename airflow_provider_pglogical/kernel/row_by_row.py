@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from airflow_provider_pglogical.kernel import output, records, routing
 from airflow_provider_pglogical.kernel.changelog import Changelog
+from airflow_provider_pglogical.kernel.conversion import with_nearest_values
 from airflow_provider_pglogical.kernel.counts import Counts
 from airflow_provider_pglogical.kernel.decoder import Decoder
 from airflow_provider_pglogical.kernel.edit import ADDRESS, Edit, Lookup, Reader, StoredRows
 from airflow_provider_pglogical.kernel.output import Output
 from airflow_provider_pglogical.kernel.redaction import Redaction
 from airflow_provider_pglogical.kernel.tasks import Tasks, packed
-from airflow_provider_pglogical.kernel.upgrading import with_nearest_values
 from airflow_provider_pglogical.kernel.work import Outcome, Stage, Work
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import RESCUED, Layout

@@ -89,7 +89,8 @@ class StoredInput:
         """Without a rewrite, a column can only have been renamed, dropped or widened."""
         if self.rewrites:
             return records.from_rows(rows, self.layout)
-        new = {each.attnum: each for each in self.inputs.decoder.layout.fields}
+        own = (each for each in self.layout.fields if each.attnum >= cdc_columns.FIRST)
+        new = {each.attnum: each for each in (*own, *self.inputs.decoder.layout.fields)}
         kept = (replace(new[f.attnum], name=f.name) for f in self.layout.fields if f.attnum in new)
         return records.from_rows(rows, replace(self.layout, fields=tuple(kept)))
 

@@ -1,6 +1,6 @@
 """Manifests, bases and watermarks, as they are stored. A change here changes the format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
@@ -12,6 +12,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.startup import Agreement
 
 FORMAT = 3
+_GAPS_KEPT = 10
 UNKNOWN = Position(0, LSN(0))  # for `Watermark.unbroken_since`; epochs count from 1
 UNRECONCILED = Position(0, LSN(1))  # likewise: its rows are yet to be compared with the log's
 
@@ -61,6 +62,10 @@ class Chunk:
     deletes: int = 0
     attnums: tuple[int, ...] | None = None  # of the message's columns; None if DDL hides which
     leaf: int | None = None  # the OID of the relation that they were sent as; format 1 lacks it
+    # Where `attnums` are unknown, or hold only from the next base on: those that the columns' names
+    # tell, and 0 for the others.
+    attnums_by_name: tuple[int, ...] = ()
+    key: tuple[int, ...] = ()  # that its changes name their rows by, if not the definition's
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,10 @@ class Break:
     latest: Position = field(metadata=stored_as("before"))
     definition_digest: str | None = None
     kind: BreakKind = "alteration"
+
+    @property
+    def summary(self) -> str:
+        return f"Between {self.earliest.lsn} and {self.latest.lsn}, {self.reason.rstrip('.')}."
 
     @property
     def is_join(self) -> bool:
@@ -431,6 +440,15 @@ class Watermark:
     # Of a changelog of those formats, whose rows may have dropped columns of any name: the names
     # that it has been cleared of.
     cleared_names: tuple[str, ...] | None = None
+    gaps: tuple[Break, ...] = ()  # the latest ranges whose changes its past rows lack, and why
+
+    def lacking(self, gaps: Iterable[Break]) -> "Watermark":
+        """With more gaps. A changelog has rows for them, and a keyed mirror has no past rows."""
+        if self.layout.changelog or (
+            self.layout.key and self.layout.mode in ("mirror", "metadata")
+        ):
+            return self
+        return replace(self, gaps=(*self.gaps, *gaps)[-_GAPS_KEPT:])
 
     @property
     def is_unknown(self) -> bool:

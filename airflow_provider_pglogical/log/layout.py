@@ -102,6 +102,15 @@ class Layout:
         changed = {name: text for name, text in self.comments.items() if before.get(name) != text}
         return {**dict.fromkeys(sorted(stale)), **changed}
 
+    def converted_from(self, old: "Layout") -> list[Field]:
+        """The fields whose values a table of the old layout has in another form."""
+
+        def form(field: Field) -> object:
+            return field.type, field.hashed, field.rounded, field.currency
+
+        before = {field.attnum: form(field) for field in old.source_fields}
+        return [f for f in self.source_fields if before.get(f.attnum) not in (None, form(f))]
+
     def obstacle(self, old: "Layout", definition: Definition) -> str | None:
         """Why a table of the old layout cannot get this one unless its rows are written again."""
         before = {field.attnum: field for field in old.fields}

@@ -20,7 +20,6 @@ from airflow_provider_pglogical.log.formats import (
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.protocol.startup import PGLOGICAL
 
 
 class LoggedChunk(NamedTuple):
@@ -185,12 +184,6 @@ class TableLog:
         """Whether every change from here on is still in the log."""
         pruned = self.floor.link(self.name)
         return pruned is None or pruned.end <= start
-
-    def is_legible(self, logged: LoggedChunk, since: Position) -> bool:
-        """Whether a chunk can be read, though the table may have had a break since a position."""
-        # pglogical does not say which type a binary value has, and that may have changed.
-        untyped = self.log.identity.plugin == PGLOGICAL and self.entry.last_break.earliest >= since
-        return bool(logged.chunk.attnums) and not (untyped and logged.dialect.binary)
 
     def next_change(self, start: Position) -> Position:
         """The position up to which the table is known to have no change after `start`."""

@@ -135,8 +135,8 @@ def _after(plan: Plan, held: Sequence[ClearColumn], options: Table) -> Iterator[
 
 def _writes_all_rows(plan: Plan) -> bool:
     """In the layout that the table is to have."""
-    reshapes = plan.action in (Action.RESHAPE, Action.TRACK) and plan.stored_layout
-    return bool(reshapes) or plan.action in (Action.LOAD, Action.REDACT)
+    rewrites = plan.action is Action.MERGE and plan.stored_layout is not None
+    return rewrites or plan.action in (Action.LOAD, Action.REDACT)
 
 
 def _without(exposed: Sequence[ClearColumn], state: TableState, mark: Watermark) -> TableState:

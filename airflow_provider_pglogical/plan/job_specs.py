@@ -138,6 +138,7 @@ class TableReport:
     rescued: dict[str, int] = field(default_factory=dict)
     reason: str | None = None  # why it was loaded, or reconciled
     rewritten: int = 0  # rows, by a repair or a reconciliation
+    gaps: list[str] = field(default_factory=list)  # the changes that its past rows lack, and why
 
     @property
     def counts(self) -> dict[str, int]:
@@ -147,6 +148,7 @@ class TableReport:
         self.watermark, self.loaded = later.watermark, self.loaded or later.loaded
         self.reason = later.reason or self.reason
         self.rewritten += later.rewritten
+        self.gaps += later.gaps
         for name, count in later.counts.items():
             setattr(self, name, getattr(self, name) + count)
         self.rescued = dict(Counter(self.rescued) + Counter(later.rescued))
@@ -161,7 +163,7 @@ class TableReport:
     def from_totals(cls, watermark: Position, totals: Counter[str]) -> "TableReport":
         rescued = {k.removeprefix(_RESCUED): n for k, n in totals.items() if k.startswith(_RESCUED)}
         counts = {name: totals[name] for name in (*COUNTS, "rewritten")}
-        return cls(watermark, totals["loads"] > 0, rescued=rescued, reason=None, **counts)
+        return cls(watermark, totals["loads"] > 0, rescued=rescued, reason=None, gaps=[], **counts)
 
 
 @dataclass

@@ -71,8 +71,8 @@ def _stored_numerics(wanted: Layout, old: Layout, definition: Definition) -> dic
     """The old field of each numeric that has neither a precision nor an override, by attnum."""
     found = {}
     for field in (f for f in wanted.fields if f.natural and f.base_oid == oids.NUMERIC):
-        column = definition.by_attnum[field.attnum]
-        if not (old.typed and _is_bare_numeric(column)):
+        column = definition.by_attnum.get(field.attnum)
+        if not (column and old.typed and _is_bare_numeric(column)):
             continue
         defaults = [
             was

@@ -1,19 +1,21 @@
 """One step of one table in one sink: what is asked for, and what the planner decides."""
 
 import enum
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.log.formats import Base, Break, Watermark
-from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log import cdc_columns
+from airflow_provider_pglogical.log.formats import UNKNOWN, Base, Break, Watermark
+from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.protocol.lsn import Position
 
 TABLE_VERSION = "0"  # among `Watermark.column_versions`
+_INSTANT = timedelta(microseconds=1)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,70 @@ class Goal:
     end: Position  # how far to go; a table always starts from its own watermark
     repair: tuple[Position, Position] | None = None  # the range whose keys are to be set right
     reload: str | None = None  # why the whole table is to be written again, if it is
+    unfit: frozenset[int] = frozenset()  # the attnums whose new type has refused an old value
+
+
+class Action(enum.Enum):
+    """What a commit does to a sink's table."""
+
+    LOAD = "load"  # replace its rows by those that the log has
+    MERGE = "merge"  # apply the changes after the watermark, and give it a new layout
+    REPAIR = "repair"  # set the keys that a past range touched to their state at the watermark
+    APPEND = "append"  # add a row per change to a changelog
+    REDACT = "redact"  # hash or remove the values of protected columns in a changelog's rows
+    ERASE = "erase"  # delete the earlier versions of a lake table, which have such values
+    CONVERT = "convert"  # put the nearest values where formats 1 and 2 left NULL for rescued ones
+
+
+class Removal(NamedTuple):
+    """Something that takes away all rows of a table, or of some of its leaves."""
+
+    operation: str  # truncate, purge or missing
+    lsn: int
+    time: datetime = datetime.fromtimestamp(0, UTC)  # a plain mirror does not show it
+    ordinal: int | None = None  # among a transaction's changes; or else it follows all up to `lsn`
+    leaves: frozenset[int] | None = None
+    members: tuple[Replay, ...] = ()  # the rows that those leaves had at the watermark
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One commit, which takes a table from the watermark `previous` to `watermark`.
+
+    The stored rows get the changes of `span`, with `removals` among them, and then `arriving` rows
+    enter. So to load or to reconcile is to remove all rows as `missing`, and let the log's arrive.
+    """
+
+    action: Action
+    table_log: TableLog
+    previous: Watermark | None
+    watermark: Watermark
+    span: Span  # for a repair, the changes that name the keys
+    reason: str | None = None  # why a load or a reconciliation is needed
+    gap: Break | None = None  # what a changelog is to get a gap row for
+    removals: tuple[Removal, ...] = ()  # oldest first
+    arriving: tuple[Replay, ...] = ()
+    # The changes are from before a break: some may be missing or unreadable, or of other types.
+    incomplete: bool = False
+    stored_layout: Layout | None = None  # if all rows are written again: how they are stored now
+    pairing: tuple[tuple[int, ...], ...] = ()  # to keep archived rows: `modes.append_only.pairing`
+
+    @property
+    def spans(self) -> list[Span]:
+        """The changes that it applies. Those of a load are the ones since the base."""
+        return [self.span, *(each.span for each in self.arriving if self.action is Action.LOAD)]
+
+    @property
+    def converted(self) -> list[Field]:
+        """The fields whose stored values it turns into another kind."""
+        old = self.stored_layout
+        return self.watermark.layout.converted_from(old) if old else []
+
+    @property
+    def size(self) -> int:
+        """How much of the log it reads, in bytes, uncompressed."""
+        replays = [*self.arriving, *(each for r in self.removals for each in r.members)]
+        return sum(e.size for e in replays) + sum(e.chunk.extent.size for e in self.span.chunks)
 
 
 @dataclass(frozen=True)
@@ -36,28 +102,42 @@ class TableState:
     # Those that it has had in clear, where its watermark is too old to list them.
     former_columns: frozenset[str] = frozenset()
 
+    @property
+    def base(self) -> Base:
+        assert self.table_log.base, "the table is not ready"
+        return self.table_log.base
+
+    @property
+    def start(self) -> Position:
+        """Where the changes begin that the table lacks."""
+        mark = self.of_this_log(self.watermark)
+        return mark.position if mark else self.table_log.floor.end
+
     def of_this_log(self, mark: Watermark | None) -> Watermark | None:
         """Positions of a pipeline that was dropped and made again mean nothing in this log."""
         return mark if mark and mark.log_id == self.table_log.log.identity.id else None
 
-    def next_watermark(self, position: Position, unbroken_since: Position) -> Watermark:
-        log, commit = self.table_log.log, self.watermark.commit + 1 if self.watermark else 1
-        base, versions = (
-            self.table_log.base,
-            self.watermark.column_versions if self.watermark else {},
+    def plan(self, action: Action, span: Span, unbroken_since: Position | None = None) -> Plan:
+        """A commit up to the span's end. By default, it keeps the watermark's `unbroken_since`."""
+        log, base, mark = self.table_log.log, self.table_log.base, self.watermark
+        since = unbroken_since or (mark.unbroken_since if mark else UNKNOWN)
+        watermark = Watermark(
+            log.identity.id, owner(log), self.table_log.name, span.end, since, 1, self.layout
         )
-        if base and base.snapshot_position == unbroken_since:
-            versions = self.column_versions()
-        return Watermark(
-            log.identity.id,
-            owner(log),
-            self.table_log.name,
-            position,
-            unbroken_since,
-            commit,
-            self.layout,
-            column_versions=versions,
-        )
+        if mark:
+            watermark = replace(
+                watermark,
+                commit=mark.commit + 1,
+                latest=mark.latest,
+                column_versions=mark.column_versions,
+                gaps=mark.gaps,
+            )
+        if base and base.snapshot_position == since:
+            watermark = replace(watermark, column_versions=self.column_versions())
+        if cdc_columns.SYNCED_AT in self.layout.attnums:  # later than any that a reader has seen
+            seen = (each.latest + _INSTANT for each in (mark, self.receipt) if each and each.latest)
+            watermark = replace(watermark, latest=max([datetime.now(UTC), *seen]))
+        return Plan(action, self.table_log, mark, watermark, span)
 
     def column_versions(self) -> dict[str, str]:
         """Of an append-only table: a digest per attnum, which DDL on that column changes."""
@@ -72,68 +152,6 @@ class TableState:
             for f in self.layout.source_fields
             if (c := columns.get(f.attnum))
         }
-
-
-class Action(enum.Enum):
-    """What a commit does to a sink's table."""
-
-    LOAD = "load"  # replace all rows, by the base and the changes since
-    MERGE = "merge"  # apply the changes after the watermark
-    REPAIR = "repair"  # set the keys that a past range touched to their state at the watermark
-    APPEND = "append"  # add a row per change to a changelog
-    TRACK = "track"  # apply the changes after the watermark, beside the stored rows that they end
-    RESHAPE = "reshape"  # give the stored rows a new layout
-    REDACT = "redact"  # hash or remove the values of protected columns in a changelog's rows
-    ERASE = "erase"  # delete the earlier versions of a lake table, which have such values
-    CONVERT = "convert"  # put the nearest values where formats 1 and 2 left NULL for rescued ones
-
-
-class Removal(NamedTuple):
-    """Something that takes away all rows of a table, or of some of its leaves."""
-
-    operation: str  # truncate, purge or missing
-    lsn: int
-    time: datetime
-    ordinal: int | None = None  # among a transaction's changes; or else it follows all up to `lsn`
-    leaves: frozenset[int] | None = None
-    members: tuple[Replay, ...] = ()  # the rows that those leaves had at the watermark
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One commit, which takes a table from the watermark `previous` to `watermark`."""
-
-    action: Action
-    table_log: TableLog
-    previous: Watermark | None
-    watermark: Watermark
-    span: Span  # the changes to apply; for a repair, those that name the keys
-    reason: str | None = None  # why a load or a reconciliation is needed
-    gap: Break | None = None  # what a changelog is to get a gap row for
-    # Of a load: the rows that `span` starts from.
-    stored: Base | None = None
-    # Partitions that `span` leaves out: the rows that some had before, and that some have after.
-    leaving: tuple[Replay, ...] = ()
-    arriving: tuple[Replay, ...] = ()
-    # The rest is for tables with stamps. To reconcile is to end rows as `missing`, and to put
-    # `arriving` in their place at the same moment, so that only the differences are written.
-    removals: tuple[Removal, ...] = ()  # oldest first
-    time: datetime | None = None  # of the rows of a load
-    incomplete: bool = (
-        False  # some changes may be missing, so those that cannot be read are left out
-    )
-    stored_layout: Layout | None = None  # if all rows are written again: how they are stored now
-    # Of an append-only table that keeps its archived rows: `modes.append_only.pairing`. A load then
-    # also has `stored_layout`, and the changes that the stored rows lack.
-    pairing: tuple[tuple[int, ...], ...] = ()
-    unapplied: tuple[Span, ...] = ()
-
-    @property
-    def size(self) -> int:
-        """How much of the log it reads, in bytes, uncompressed."""
-        stored = self.stored.size if self.stored else 0
-        stored += sum(replay_.size for replay_ in (*self.leaving, *self.arriving))
-        return stored + sum(logged.chunk.extent.size for logged in self.span.chunks)
 
 
 def owner(log: Log) -> str:

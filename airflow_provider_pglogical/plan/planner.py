@@ -4,8 +4,9 @@ Each table's next step is its mode's to decide. Given receipts in place of the s
 the same functions tell the Airflow task whether Spark is needed at all.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 from airflow_provider_pglogical.config.names import TableName
@@ -26,6 +27,9 @@ from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, owner
 from airflow_provider_pglogical.protocol.lsn import Position
 
 BATCH_BYTES = 4 << 30
+# Updates and deletes of a table that keeps its past. One task may have to hold them all, since
+# they may be of one key.
+BATCH_VERSIONS = 2_000_000
 
 
 class Layouts(NamedTuple):
@@ -145,15 +149,19 @@ def _require_still_withheld(old: Layout, new: Layout, definition: Definition) ->
 
 
 def batch_end(plans: Iterable[Plan], end: Position) -> Position:
-    """Where a batch of about `BATCH_BYTES` of changes ends."""
+    """Where a batch ends: after `BATCH_BYTES` of changes, or `BATCH_VERSIONS` of one table."""
     chunks = [
-        (plan.span.end.at(logged.chunk.last_lsn + 1), logged.chunk.extent.size)
+        (span.end.at(logged.chunk.last_lsn + 1), logged.chunk, plan)
         for plan in plans
-        for logged in plan.span.chunks
-        if plan.action != Action.REPAIR
+        if plan.action is not Action.REPAIR
+        for span in plan.spans
+        for logged in span.chunks
     ]
-    size = 0
-    for after, chunk_size in sorted(chunks):
-        if (size := size + chunk_size) >= BATCH_BYTES:
+    size, versions = 0, Counter[str]()
+    for after, chunk, plan in sorted(chunks, key=itemgetter(0)):
+        size, table = size + chunk.extent.size, plan.table_log.name
+        if plan.watermark.layout.mode in ("history", "soft"):
+            versions[table] += chunk.updates + chunk.deletes
+        if size >= BATCH_BYTES or versions[table] >= BATCH_VERSIONS:
             return min(end, after)
     return end

@@ -19,14 +19,25 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.kernel.edit import Edit, StoredRows
+from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, StoredRows
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.layout import Field, Layout
 
 
 class LostRaceError(TransientError):
     """The table has had another commit since its watermark was read. Nothing was changed."""
+
+
+class UnfitError(DivergedError):
+    """A sink that cannot rescue values has no room for some of `Commit.converted`."""
+
+    def __init__(self, attnums: frozenset[int]) -> None:
+        super().__init__(attnums)
+        self.attnums = attnums
+
+    def __str__(self) -> str:
+        return "A column's new type refuses one of its old values."
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ class Commit:
     watermark: Watermark
     options: Table
     replace: bool = False  # the edits add all the table's rows, and remove none
+    converted: Sequence[Field] = ()  # these have values that were of another type before
 
     @property
     def layout(self) -> Layout:

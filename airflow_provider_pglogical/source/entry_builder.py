@@ -165,6 +165,12 @@ class EntryBuilder:
     def add_chunk(self, relation: Relation, oid: int, chunk: Chunk) -> None:
         table, versions = self.definition, self.versions_at(chunk.first_lsn)
         attnums = evolution.locate(relation, oid, versions)
+        by_name = () if attnums else evolution.locate_by_name(relation, versions)
+        sent = zip(attnums or by_name, relation.attributes, strict=True)
+        key = () if relation.identity == "f" else tuple(n for n, each in sent if each.is_key)
+        chunk = replace(
+            chunk, attnums_by_name=by_name, key=() if set(key) == set(table.key) else key
+        )
         if attnums is None and self.departed_at is None:
             attnums = evolution.locate(relation, oid, [table])
             reason = "its columns changed in a way that the stream leaves in doubt"

@@ -217,6 +217,26 @@ def locate(relation: Relation, oid: int, versions: Sequence[Definition]) -> tupl
     return matches.pop() if len(matches) == 1 else None
 
 
+def locate_by_name(relation: Relation, versions: Sequence[Definition]) -> tuple[int, ...]:
+    """Where `locate` fails: the attnum of each column whose name only one has had, or else 0."""
+    versions = [each for each in versions if each.relation == versions[-1].relation]
+    columns = [column for each in versions for column in each.columns]
+    added = range(versions[0].last_attnum + 1, versions[-1].last_attnum + 1)
+    # A column that came and went between two captures may have had any name that was free.
+    all_known = {column.attnum for column in columns}.issuperset(added)
+
+    def attnum(attribute: Attribute) -> int:
+        named = [column for column in columns if column.name == attribute.name]
+        typed = {c.attnum for c in named if attribute.type_oid in (None, c.type_oid)}
+        attnums = typed or {column.attnum for column in named}
+        return (
+            min(attnums) if len(attnums) == 1 and (all_known or len(named) == len(versions)) else 0
+        )
+
+    found = list(map(attnum, relation.attributes))
+    return tuple(each if found.count(each) == 1 else 0 for each in found)
+
+
 def _two_per_length(ways: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
     """Two ways are as ambiguous as many, and keeping two keeps the search linear."""
     by_length: dict[int, list[tuple[int, ...]]] = {}

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from airflow_provider_pglogical.kernel.counts import Counts
 from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.kernel.from_plan import decoder_of, work_of
 from airflow_provider_pglogical.kernel.moves import moves_of
@@ -21,7 +20,7 @@ from airflow_provider_pglogical.plan.job_specs import ApplyJob, ApplyReport, Fai
 from airflow_provider_pglogical.plan.options import options_of
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter
+from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter, UnfitError
 from airflow_provider_pglogical.spark import writing
 from airflow_provider_pglogical.spark.audit import Audit
 from airflow_provider_pglogical.spark.each_table import each_table
@@ -53,6 +52,7 @@ class Apply:
         self._report, self._audit = ApplyReport(), Audit(log, job)
         self._repaired: set[str] = set()  # past their repair, which comes before any merge
         self._diverged: dict[str, str] = {}  # how each differs from what its watermark says
+        self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
 
     def run(self) -> ApplyReport:
@@ -142,7 +142,8 @@ class Apply:
     def _step(self, state: TableState, end: Position) -> Plan | None:
         name = state.table_log.name
         goal = Goal(end) if name in self._repaired else planner.goal_of(self._job)
-        goal = replace(goal, end=end, reload=self._diverged.get(name, goal.reload))
+        reload = self._diverged.get(name, goal.reload)
+        goal = replace(goal, end=end, reload=reload, unfit=self._unfit[name])
         return erasure.next_step(self._job, state, goal)
 
     def _commit(self, plans: list[Plan]) -> None:
@@ -155,7 +156,7 @@ class Apply:
         committed, counts = {}, {}
         for name, outcome in outcomes.items():
             if isinstance(outcome, writing.Written):
-                counts[name] = self._note_commit(by_name[name], outcome.counts).totals
+                counts[name] = self._note_commit(by_name[name], outcome).totals
                 committed[name] = outcome.watermark
             elif isinstance(outcome, Exception) and not self._can_retry(by_name[name], outcome):
                 self._report.failures[name] = failure(outcome)
@@ -167,7 +168,7 @@ class Apply:
         logger.info("%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
         work = work_of(plan, options, self._hash_key)
-        commit = Commit(plan.previous, mark, options, work.replace)
+        commit = Commit(plan.previous, mark, options, work.replace, plan.converted)
         if plan.action is Action.ERASE and plan.previous:
             self._writer.erase(plan.previous)  # the commit then records that
         if moves := moves_of(plan, decoder_of(plan, self._hash_key)):
@@ -182,6 +183,9 @@ class Apply:
             return False
         if isinstance(error, LostRaceError) or self._writer.recovers_from(target, error):
             return True
+        if isinstance(error, UnfitError):
+            self._unfit[name] |= error.attnums
+            return True
         if not isinstance(error, DivergedError):
             now = planner.tables_of(self._log, self._job.sink).get(name)
             return not now or (now.base, now.floor) != (plan.table_log.base, plan.table_log.floor)
@@ -193,11 +197,21 @@ class Apply:
         logger.warning("%s: %s Writing the whole table again.", name, error)
         return True
 
-    def _note_commit(self, plan: Plan, counts: Counts) -> TableReport:
+    def _note_commit(self, plan: Plan, written: writing.Written) -> TableReport:
         """Add what a commit did to the job's report, and return that."""
-        name = plan.table_log.name
-        for reason in counts.skipped:
-            logger.warning("%s lacks some changes: %s", plan.watermark.layout.target, reason)
+        name, counts, layout = plan.table_log.name, written.counts, plan.watermark.layout
+        known = plan.previous.gaps if plan.previous else ()
+        gaps = [gap.summary for gap in written.watermark.gaps if gap not in known]
+        for reason in gaps or counts.skipped:
+            logger.warning("%s lacks some changes: %s", layout.target, reason)
+        unfit = self._unfit.pop(name, ()) if plan.stored_layout or plan.reason else ()
+        for field in (
+            each for each in layout.fields if each.attnum in unfit and each.type == "text"
+        ):
+            logger.warning(
+                "Column %r of %s is text now, since its new type refuses one of its old values.",
+                *(field.name, layout.target),
+            )
         if plan.action is Action.ERASE:
             logger.warning(
                 "%s has been written again, without the clear values of a column that is hashed or "
@@ -206,13 +220,18 @@ class Apply:
                 plan.watermark.layout.target,
             )
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
-        prepares = plan.action in (Action.MERGE, Action.RESHAPE, Action.CONVERT) and not same_layout
+        prepares = plan.action in (Action.MERGE, Action.CONVERT) and not (
+            same_layout or plan.reason
+        )
         if not (prepares or plan.action is Action.ERASE):
             self._repaired.add(name)
         if name in self._repaired or plan.stored_layout:
             self._diverged.pop(name, None)
         report = TableReport(
-            plan.watermark.position, loaded=plan.action is Action.LOAD, reason=plan.reason
+            plan.watermark.position,
+            loaded=plan.action is Action.LOAD,
+            reason=plan.reason,
+            gaps=gaps,
         )
         if plan.action is Action.REPAIR:
             report.repaired, report.rewritten = (
@@ -222,7 +241,8 @@ class Apply:
         else:
             report.rewritten = counts.written if plan.reason else 0
             report.inserts, report.updates = counts.inserts, counts.updates
-            report.deletes, report.truncates = counts.deletes, len(plan.span.truncations)
+            report.deletes = counts.deletes
+            report.truncates = len({each for span in plan.spans for each in span.truncations})
             rescued = {f.name: counts.rescued[f.attnum] for f in plan.watermark.layout.fields}
             report.rescued = {column: count for column, count in rescued.items() if count}
         self._report.tables.setdefault(name, TableReport(report.watermark)).add(report)

@@ -14,7 +14,7 @@ from airflow_provider_pglogical.kernel import work as kernel
 from airflow_provider_pglogical.kernel.counts import Counts
 from airflow_provider_pglogical.kernel.tasks import InProcess, Tasks, packed
 from airflow_provider_pglogical.kernel.work import Work
-from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.log.formats import Break, Watermark
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter
 from airflow_provider_pglogical.spark.each_table import each_table
@@ -39,6 +39,7 @@ class _Table:
     name: str
     work: Work
     draft: Draft
+    previous: Watermark | None
     watermark: Watermark
 
     @property
@@ -53,6 +54,12 @@ class _Table:
         try:
             staged, counts, latest = self.work.run(stored, self.draft.stage, tasks, spread=spread)
             mark = replace(self.watermark, latest=latest or self.watermark.latest)
+            start = self.previous.position if self.previous else mark.position
+            gaps = (
+                Break(f"changes could not be read: {why}", start, mark.position)
+                for why in counts.skipped[:1]
+            )
+            mark = mark.lacking(gaps)
             return Written(mark, counts, self.draft.finish(staged, mark, tasks))
         except Exception:
             self.draft.discard()
@@ -65,7 +72,9 @@ def write(
     """Each table's commit, or the error that stopped it."""
     drafts = each_table(commits, lambda name: writer.begin(commits[name][0]))
     tables = {
-        name: _Table(name, commits[name][1], draft, commits[name][0].watermark)
+        name: _Table(
+            name, commits[name][1], draft, commits[name][0].previous, commits[name][0].watermark
+        )
         for name, draft in drafts.items()
         if isinstance(draft, Draft)
     }

@@ -34,6 +34,7 @@ class TableStatus:
     complete_at: datetime | None = None  # it has every commit before this time
     age_seconds: int | None = None  # since then
     loading: bool = False  # it is yet to be written whole
+    gaps: tuple[str, ...] = ()  # the changes that its past rows lack, and why; oldest first
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,10 @@ def _table(sink: Sink, table_log: TableLog, receipt: Receipt) -> TableStatus:
     state = "current" if watermark == table_log.head.end else "behind"
     base = table_log.base if mode_of(sink).needs_base else None
     outdated = bool(base and mark and base.snapshot_position != mark.unbroken_since)
-    return TableStatus(sink.name, name, state, watermark, loading=outdated or watermark is None)
+    gaps = tuple(gap.summary for gap in mark.gaps) if mark else ()
+    detail = f"Its past rows lack some changes. {gaps[-1]}" if gaps else None
+    loading = outdated or watermark is None
+    return TableStatus(sink.name, name, state, watermark, detail, loading=loading, gaps=gaps)
 
 
 def _dated(table: TableStatus, table_log: TableLog, now: datetime) -> TableStatus:

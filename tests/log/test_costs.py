@@ -92,5 +92,5 @@ def test_a_new_sink_is_planned_in_little_memory_after_a_week_of_windows(rig):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert sum(len(plan.span.chunks) for plan in planned) == 1 + changed * windows
+    assert sum(len(s.chunks) for plan in planned for s in plan.spans) == 1 + changed * windows
     assert peak < 128 << 20

@@ -7,7 +7,7 @@ import pytest
 
 from airflow_provider_pglogical import IcebergSink, Table
 from airflow_provider_pglogical.log.formats import UNKNOWN
-from airflow_provider_pglogical.log.table_log import table_logs
+from airflow_provider_pglogical.log.table_log import Span, table_logs
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import Action, Goal, TableState
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
@@ -38,7 +38,10 @@ class Course:
         old, new = (
             MIRROR.layout(SINK, table_log.definition, Table(table, **o)) for o in ({}, options)
         )
-        mark = TableState(table_log, old, None).next_watermark(position, self.base)
+        plan = TableState(table_log, old, None).plan(
+            Action.LOAD, Span(position, position), self.base
+        )
+        mark = plan.watermark
         return TableState(table_log, new, mark, mark)
 
 
@@ -77,7 +80,7 @@ def test_a_watermark_that_cannot_be_continued_is_loaded_as_far_as_its_receipt(
     mark = change and replace(state.watermark, **change)
     plan = MIRROR.next_step(replace(state, watermark=mark), Goal(course.first))
     assert (plan.action, plan.reason) == (Action.LOAD, reason)
-    assert (plan.span.start, plan.watermark.position) == (course.base, course.second)
+    assert (plan.arriving[0].span.start, plan.watermark.position) == (course.base, course.second)
 
 
 def test_a_new_table_and_one_that_is_asked_for_are_loaded(course):

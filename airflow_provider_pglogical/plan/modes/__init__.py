@@ -1,4 +1,9 @@
-"""What a sink keeps of a table: its present rows, each of its changes, or each row's versions."""
+"""What a sink keeps of a table: its present rows, each of its changes, or each row's versions.
+
+A mode is a `Mode`, listed here under the name that `Sink.variant` gives it. It says which columns
+its tables have, and picks each table's next commit, mostly from those in `commits`. Which rows
+that leaves is the business of a fold in `kernel.folds`, which `kernel.from_plan` picks.
+"""
 
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.layout import Layout

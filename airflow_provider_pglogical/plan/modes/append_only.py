@@ -1,20 +1,15 @@
-"""What an append-only table's rows outlast. The source may have archived any of them.
+"""Keep the rows of an append-only table that the source has archived.
 
 The log has only the rows of the newest base, and the inserts since. So wherever another table
 would get the log's rows in place of its own, this one also keeps those of its own that have no
 counterpart in the log.
 """
 
-from dataclasses import replace
-
 from airflow_provider_pglogical.log import replay
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.table_log import Span, TableLog
-from airflow_provider_pglogical.plan.modes import reshaping
-from airflow_provider_pglogical.plan.plan import TABLE_VERSION, Plan, TableState
-from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.plan.plan import TABLE_VERSION, TableState
 
 
 def applies(definition: Definition, stored: Layout) -> bool:
@@ -23,41 +18,16 @@ def applies(definition: Definition, stored: Layout) -> bool:
 
 
 def keeps_rows(state: TableState) -> bool:
-    """Not where the option has just been turned on, and deletes are still to be applied."""
+    """Whether it keeps its archived rows. Not so while deletes from before the option are due."""
     mark, table_log = state.watermark, state.table_log
     if not (mark and applies(table_log.definition, mark.layout)):
         return False
-    chunks = (each.chunk for span in _unapplied(state, table_log.head.end) for each in span.chunks)
-    return not any(chunk.updates or chunk.deletes for chunk in chunks)
-
-
-def keeping(load: Plan, state: TableState) -> Plan:
-    """The same load, but for the rows that the table is to keep."""
-    if not (state.watermark and keeps_rows(state)):
-        return load
-    unapplied = _unapplied(state, load.watermark.position)
-    kept = replace(
-        load,
-        pairing=pairing(state),
-        stored_layout=reshaping.renumbered(state.watermark.layout, state.layout),
-        unapplied=tuple(unapplied),
-    )
-    return _without_truncated(kept, state.of_this_log(state.watermark))
-
-
-def _without_truncated(load: Plan, mark: Watermark | None) -> Plan:
-    """The rows of a partition that was truncated go, if the log still tells which they were."""
-    table_log, base = load.table_log, load.table_log.base
-    events = (event for span in load.unapplied for event in span.leaf_events)
-    truncated = {event.leaf for event in events if event.truncation}
-    if not (truncated and mark and base and base.position <= mark.position):
-        return load
-    unapplied = (
-        replace(span, chunks=tuple(e for e in span.chunks if e.chunk.leaf not in truncated))
-        for span in load.unapplied
-    )
-    leaving = replay.Leaves(table_log, mark.position).layers(truncated)
-    return replace(load, unapplied=tuple(unapplied), leaving=tuple(leaving))
+    start = max(state.start, table_log.floor.end)
+    while span := table_log.next_span(start, table_log.head.end):
+        if any(each.chunk.updates or each.chunk.deletes for each in span.chunks):
+            return False
+        start = span.end
+    return True
 
 
 def pairing(state: TableState) -> tuple[tuple[int, ...], ...]:
@@ -95,25 +65,3 @@ def copied_rows(table_log: TableLog, span: Span) -> str | None:
     if copied and any(e.base.rows for e in replay.Leaves(table_log, span.end).layers(copied)):
         return "a partition was copied, and it may have some of those rows already"
     return None
-
-
-def without_departures(span: Span) -> Span:
-    """A partition that is detached or dropped leaves its rows, and an empty copy brings none."""
-    return replace(
-        span,
-        chunks=tuple(each for each in span.chunks if each.chunk.attnums),
-        leaf_events=tuple(event for event in span.leaf_events if event.truncation),
-    )
-
-
-def _unapplied(state: TableState, end: Position) -> list[Span]:
-    """The changes after the watermark that the log still has, by epoch."""
-    table_log, mark = state.table_log, state.of_this_log(state.watermark)
-    start = table_log.floor.end
-    if mark and mark.table == table_log.name:
-        start = max(start, mark.position)
-    spans = []
-    while span := table_log.next_span(start, end):
-        spans.append(span)
-        start = span.end
-    return spans

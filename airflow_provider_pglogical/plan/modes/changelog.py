@@ -1,5 +1,7 @@
 """Changelogs: tables with one row per change, which only ever grow."""
 
+from dataclasses import replace
+
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.sink import Sink
@@ -54,16 +56,13 @@ class Changelog(Mode):
     def next_step(self, state: TableState, goal: Goal) -> Plan | None:
         table_log, previous = state.table_log, state.watermark
         mark, gap = state.of_this_log(previous), table_log.entry.last_gap
-        start = mark.position if mark else table_log.floor.end
+        start = state.start
         span = table_log.next_span(start, max(start, goal.end))
         if mark and _has_last_gap(table_log, mark) and table_log.kept_since(start) and not span:
             return None
         # A new changelog misses nothing by beginning where its table joined the pipeline.
         unmarked = not _has_last_gap(table_log, previous) if previous else not gap.is_join
-        watermark = state.next_watermark(span.end, gap.earliest)
-        return Plan(
-            Action.APPEND, table_log, previous, watermark, span, gap=gap if unmarked else None
-        )
+        return replace(state.plan(Action.APPEND, span, gap.earliest), gap=gap if unmarked else None)
 
     def complete_until(self, table_log: TableLog, mark: Watermark) -> Position:
         if table_log.definition.problem or not _has_last_gap(table_log, mark):

@@ -2,30 +2,26 @@
 
 `Mirror.next_step` takes the first row that applies. A load reads the log, and never the source.
 
-| The table in the sink                                            | Step                      |
-|------------------------------------------------------------------|---------------------------|
-| Is to be reloaded: by a repair without a start, or as it diverged| Load                      |
-| Has no watermark, or one of another log or source table          | Load                      |
-| Was rolled back: it says so, or is behind its receipt            | Load                      |
-| Came from another base than the log's present one                | Load                      |
-| Lacks changes that have been pruned                              | Load                      |
-| Has a layout that cannot be changed in place (`Layout.obstacle`) | Load                      |
-| Has NULL for its rescued values, as formats 1 and 2 did          | Convert                   |
-| Has an old layout                                                | Merge; a repair follows   |
-| Is behind its base, and has partitions to exchange               | Load                      |
-| Is to be repaired, over changes that do not name today's keys    | Load                      |
-| Is to be repaired, and has applied changes in that range         | Repair; a merge follows   |
-| Lacks changes before the goal's end                              | Merge                     |
-| Otherwise                                                        | None                      |
+| The table in the sink                                             | Step                    |
+|-------------------------------------------------------------------|-------------------------|
+| Is to be reloaded: by a repair without a start, or as it diverged | Load                    |
+| Cannot go on from its watermark (`why_not_continued`)             | Load                    |
+| Has a layout that cannot be changed in place (`Layout.obstacle`)  | Load                    |
+| Is to be repaired, over changes that do not name today's keys     | Load                    |
+| Has NULL for its rescued values, as formats 1 and 2 did           | Convert                 |
+| Has an old layout                                                 | Merge; a repair follows |
+| Is to be repaired, and has applied changes in that range          | Repair; a merge follows |
+| Lacks changes before the goal's end                               | Merge                   |
+| Otherwise                                                         | None                    |
 
 A merge also exchanges the rows of the partitions that came, went, were truncated or were copied
-again. No step ends before the table is `History.settled`. An append-only table keeps its archived
-rows through all of this, as `append_only` describes.
+again. No step ends before `TableLog.settled`. An append-only table keeps its archived rows through
+all of this, as `append_only` describes.
 
-Why a table needs a new base, which does read the source, is decided in `schema.evolution` and
-`source.manifest_builder`.
+Why a table needs a new base, which does read the source, is decided in `source.evolution`.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from airflow_provider_pglogical.config.names import TableName
@@ -33,11 +29,12 @@ from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import replay
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Base, Watermark
+from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.plan import lake_columns
-from airflow_provider_pglogical.plan.modes import append_only, reshaping
+from airflow_provider_pglogical.plan.modes import append_only, commits, reshaping
 from airflow_provider_pglogical.plan.modes.mode import Mode
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -50,64 +47,40 @@ class Mirror(Mode):
     """
 
     name = "mirror"
-    needs_base = True
-    rebuildable = True
-    verifiable = True
+    needs_base = rebuildable = verifiable = True
 
     def layout(self, sink: Sink, definition: Definition, options: Table) -> Layout:
         target = sink.table_name(options.target(TableName.parse(definition.name)))
-        layout = sink.layout(str(target), definition, options)
-        return replace(layout, relation=definition.relation) if definition.append_only else layout
+        own = sink.layout(str(target), definition, options)
+        fields = (replace(f, base_oid=definition.by_attnum[f.attnum].base_oid) for f in own.fields)
+        relation = definition.relation if definition.append_only else 0
+        return replace(own, fields=tuple(fields), relation=relation)
 
-    def carried(self, wanted: Layout, old: Layout, definition: Definition) -> Layout:
-        return _carried(wanted, old, definition)
+    def carried(
+        self, wanted: Layout, old: Layout, definition: Definition, unfit: Collection[int] = ()
+    ) -> Layout:
+        wanted = lake_columns.with_stored_types(wanted, old, definition)
+        if self.rebuildable and not append_only.applies(definition, old):
+            return wanted
+        return reshaping.with_room_for_old_values(wanted, old, unfit)
 
     def next_step(self, state: TableState, goal: Goal) -> Plan | None:
-        state = with_stored_types(state)
-        table_log, mark, base = state.table_log, state.watermark, state.table_log.base
-        assert base
-        end = max(goal.end, table_log.settled)
-
-        def plan(action: Action, span: Span, position: Position, reason: str | None = None) -> Plan:
-            watermark = state.next_watermark(position, base.snapshot_position)
-            return Plan(action, table_log, mark, watermark, span, reason)
-
-        def load(reason: str) -> Plan:
-            # Whatever the goal, a watermark never goes back.
-            reached = filter(None, map(state.of_this_log, (mark, state.receipt)))
-            position = max(end, base.position, *(each.position for each in reached))
-            (stored, span), *others = replay.whole_table(table_log, position)
-            loading = plan(Action.LOAD, span, position, reason)
-            loading = replace(loading, stored=stored, arriving=tuple(others))
-            loading = append_only.keeping(loading, state)
-            return (loading.pairing and _converting(state)) or loading
-
-        if reason := goal.reload or why_not_continued(state, base):
-            return load(reason)
-        assert mark
-        if reason := state.layout.obstacle(mark.layout, table_log.definition):
-            return load(reason)
-        if converting := _converting(state):
+        mark, definition = state.watermark, state.table_log.definition
+        if mark is None:
+            why = "no longer has it" if state.of_this_log(state.receipt) else "does not have it yet"
+            return commits.load(state, self._load_position(state, goal), f"the sink {why}")
+        state = replace(
+            state, layout=self.carried(state.layout, mark.layout, definition, goal.unfit)
+        )
+        reason = self._why_loaded(state, mark, goal)
+        if reason and not append_only.keeps_rows(state):
+            return commits.load(state, self._load_position(state, goal), reason)
+        if converting := commits.convert(state, mark, rewrite=bool(goal.reload)):
             return converting
-        if goal.repair and mark.layout == state.layout:
-            start, stop = goal.repair[0], min(goal.repair[1], mark.position)
-            if start < stop and start.epoch < base.position.epoch:
-                return load("the range to repair begins before a gap")
-            if touched := table_log.span(start, stop):
-                if reason := _why_not_repaired_by_key(touched, table_log, mark, base):
-                    return load(reason)
-                return plan(Action.REPAIR, touched, max(mark.position, base.position))
-        span = table_log.span(mark.position, max(mark.position, end))
-        if not span and mark.layout == state.layout:
-            return None
-        if span.leaf_events and table_log.definition.append_only:
-            if reason := append_only.copied_rows(table_log, span):
-                return load(reason)
-            span = append_only.without_departures(span)
-        merge = plan(Action.MERGE, span, span.end)
-        if span.leaf_events and table_log.span(mark.position, base.position):
-            return load("the log no longer has the rows that its partitions had")
-        return _exchanging_leaves(merge, base) if span.leaf_events else merge
+        if not reason:
+            return self._go_on(state, mark, goal)
+        plan = commits.reconcile(state, mark, self._load_position(state, goal), reason)
+        return commits.rewriting(replace(plan, action=Action.LOAD) if plan.arriving else plan)
 
     def complete_until(self, table_log: TableLog, mark: Watermark) -> Position:
         return table_log.next_change(mark.position) if _on_base(table_log, mark) else mark.position
@@ -122,64 +95,39 @@ class Mirror(Mode):
         # Without a base, its next one will be newer than all that is in the log.
         return table_log.base.position if table_log.base else None
 
+    def _why_loaded(self, state: TableState, mark: Watermark, goal: Goal) -> str | None:
+        """Why the table is to get the log's rows in place of its own, if it is."""
+        return (
+            goal.reload
+            or why_not_continued(state, mark)
+            or state.layout.obstacle(mark.layout, state.table_log.definition)
+            or (_why_not_repaired(state, mark, goal) if mark.layout == state.layout else None)
+        )
 
-def with_stored_types(state: TableState) -> TableState:
-    """A table's columns keep their types, even if all its rows are written again."""
-    if state.watermark is None:
-        return state
-    old, definition = state.watermark.layout, state.table_log.definition
-    return replace(state, layout=_carried(state.layout, old, definition))
+    def _load_position(self, state: TableState, goal: Goal) -> Position:
+        """Whatever the goal, a watermark never goes back."""
+        reached = filter(None, map(state.of_this_log, (state.watermark, state.receipt)))
+        whole = max(state.table_log.settled, state.base.position)
+        return max(goal.end, whole, *(each.position for each in reached))
 
-
-def _carried(wanted: Layout, old: Layout, definition: Definition) -> Layout:
-    wanted = lake_columns.with_stored_types(wanted, old, definition)
-    if append_only.applies(definition, old):
-        return reshaping.with_room_for_old_values(wanted, reshaping.renumbered(old, wanted))
-    return wanted
-
-
-def to_convert(state: TableState, mark: Watermark) -> TableState | None:
-    """What `Action.CONVERT` makes of a table that needs it.
-
-    It comes before any change, since stored rows are compared with those that the log gives.
-    """
-    if mark.layout.nearest or not state.layout.nearest:
-        return None
-    layout = lake_columns.upgraded(mark.layout, state.layout, state.table_log.definition)
-    return replace(state, layout=layout)
-
-
-def _converting(state: TableState) -> Plan | None:
-    table_log, mark = state.table_log, state.of_this_log(state.watermark)
-    if not (mark and mark.table == table_log.name and (converted := to_convert(state, mark))):
-        return None
-    watermark = converted.next_watermark(mark.position, mark.unbroken_since)
-    return Plan(Action.CONVERT, table_log, mark, watermark, Span(mark.position, mark.position))
+    def _go_on(self, state: TableState, mark: Watermark, goal: Goal) -> Plan | None:
+        """The next commit of a table that keeps its rows."""
+        table_log, same_layout = state.table_log, mark.layout == state.layout
+        if goal.repair and same_layout:
+            start, stop = goal.repair[0], min(goal.repair[1], mark.position)
+            if touched := table_log.span(start, stop):
+                return _repair(state, touched, max(mark.position, state.base.position))
+        span = table_log.span(mark.position, max(mark.position, goal.end, table_log.settled))
+        if not span.leaf_events:
+            return state.plan(Action.MERGE, span) if span or not same_layout else None
+        if table_log.definition.append_only:
+            return commits.follow(state, span)
+        return _exchanging_leaves(state, span)
 
 
-def _exchanging_leaves(merge: Plan, base: Base) -> Plan:
-    """Each partition with an event loses the rows that it had, and gets those that it has."""
-    table_log, span = merge.table_log, merge.span
-    changed = {event.leaf for event in span.leaf_events}
-    present = {leaf.oid for leaf in table_log.definition.leaves}
-    had_rows = set() if span.truncations else replay.attached_before(table_log, span.leaf_events)
-    leaving = replay.Leaves(table_log, max(span.start, base.position)).layers(changed & had_rows)
-    arriving = replay.Leaves(table_log, span.end).layers(changed & present)
-    steady = replace(span, chunks=tuple(e for e in span.chunks if e.chunk.leaf not in changed))
-    return replace(merge, span=steady, leaving=tuple(leaving), arriving=tuple(arriving))
-
-
-def _on_base(table_log: TableLog, mark: Watermark) -> bool:
-    """Whether the table's rows came from the base that the log has now."""
-    return table_log.base is not None and table_log.base.snapshot_position == mark.unbroken_since
-
-
-def why_not_continued(state: TableState, base: Base) -> str | None:
+def why_not_continued(state: TableState, mark: Watermark) -> str | None:
     """Why the changes after the table's watermark cannot be merged into it, if they cannot."""
-    table_log, mark = state.table_log, state.watermark
-    receipt = state.of_this_log(state.receipt)
-    if mark is None:
-        return "the sink no longer has it" if receipt else "the sink does not have it yet"
+    table_log, base, receipt = state.table_log, state.base, state.of_this_log(state.receipt)
     if not state.of_this_log(mark):
         return "the sink has it from an earlier log"
     if mark.table != table_log.name:
@@ -192,20 +140,30 @@ def why_not_continued(state: TableState, base: Base) -> str | None:
         return f"it has a new base, since {last.reason}" if broke else "it has a new base"
     if not table_log.kept_since(mark.position):
         return "the changes that it lacks have been pruned"
-    return None
+    is_behind = table_log.span(mark.position, base.position)
+    if not (is_behind or table_log.definition.append_only):
+        return None
+    rest = table_log.span(mark.position, table_log.head.end)
+    if is_behind and rest.leaf_events:
+        return "the log no longer has the rows that its partitions had"
+    return append_only.copied_rows(table_log, rest) if table_log.definition.append_only else None
 
 
-def _why_not_repaired_by_key(
-    touched: Span, table_log: TableLog, mark: Watermark, base: Base
-) -> str | None:
-    """Why the keys that these changes touched cannot be set right by themselves, if they cannot."""
+def _why_not_repaired(state: TableState, mark: Watermark, goal: Goal) -> str | None:
+    """Why the keys that a repair names cannot be set right by themselves, if they cannot."""
 
     def key(definition: Definition) -> list[object]:
-        return [
-            definition.relation,
-            *((n, definition.by_attnum[n].type_oid) for n in definition.key),
-        ]
+        types = ((n, definition.by_attnum[n].type_oid) for n in definition.key)
+        return [definition.relation, *types]
 
+    if not goal.repair:
+        return None
+    table_log, base = state.table_log, state.base
+    start, stop = goal.repair[0], min(goal.repair[1], mark.position)
+    if start < stop and start.epoch < base.position.epoch:
+        return "the range to repair begins before a gap"
+    if not (touched := table_log.span(start, stop)):
+        return None
     if table_log.span(mark.position, base.position):
         return "its base is ahead of it, so the log no longer has its rows at its watermark"
     if not table_log.definition.key:
@@ -219,3 +177,30 @@ def _why_not_repaired_by_key(
     if not all(each.chunk.attnums and key(each.definition) == present for each in touched.chunks):
         return "its key or its columns have changed since the range to repair"
     return None
+
+
+def _repair(state: TableState, touched: Span, position: Position) -> Plan:
+    rows = Replay(state.base, state.table_log.span(state.base.position, position))
+    plan = state.plan(Action.REPAIR, Span(position, position))
+    missing = commits.missing_at(state, position, leaves=frozenset())
+    return replace(plan, span=touched, removals=(missing,), arriving=(rows,))
+
+
+def _exchanging_leaves(state: TableState, span: Span) -> Plan:
+    """Each partition with an event loses the rows that it had, and gets those that it has."""
+    table_log, changed = state.table_log, {event.leaf for event in span.leaf_events}
+    present = {leaf.oid for leaf in table_log.definition.leaves}
+    had_rows = set() if span.truncations else replay.attached_before(table_log, span.leaf_events)
+    before = replay.Leaves(table_log, max(span.start, state.base.position))
+    leaving = commits.missing_at(state, span.end, leaves=frozenset())
+    steady = replace(span, chunks=tuple(e for e in span.chunks if e.chunk.leaf not in changed))
+    return replace(
+        state.plan(Action.MERGE, steady),
+        removals=(leaving._replace(members=tuple(before.layers(changed & had_rows))),),
+        arriving=tuple(replay.Leaves(table_log, span.end).layers(changed & present)),
+    )
+
+
+def _on_base(table_log: TableLog, mark: Watermark) -> bool:
+    """Whether the table's rows came from the base that the log has now."""
+    return table_log.base is not None and table_log.base.snapshot_position == mark.unbroken_since

@@ -1,6 +1,7 @@
 """What the pipeline needs to know of a mode."""
 
 import abc
+from collections.abc import Collection
 from typing import ClassVar
 
 from airflow_provider_pglogical.config.selection import Table
@@ -45,8 +46,10 @@ class Mode(abc.ABC):
     def needed_from(self, table_log: TableLog, mark: Watermark | None) -> Position | None:
         """Where the changes begin that retention must keep for this table. None for none."""
 
-    def carried(self, wanted: Layout, old: Layout, definition: Definition) -> Layout:
-        """What `layout` comes to for a table that has rows in the old one."""
+    def carried(
+        self, wanted: Layout, old: Layout, definition: Definition, unfit: Collection[int] = ()
+    ) -> Layout:
+        """The layout for a table that has rows in the old one. `unfit` is as in `Goal`."""
         return wanted
 
     def is_ready(self, table_log: TableLog) -> bool:

@@ -11,7 +11,12 @@ from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.interface import Commit
-from airflow_provider_pglogical.sinks.postgres import own_columns, references, watermarks
+from airflow_provider_pglogical.sinks.postgres import (
+    old_values,
+    own_columns,
+    references,
+    watermarks,
+)
 from airflow_provider_pglogical.sinks.postgres.draft import StagedCommit
 from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
 from airflow_provider_pglogical.sinks.postgres.source_server import TargetKind
@@ -49,6 +54,7 @@ class Batch:
             if new_key:
                 target.drop_key()
             target.evolve(old, emptied=replace)
+            old_values.require_fit(target, staged.edits, commit.converted, self.job)
         target.comment(old)
         self._resolve_references(target, staged.edits, created=created)
         statements = Statements(target, staged.edits)
