@@ -34,6 +34,7 @@ from airflow_provider_pglogical.protocol.arrays import Mask
 R = TypeVar("R")
 BUCKET_EVENTS = 1_000_000
 _MOST_BUCKETS = 4096
+_SAMPLE = 10_000  # of a chunk's changes, to tell whether some keys are hot
 _HASH = "hash"
 _Source = list[tuple[int, Part]] | Reader  # what one task reads
 
@@ -134,7 +135,7 @@ class Router(Generic[R]):
             return np.ones(len(hashes), np.bool_)
         meets = self.survey.contested.contains(hashes)
         operations = columns[events.OPERATION].to_numpy()
-        if not (self.inputs.keyed or self.inputs.numbers(Role.LEAVING)):
+        if not (self.inputs.keyed or any(r.leaves is not None for r in self.inputs.removals)):
             # Deletes can take only so many of a batch's equal rows.
             rows = np.flatnonzero(meets & (operations <= Operation.STORED))
             if len(rows) > self.survey.tombstones:
@@ -145,8 +146,11 @@ class Router(Generic[R]):
     def _thin(self, columns: Columns) -> pa.RecordBatch:
         """Of a hot key's changes, keep the first, the last, and the last to send each value."""
         batch = pa.record_batch(columns)
-        size, distinct = len(batch), len(columns[_HASH].unique())
-        if 2 * distinct > size or records.flag(columns, events.CARRIES, size).any():
+        size, sample = len(batch), columns[_HASH].to_numpy()[:: len(batch) // _SAMPLE + 1]
+        if (
+            2 * len(np.unique(sample)) > len(sample)
+            or records.flag(columns, events.CARRIES, size).any()
+        ):
             return batch
         ids, rows = self._ids(columns, np.arange(size)), np.arange(size)
         flags = map(records.unchanged, records.unchanged_in(columns))

@@ -37,6 +37,7 @@ class Source:
     def __init__(self, seed, store, *, keyed):
         self.chance, self.store, self.keyed = random.Random(seed), store, keyed
         self.rows, self.commits, self.width = [], [], 4
+        self.chunk_sizes = [6, 1000, 1000]
         self.ids = range(self.chance.choice([3, 8, 30]))
         self.lsn, self.time, self._ordinals = 100, 10**15, itertools.count()
         self._changes, self._removals, self._touched = [], [], set()
@@ -62,7 +63,7 @@ class Source:
     def window(self):
         """The chunks and the removals since the last window. Leaves' chunks overlap in time."""
         changes, removals, self._changes, self._removals = self._changes, self._removals, [], []
-        parts, size = [], self.chance.choice([6, 1000, 1000])
+        parts, size = [], self.chance.choice(self.chunk_sizes)
         for start in range(0, len(changes), size):
             for leaf, width in itertools.product((0, 1), (4, 5)):
                 if own := [c[2:] for c in changes[start : start + size] if c[:2] == (leaf, width)]:
@@ -90,11 +91,11 @@ class Source:
     def _insert(self):
         if key := self._free_id():
             self.rows.append(row := (key, *self._values()))
-            self._send(b"I", None, row)
+            self.send(b"I", None, row)
 
     def _delete(self):
         if self.rows:
-            self._send(b"D", self.rows.pop(self.chance.randrange(len(self.rows))), None)
+            self.send(b"D", self.rows.pop(self.chance.randrange(len(self.rows))), None)
 
     def _update(self):
         if not self.rows:
@@ -108,19 +109,19 @@ class Source:
         )
         self.rows.append(new := (key or old[0], *values))
         if int(old[0]) % 2 != int(new[0]) % 2:
-            self._send(b"D", old, None)
-            self._send(b"I", None, new)
+            self.send(b"D", old, None)
+            self.send(b"I", None, new)
             return
         toasted = [n for n in (2, 3) if self.keyed and kept[n - 1] and old[n]]
         sent = tuple(UNCHANGED if n in toasted else value for n, value in enumerate(new))
-        self._send(b"U", old if key or not self.keyed else None, sent)
+        self.send(b"U", old if key or not self.keyed else None, sent)
 
     def _truncate(self):
         leaves = self.chance.choice([None, frozenset([0]), frozenset([1])])
         self.rows = [row for row in self.rows if leaves and int(row[0]) % 2 not in leaves]
         self._removals.append(self.removal("truncate", next(self._ordinals), leaves))
 
-    def _send(self, kind, old, new):
+    def send(self, kind, old, new):
         message = kind + struct.pack(">I", 1)
         if old:
             message += (

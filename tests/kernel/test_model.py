@@ -69,7 +69,7 @@ class Table:
         key += (cdc.TIME, cdc.LSN) if self.mode == "history" else ()
         return Layout("s.t", tuple(fields), key, self.typed)
 
-    def apply(self, streams, removals, *, rewrites=False):
+    def merge(self, streams, removals, *, rewrites=False):
         source, chance = self.source, self.source.chance
         layout = self.layout(chance.choice("abc"))
         attnums = [field.attnum for field in layout.source_fields]
@@ -80,11 +80,15 @@ class Table:
         if self.mode == "history":
             fold = Versions([n for n in attnums if n != UNTRACKED], [], [UNTRACKED])
         stored = StoredInput(inputs, self.sink.layout, rewrites)
-        merge = Merge(inputs, fold, Output(layout, 0), stored, rewrites, not plain, self.latest)
+        return Merge(inputs, fold, Output(layout, 0), stored, rewrites, not plain, self.latest)
+
+    def apply(self, streams, removals, *, rewrites=False):
+        merge, chance = self.merge(streams, removals, rewrites=rewrites), self.source.chance
         staged, _, self.latest = merge.run(
             self.sink.stored_rows(), list, InProcess(), spread=chance.random() < 0.7
         )
-        self.sink.commit(layout, [edit for task in staged for edit in task], replace=rewrites)
+        edits = [edit for task in staged for edit in task]
+        self.sink.commit(merge.output.layout, edits, replace=rewrites)
 
     def rows(self, *more):
         """Each as the source would print it, and then its values of these `_cdc_*` columns."""
@@ -144,7 +148,8 @@ def windows(source):
         for number, removal in enumerate(removals):
             gone = [r for r in before if removal.leaves is None or int(r[0]) % 2 in removal.leaves]
             before = [row for row in before if row not in gone]
-            streams += [Stream(Role.LEAVING, source.base(gone), number)] * bool(removal.leaves)
+            if removal.leaves and gone:
+                streams.append(Stream(Role.LEAVING, source.base(gone), number))
         if chance.random() < 0.25:  # the log misses a transaction, and then has a new base
             source.transaction(sent=False)
             streams.append(Stream(Role.ARRIVING, source.base(source.rows)))
@@ -196,3 +201,16 @@ def test_a_base_and_its_changes_load_to_the_sources_rows(drawn, keyed):
         table.sink.commit(layout, [edit for task in staged for edit in task], replace=True)
         table.assert_as_modelled()
         assert counts.inserts - counts.deletes == len(source.rows)
+
+
+def test_a_leafs_truncation_takes_all_equal_rows_that_came_before_it(drawn):
+    source = drawn(0, keyed=False)
+    table = Table(source, "soft", typed=True)
+    for _ in range(5):
+        source.send(b"I", None, ("2", "a", None, None))
+    source.lsn += 1
+    removal = source.removal("truncate", 99, frozenset([0]))
+    merge = table.merge([Stream(Role.CHANGES, source.window()[0])], [removal])
+    staged = merge.run(table.sink.stored_rows(), list, InProcess(), spread=True).staged
+    table.sink.commit(merge.output.layout, [e for task in staged for e in task], replace=False)
+    assert [gone for _, gone in table.rows(cdc.DELETED)] == [True] * 5

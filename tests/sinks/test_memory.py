@@ -57,6 +57,23 @@ def test_a_large_value_that_is_updated_often_and_then_left_unchanged(make_rig, l
     rig.assert_equal()
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("sink", ["iceberg", "postgres", "delta"])
+def test_rows_near_the_limit_are_applied_in_the_default_heap(make_rig, sink):
+    rig = make_rig(sinks=[sink])
+    rig.sync("".join(f"CREATE TABLE {t} (id int PRIMARY KEY, n int, big text);" for t in "abc"))
+    rig.sql("""
+        INSERT INTO a VALUES (1, 0, repeat(md5(''), 200000000 / 32));
+        INSERT INTO b SELECT g, 0, repeat(md5(g::text), 50000000 / 32) FROM generate_series(1, 3) g;
+        INSERT INTO c TABLE b;
+    """)
+    for change in ("n = 1", "id = -id"):  # beside its insert, and then beside its stored row
+        rig.sql("".join(f"UPDATE {table} SET {change};" for table in "abc"))
+        sync_command(rig)
+    rig.assert_equal()
+
+
 def test_a_long_quoted_array_element_takes_a_few_times_its_size():
     element = b"a b," * (4 << 20)
     text = pa.array([b'{"' + element + b'"}'], pa.large_binary())
