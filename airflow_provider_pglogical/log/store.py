@@ -38,9 +38,20 @@ class Store:
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # obstore's; may be secret
     # Gives newer options. It stays in this process.
     renewed: Callable[[], dict[str, Any]] | None = field(default=None, repr=False, compare=False)
+    # A store further up, whose client it uses.
+    top: "Store | None" = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"uri": self.uri, "options": self.options}
+        return {"uri": self.uri, "options": self.options, "top": self.top}
+
+    def below(self, folder: str) -> "Store":
+        """A folder's files. They share this store's connections, which are slow to make."""
+        top = None if self._folder else self.top or self
+        return Store(f"{self.uri}/{folder}", self.options, top=top)
+
+    def _key(self, path: str) -> str:
+        """The client's name for a file."""
+        return f"{self.uri}/{path}".removeprefix(f"{(self.top or self).uri}/")
 
     @cached_property
     def _folder(self) -> Path | None:
@@ -48,6 +59,8 @@ class Store:
 
     @property
     def _client(self) -> Any:
+        if self.top:
+            return self.top._client
         began, client_of_period = self._clients
         age = time.monotonic() - began if self.renewed else 0
         return client_of_period(age // RENEWAL_SECONDS)
@@ -70,8 +83,9 @@ class Store:
                     file.seek(offset)
                     return file.read(length)
             if length is None:
-                return bytes(obstore.get(self._client, path).bytes())
-            return bytes(obstore.get_range(self._client, path, start=offset, length=length))
+                return bytes(obstore.get(self._client, self._key(path)).bytes())
+            key = self._key(path)
+            return bytes(obstore.get_range(self._client, key, start=offset, length=length))
         return None
 
     def open(self, path: str) -> Any:
@@ -80,7 +94,7 @@ class Store:
         with trying():
             if self._folder:
                 return (self._folder / path).open("rb")
-            return _Stream(obstore.open_reader(self._client, path), trying)
+            return _Stream(obstore.open_reader(self._client, self._key(path)), trying)
 
     def put(self, path: str, data: bytes) -> None:
         self._write(path, data, replace=True)
@@ -94,13 +108,14 @@ class Store:
         if self._folder and not self._folder.exists():
             return {}
         with self._trying("list", folder):
-            entries = obstore.list(self._client, folder or None).collect()
-            return {entry["path"]: entry["last_modified"] for entry in entries}
+            start = self._key("")
+            entries = obstore.list(self._client, self._key(folder) or None).collect()
+            return {each["path"].removeprefix(start): each["last_modified"] for each in entries}
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
             with self._trying("delete", path), contextlib.suppress(FileNotFoundError):
-                obstore.delete(self._client, path)
+                obstore.delete(self._client, self._key(path))
 
     def delete_folder(self, folder: str, keep: Container[str] = ()) -> None:
         """For a folder that we made under a name of our own, and so all that is in it."""
@@ -142,7 +157,8 @@ class Store:
             if self._folder:
                 _write_durably(self._folder, path, data, replace=replace)
             else:
-                obstore.put(self._client, path, data, mode="overwrite" if replace else "create")
+                key = self._key(path)
+                obstore.put(self._client, key, data, mode="overwrite" if replace else "create")
             return True
         stored = self.get(path)
         if stored == data or (stored is not None and not replace):
@@ -169,6 +185,9 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, reader: Any, trying: Callable[[], AbstractContextManager[None]]) -> None:
         self._reader, self._trying = reader, trying
+
+    def readable(self) -> bool:
+        return True
 
     def read(self, size: int = -1) -> bytes:
         with self._trying():

@@ -72,9 +72,8 @@ class DeltaLog:
     """The `_delta_log` of one of a warehouse's tables."""
 
     def __init__(self, warehouse: Store, target: str) -> None:
-        self.target = target
-        self.table = replace(warehouse, uri="/".join([warehouse.uri, *TableName.parse(target)]))
-        self.store = replace(warehouse, uri=f"{self.table.uri}/_delta_log")
+        self.table = warehouse.below("/".join(TableName.parse(target)))
+        self.store = self.table.below("_delta_log")
         self._known = Snapshot()
 
     def latest(self) -> Snapshot:

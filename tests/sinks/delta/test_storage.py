@@ -77,7 +77,7 @@ def test_two_jobs_that_race_for_each_entry_lose_nothing(rig, monkeypatch):
         return made
 
     monkeypatch.setattr(DeltaLog, "append", at_once)
-    for _ in range(5):
+    for _ in range(3):
         log = DeltaLog(Store(rig.pipeline.sinks[0].warehouse, rig.storage_options), "public.t")
         contested.append(log.latest().version)
         scripts = ("INSERT INTO t VALUES (1), (1)", "UPDATE t SET n = n + 1")

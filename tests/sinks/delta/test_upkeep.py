@@ -11,6 +11,8 @@ from tests.sinks.delta.test_writer import FEED, VECTORS, folder
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import delta
 
+pytestmark = pytest.mark.no_spark
+
 
 def age(files, days):
     for file in files:

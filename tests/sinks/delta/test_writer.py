@@ -21,6 +21,7 @@ from tests.sinks.test_contract import SWAP, TOASTED
 from tests.sinks.test_filtered_reads import delta_misses, fill
 from tests.support import delta
 
+pytestmark = pytest.mark.no_spark
 VECTORS, FEED = {"delta.enableDeletionVectors": "true"}, {"delta.enableChangeDataFeed": "true"}
 
 
