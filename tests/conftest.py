@@ -89,11 +89,16 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr("airflow_provider_pglogical.kernel.work.ONE_TASK_BYTES", -1)
 
 
-_SLOW_SINKS = ["iceberg-large", "iceberg-sql", "postgres-large", "delta"]
+_SLOW_SINKS = ["iceberg-large", "iceberg-sql", "postgres-large"]
 
 
 @pytest.fixture(
-    params=["iceberg", "postgres", *(pytest.param(s, marks=pytest.mark.slow) for s in _SLOW_SINKS)]
+    params=[
+        "iceberg",
+        "postgres",
+        pytest.param("delta", marks=pytest.mark.no_spark),
+        *(pytest.param(sink, marks=pytest.mark.slow) for sink in _SLOW_SINKS),
+    ]
 )
 def any_sink(request, make_rig):
     if request.param.endswith("-large"):
