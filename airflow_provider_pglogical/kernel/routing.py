@@ -20,7 +20,6 @@ from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.counts import Counts
 from airflow_provider_pglogical.kernel.decoder import Part
 from airflow_provider_pglogical.kernel.edit import Reader, StoredRows
-from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.inputs import Inputs, Role
 from airflow_provider_pglogical.kernel.matching import Hashes
 from airflow_provider_pglogical.kernel.records import Columns
@@ -134,13 +133,13 @@ class Router(Generic[R]):
         if self.survey.contested is None:
             return np.ones(len(hashes), np.bool_)
         meets = self.survey.contested.contains(hashes)
-        operations = columns[events.OPERATION].to_numpy()
         if not (self.inputs.keyed or any(r.leaves is not None for r in self.inputs.removals)):
-            # Deletes can take only so many of a batch's equal rows.
-            rows = np.flatnonzero(meets & (operations <= Operation.STORED))
+            # Of a batch's equal stored rows, the deletes can take only so many, newest first.
+            ordinals = columns[events.ORDINAL].to_numpy()
+            rows = np.flatnonzero(meets & (ordinals < 0))
             if len(rows) > self.survey.tombstones:
-                copies = matching.occurrence(self._ids(columns, rows))
-                meets[rows] = copies < self.survey.tombstones
+                rows = rows[np.argsort(ordinals[rows])[::-1]]
+                meets[rows] = matching.occurrence(self._ids(columns, rows)) < self.survey.tombstones
         return meets
 
     def _thin(self, columns: Columns) -> pa.RecordBatch:
