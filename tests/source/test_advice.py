@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from airflow_provider_pglogical import PgLogical, PgOutput
 from airflow_provider_pglogical.steps.check import check
 from dev.postgres import Server
@@ -66,14 +64,15 @@ def test_pglogical_is_advised_of_all_partitions_and_never_of_full(make_rig):
     assert len(follow_all(rig, "UPDATE t SET v = 1")) == 1
 
 
-@pytest.mark.parametrize("members", ["TABLE k, t", "TABLES IN SCHEMA public", "ALL TABLES"])
-def test_a_publication_is_not_told_to_send_updates_that_would_fail(make_rig, members):
+def test_a_publication_is_not_told_to_send_updates_that_would_fail(make_rig):
     rig = make_rig(tables=["k"])
-    rig.sql(f"""{PARTED} CREATE TABLE k (id int PRIMARY KEY);
-        CREATE PUBLICATION {rig.name} FOR {members} WITH (publish = 'insert')""")
-    (problem,) = problems(rig)
-    assert "would fail on public.t_0, public.t_1, public.t_2 and 3 more" in problem
-    assert "ALTER" not in problem
+    rig.sql(f"{PARTED} CREATE TABLE k (id int PRIMARY KEY)")
+    for members in ("ALL TABLES", "TABLES IN SCHEMA public", "TABLE k, t"):
+        rig.query(f"""DROP PUBLICATION IF EXISTS {rig.name};
+            CREATE PUBLICATION {rig.name} FOR {members} WITH (publish = 'insert')""")
+        (problem,) = problems(rig)
+        assert "would fail on public.t_0, public.t_1, public.t_2 and 3 more" in problem
+        assert "ALTER" not in problem
     rig.sql("ALTER TABLE t ADD PRIMARY KEY (id)")
     assert len(follow_all(rig, "UPDATE t SET v = 1")) == 1
 

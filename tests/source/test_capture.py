@@ -41,24 +41,23 @@ def test_a_window_holds_the_commits_below_its_end(make_rig, transport):
 
 
 @transports
-@pytest.mark.parametrize(
-    "bound", [{"max_changes": 4}, {"max_bytes": 700}], ids=["changes", "bytes"]
-)
-def test_bounded_windows_tile_and_never_cut_a_transaction(make_rig, transport, bound):
+def test_bounded_windows_tile_and_never_cut_a_transaction(make_rig, transport):
     rig = make_rig(transport=transport)
     rig.start(TABLE)
-    script = inserts(range(10)) + f"BEGIN; {inserts(range(10, 30))} COMMIT;" + inserts([30])
-    assert rig.capture(script, **bound).windows > 2
-    segments = [rig.log.segment(n) for n in range(rig.log.head().number + 1)]
-    assert all(one.end == other.start for one, other in pairwise(segments))
-    assert max(segment.changes for segment in segments) >= 20
-    assert ids(rig.changes()) == list(range(31))
+    for first, bound in [(0, {"max_changes": 6}), (31, {"max_bytes": 1000})]:
+        rows, head = range(first, first + 31), rig.log.head().number
+        script = f"{inserts(rows[:10])} BEGIN; {inserts(rows[10:30])} COMMIT; {inserts(rows[30:])}"
+        assert rig.capture(script, **bound).windows > 2
+        segments = [rig.log.segment(n) for n in range(head, rig.log.head().number + 1)]
+        assert all(one.end == other.start for one, other in pairwise(segments))
+        assert max(segment.changes for segment in segments[1:]) >= 20
+    assert ids(rig.changes()) == list(range(62))
 
 
 def test_a_quiet_table_on_a_busy_server_holds_no_wal(rig):
     rig.configure(tables=["t"])
     rig.start(TABLE)
-    rig.sql("CREATE TABLE noise AS SELECT generate_series(1, 200000)")
+    rig.sql("CREATE TABLE noise AS SELECT generate_series(1, 20000)")
     noise_end = rig.lsn()
     for _ in range(2):
         assert rig.capture("CHECKPOINT").changes == {}
@@ -114,20 +113,22 @@ def test_streamed_transactions_interleave_abort_and_span_windows(make_rig, trans
 
 
 @transports
-@pytest.mark.parametrize("size", [1, 3000], ids=["small", "streamed"])
-def test_a_prepared_transaction_waits_in_the_log_until_it_is_decided(make_rig, transport, size):
+def test_a_prepared_transaction_waits_in_the_log_until_it_is_decided(make_rig, transport):
     rig = make_rig(plugin=PgOutput(two_phase=True, streaming=True), transport=transport)
     rig.start(TABLE + STREAM_EARLY.format(rig.name))
     rig.capture(f"""
         {inserts([-1])}
-        BEGIN; INSERT INTO t SELECT generate_series(1, {size}); PREPARE TRANSACTION 'yes';
+        BEGIN; INSERT INTO t SELECT generate_series(1, 3000); PREPARE TRANSACTION 'streamed';
+        BEGIN; {inserts([0])} PREPARE TRANSACTION 'yes';
         BEGIN; {inserts([-2])} PREPARE TRANSACTION 'no';
     """)
     rig.capture(inserts([-3]))
-    assert (len(rig.log.head().prepared), ids(rig.changes())) == (2, [-1, -3])
+    assert (len(rig.log.head().prepared), ids(rig.changes())) == (3, [-1, -3])
     rig.configure(plugin=PgOutput())  # the slot stays two-phase, whatever is asked of it
-    rig.capture("COMMIT PREPARED 'yes'; ROLLBACK PREPARED 'no';" + inserts([-4]))
-    assert ids(rig.changes()) == [-1, -3, *range(1, size + 1), -4]
+    rig.capture(
+        "COMMIT PREPARED 'yes'; COMMIT PREPARED 'streamed'; ROLLBACK PREPARED 'no';" + inserts([-4])
+    )
+    assert ids(rig.changes()) == [-1, -3, *range(3001), -4]
     assert rig.log.head().prepared == ()
 
 
@@ -147,28 +148,35 @@ def test_a_plain_slot_stays_plain_until_two_phase_is_asked_for(make_rig):
 
 
 @plugins
-@pytest.mark.parametrize("origin", ["any", "none"])
-def test_origins_are_kept_or_filtered(make_rig, plugin, origin):
-    rig = make_rig(plugin=plugin(origin=origin))
+def test_origins_are_kept_or_filtered(make_rig, plugin):
+    rig = make_rig(plugin=plugin(origin="any"))
     rig.start(f"{TABLE} SELECT pg_replication_origin_create('{rig.name}')")
-    rig.capture(
-        f"{inserts([1])} SELECT pg_replication_origin_session_setup('{rig.name}'); {inserts([2])}"
-    )
-    expected = [None, rig.name] if origin == "any" else [None]
-    assert [change["origin"] for change in rig.changes()] == expected
+    replicated = f"SELECT pg_replication_origin_session_setup('{rig.name}');"
+    rig.capture(inserts([1]) + replicated + inserts([2]))
+    rig.configure(plugin=plugin(origin="none"))
+    rig.capture(inserts([3]) + replicated + inserts([4]))
+    assert [change["origin"] for change in rig.changes()] == [None, rig.name, None]
+    assert ids(rig.changes()) == [1, 2, 3]
 
 
 @transports
-def test_logical_messages_are_kept(make_rig, transport):
+def test_each_logical_message_comes_once_wherever_windows_end(make_rig, transport):
     rig = make_rig(plugin=PgOutput(messages=True), transport=transport)
     rig.start(TABLE)
     script = """
         SELECT pg_logical_emit_message(false, 'app', 'now');
-        BEGIN; INSERT INTO t VALUES (1); SELECT pg_logical_emit_message(true, 'app', 'é'); COMMIT;
+        BEGIN; INSERT INTO t VALUES (-1); SELECT pg_logical_emit_message(true, 'app', 'é'); COMMIT;
     """
     rig.capture(script, max_changes=1)
-    rig.capture()
     assert [change.get("content") for change in rig.changes()] == ["now", None, "é"]
+
+    # A message outside a transaction is one WAL record, inside which a window may be told to end.
+    sizes, start = [1, 900, 2500, 0, 20_000, 700], rig.lsn()
+    emit = "SELECT pg_logical_emit_message(false, 'app', repeat('x', {0})); INSERT INTO t VALUES ({0});"
+    rig.sql("".join(map(emit.format, sizes)))
+    rig.capture(max_bytes=(rig.lsn() - start) // 12)
+    changes = rig.changes()[3:]
+    assert [len(each["content"]) for each in changes[::2]] == sizes == ids(changes[1::2])
 
 
 def test_several_publications_with_odd_names(make_rig):

@@ -1,6 +1,7 @@
 """Checking the server, publishing, and dropping."""
 
 import re
+import socket
 from datetime import timedelta
 from pathlib import Path
 
@@ -46,26 +47,26 @@ def test_creating_twice_and_dropping(make_rig, plugin):
         assert rig.query("SELECT * FROM pglogical.node") == []
 
 
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ("CREATE TABLE bad (a int)", "UPDATE and DELETE fail .* REPLICA IDENTITY FULL;"),
-        ("CREATE TABLE bad (a int PRIMARY KEY DEFERRABLE)", "no replica identity"),
-        ("CREATE UNLOGGED TABLE bad (a int PRIMARY KEY)", "unlogged"),
-        ("CREATE VIEW bad AS SELECT 1", "It is a view"),
-        ('CREATE TABLE "Bad" (a int PRIMARY KEY)', "no such table"),
-        (
-            """CREATE TABLE bad (a int, b int) PARTITION BY LIST (a);
-               CREATE TABLE leaf PARTITION OF bad (PRIMARY KEY (b)) DEFAULT""",
-            "no key of the whole table",
-        ),
-    ],
-)
-def test_a_table_that_cannot_be_followed_is_refused_before_anything_exists(rig, script, message):
-    rig.sql(TABLE + script)
-    rig.configure(tables=["t", "bad"])
-    with pytest.raises(PglogicalError, match=f"public.bad: .*{message}") as caught:
+def test_a_table_that_cannot_be_followed_is_refused_before_anything_exists(rig):
+    rig.sql(f"""{TABLE}
+        CREATE TABLE keyless (a int); CREATE TABLE deferred (a int PRIMARY KEY DEFERRABLE);
+        CREATE UNLOGGED TABLE scratch (a int PRIMARY KEY); CREATE VIEW v AS SELECT 1;
+        CREATE TABLE "Quoted" (a int PRIMARY KEY); CREATE TABLE p (a int, b int) PARTITION BY LIST (a);
+        CREATE TABLE leaf PARTITION OF p (PRIMARY KEY (b)) DEFAULT;
+    """)
+    messages = {
+        "keyless": "UPDATE and DELETE fail .* REPLICA IDENTITY FULL;",
+        "deferred": "no replica identity",
+        "scratch": "unlogged",
+        "v": "It is a view",
+        "quoted": "no such table",
+        "p": "no key of the whole table",
+    }
+    rig.configure(tables=["t", *messages])
+    with pytest.raises(PglogicalError) as caught:
         setup.create(rig.bound)
+    for name, message in messages.items():
+        assert re.search(rf"public\.{name}: .*{message}", str(caught.value))
     assert not isinstance(caught.value, TransientError)
     assert created(rig) == []
 
@@ -144,11 +145,14 @@ def test_a_wrong_database_is_final_and_a_server_that_is_down_is_not(rig):
     with pytest.raises(PglogicalError, match=r"'source': .*does not exist") as caught:
         setup.create(rig.bound)
     assert not isinstance(caught.value, TransientError)
-    with Server() as stopped:
-        rig.uris["source"] = stopped.uri()
-        stopped.stop()
+    with socket.socket() as down:  # its port is taken, and refuses connections
+        down.bind(("127.0.0.1", 0))
+        rig.uris["source"] = f"postgres://postgres@127.0.0.1:{down.getsockname()[1]}/postgres"
         with pytest.raises(TransientError, match="that the server is up"):
             setup.create(rig.bound)
+    rig.uris["source"] = f"host={rig.folder}/invalid-certificates-db"  # a folder without a socket
+    with pytest.raises(TransientError, match="certificates-db"):  # whatever its name says
+        setup.create(rig.bound)
 
 
 def test_a_slot_is_only_adopted_on_purpose_and_a_log_never(rig):
@@ -185,7 +189,7 @@ def test_an_open_transaction_times_a_snapshot_out_and_is_named(rig):
 
 
 def test_a_locked_table_holds_up_neither_the_slot_nor_other_tables(make_rig):
-    rig = make_rig(sinks=[], snapshot_lock_timeout=timedelta(seconds=1))
+    rig = make_rig(sinks=[], snapshot_lock_timeout=timedelta(milliseconds=200))
     rig.start(TABLE)
     rig.sql(
         "CREATE TABLE busy (id int PRIMARY KEY); CREATE TABLE free (id int PRIMARY KEY); INSERT INTO t VALUES (1)"
@@ -210,12 +214,6 @@ def test_a_locked_table_with_a_row_filter_holds_nothing_up(make_rig):
         holder.execute("LOCK filtered, other")
         rig.sync("INSERT INTO t VALUES (1)")
         assert (len(rig.changes()), check(rig.bound)) == (1, [])
-
-
-def test_the_name_of_a_host_does_not_make_its_outage_final(rig):
-    rig.uris["source"] = f"host={rig.folder}/invalid-certificates-db"  # a folder without a socket
-    with pytest.raises(TransientError, match="certificates-db"):
-        setup.create(rig.bound)
 
 
 def test_check_names_all_grants_at_once_and_the_manuals_recipe_covers_later_partitions(make_rig):

@@ -28,8 +28,7 @@ def new_bases(rig, scripts):
     return {name.removeprefix("public."): rows for name, rows in rig.snapshot().rows.items()}
 
 
-@pytest.mark.parametrize("more", ["", ", note text"], ids=["fixed-width", "toast"])
-def test_rows_that_were_loaded_while_unlogged(rig, more):
+def test_rows_that_were_loaded_while_unlogged(rig):
     old, new = (UNLOGGED_LOAD.replace("{n}", n) for n in "12")
     scripts = {
         "born_unlogged": f"CREATE UNLOGGED {NEW_LEAF} {new}",
@@ -39,9 +38,11 @@ def test_rows_that_were_loaded_while_unlogged(rig, more):
         "only_truncated": "TRUNCATE {t}; INSERT INTO {t} VALUES (2);",
         "new_and_truncated": f"CREATE {NEW_LEAF} TRUNCATE {{t}};",
     }
-    rig.start("".join(PARTED.format(t=name, more=more) for name in scripts))
-    expected = {"born_unlogged": 1, "new": 1, "after_truncate": 1, "with_truncate": 1}
-    assert new_bases(rig, scripts) == expected
+    kinds = {"fixed": "", "toast": ", note text"}
+    rig.start("".join(PARTED.format(t=f"{k}_{n}", more=kinds[k]) for k in kinds for n in scripts))
+    copied = new_bases(rig, {f"{k}_{name}": sql for k in kinds for name, sql in scripts.items()})
+    expected = ["born_unlogged", "new", "after_truncate", "with_truncate"]
+    assert copied == {f"{kind}_{name}": 1 for kind in kinds for name in expected}
 
 
 def test_what_pglogical_does_not_send(make_rig):
