@@ -4,6 +4,7 @@ from airflow_provider_pglogical import Pipeline, Table
 from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.table_log import table_logs
+from airflow_provider_pglogical.plan.lake_columns import lake_layout
 from benchmarks.report import row
 from benchmarks.rig import Rig
 from benchmarks.timing import stopwatch
@@ -16,7 +17,7 @@ def run(rig: Rig, pipeline: Pipeline) -> None:
     table_log = table_logs(log)["public.orders"]
     assert table_log.base
     span = table_log.span(table_log.base.position, table_log.head.end)
-    layout = pipeline.sinks[0].layout("orders", table_log.definition, Table("orders"))
+    layout = lake_layout(pipeline.sinks[0], table_log.definition, Table("orders"))
     decoder, counts = Decoder(log.store, table_log.definition, layout), [0, 0]
 
     def by_column() -> None:

@@ -23,9 +23,6 @@ _LAKE_TYPES = {
     oids.TIMESTAMP: "timestamp_ntz",
     oids.TIMESTAMPTZ: "timestamp",
 }
-_RESERVED = re.compile(
-    r"(_cdc_.*|_file|_pos|_partition|_spec_id|_deleted|_row_id|_last_updated_sequence_number)_*"
-)
 
 
 @dataclass(frozen=True)
@@ -170,8 +167,3 @@ def as_text(definition: Definition) -> Layout:
     )
     key_id = definition.hash_key_id
     return Layout(definition.name, fields, definition.key, typed=False, hash_key_id=key_id)
-
-
-def lake_name(name: str) -> str:
-    """A column's name in a lake, where ours and Iceberg's metadata columns are taken."""
-    return name + "_" if _RESERVED.fullmatch(name) else name

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.currency import Currency
 from airflow_provider_pglogical.log.definition import Column, Definition
@@ -21,7 +23,33 @@ _EXACT_OVERRIDES = {
 }
 
 
-def field_of(definition: Definition, column: Column, name: str, override: str | None) -> Field:
+def lake_layout(sink: Sink, definition: Definition, options: Table) -> Layout:
+    """How a typed sink stores a source table's own columns."""
+    names = [column.name for column in definition.mirrored]
+    partitioned = [field.column for field in options.partitioning()]
+    for name in (*options.column_types, *partitioned):
+        if name not in names:
+            raise ConfigurationError(
+                f"Its options name column {name!r}, but it has {names}. Correct its Table(...)."
+                + ("(" in name) * " Transforms are year, month, day, hour and bucket."
+            )
+    stored_names = dict(zip(names, sink.column_names(names), strict=True))
+    fields = (
+        _field(definition, column, stored_names[column.name], options.column_types.get(column.name))
+        for column in definition.mirrored
+    )
+    return Layout(
+        definition.name,
+        tuple(fields),
+        definition.key,
+        typed=True,
+        partition_by=tuple(options.partition_by),
+        partition_columns=tuple(stored_names[name] for name in partitioned),
+        nearest=True,
+    )
+
+
+def _field(definition: Definition, column: Column, name: str, override: str | None) -> Field:
     """A column as a new table gets it. Raises for an override that could make two keys one."""
     exact, in_key = lake_type(column), column.attnum in definition.key
     if override and in_key and override != exact and not _keeps_apart(column, override):

@@ -10,6 +10,7 @@ from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention
 from airflow_provider_pglogical.log.formats import Compaction, Manifest
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.plan import planner
@@ -36,20 +37,30 @@ def maintain(bound: BoundPipeline) -> Maintained:
     retention.sweep(bound.log)
     _prune(bound, report)
     for sink in bound.pipeline.sinks:
-        if not sink.needs_compaction:
-            continue
-        marks = receipts.read(bound.log, sink).watermarks
-        layouts = {name: marks[name].layout for name in _due(bound, sink)}
-        definitions = bound.log.head().definitions.values() if layouts else ()
-        shared = planner.shared_folders(bound.pipeline, sink, layouts, definitions)
-        report.failures |= {f"{name} in {sink.name}": Failure(why) for name, why in shared.items()}
-        if tables := tuple(name for name in layouts if name not in shared):
-            only_mends = bound.pipeline.compact_every is None
-            _compact(bound, CompactJob(sink, tables, only_mends), report)
+        if sink.needs_compaction:
+            _compact(bound, sink, report)
     return report
 
 
-def _due(bound: BoundPipeline, sink: Sink) -> tuple[str, ...]:
+def _compact(bound: BoundPipeline, sink: Sink, report: Maintained) -> None:
+    """Compact the tables that are due, but none whose folder also holds something else."""
+    pipeline, due = bound.pipeline, _due(bound, sink)
+    if not due:
+        return
+    shared = planner.shared_folders(pipeline, sink, due, bound.log.head().definitions.values())
+    failures = {name: Failure(why) for name, why in shared.items()}
+    if tables := tuple(name for name in due if name not in shared):
+        logger.info("Compacting %s in sink %s", ", ".join(tables), sink.name)
+        job = CompactJob(sink, tables, only_mends=pipeline.compact_every is None)
+        try:
+            failures |= bound.run(job, dict[str, Failure], sink)
+        except PglogicalError as error:
+            failures |= dict.fromkeys(tables, failure(error))
+        report.compacted[sink.name] = [name for name in tables if name not in failures]
+    report.failures |= {f"{name} in {sink.name}": each for name, each in failures.items()}
+
+
+def _due(bound: BoundPipeline, sink: Sink) -> dict[str, Layout]:
     """The tables to compact: by `compact_every`, and daily, since snapshots expire by age.
 
     One that has files of an earlier release is due at once, to have them mended.
@@ -67,21 +78,12 @@ def _due(bound: BoundPipeline, sink: Sink) -> tuple[str, ...]:
         )
 
     taken = {name for name, e in log.head().definitions.items() if sink.takes(name, e.ancestors)}
-    return tuple(sorted(filter(due, receipt.watermarks.keys() & taken - receipt.errors.keys())))
-
-
-def _compact(bound: BoundPipeline, job: CompactJob, report: Maintained) -> None:
-    logger.info("Compacting %s in sink %s", ", ".join(job.tables), job.sink.name)
-    try:
-        failures = bound.run(job, dict[str, Failure], job.sink)
-    except PglogicalError as error:
-        failures = dict.fromkeys(job.tables, failure(error))
-    report.compacted[job.sink.name] = [name for name in job.tables if name not in failures]
-    report.failures |= {f"{name} in {job.sink.name}": each for name, each in failures.items()}
+    healthy = sorted(receipt.watermarks.keys() & taken - receipt.errors.keys())
+    return {name: receipt.watermarks[name].layout for name in healthy if due(name)}
 
 
 def _prune(bound: BoundPipeline, report: Maintained) -> None:
-    """Another run that prunes meanwhile deletes what this one reads, so this one plans again."""
+    """Prune the log. Start again after an error if another run has pruned it meanwhile."""
 
     def state() -> object:
         return bound.log.floor(), bound.log.list("bases").keys()
@@ -106,7 +108,7 @@ def _try_to_prune(bound: BoundPipeline, report: Maintained) -> None:
     floor, before = log.floor(), datetime.now(UTC) - pipeline.retention
     pin = oldest_pin(log, table_logs(log), pipeline.sinks)
     horizon = retention.horizon(log, log.head(), before, pin.position if pin else None)
-    if tables := _needing(log, horizon):
+    if tables := _to_rebase(log, horizon):
         # Rebasing writes whole tables, so it waits until a seventh of the retention can go at once.
         if log.segment(floor + 1).captured_at > before - pipeline.retention / 7:
             return
@@ -116,7 +118,7 @@ def _try_to_prune(bound: BoundPipeline, report: Maintained) -> None:
             tables,
         )
         report.failures |= bound.run(RebaseJob(tables, horizon.end), dict[str, Failure])
-        if _needing(log, horizon):
+        if _to_rebase(log, horizon):
             return
         retention.sweep(log)
     retention.prune(log, horizon)
@@ -126,7 +128,10 @@ def _try_to_prune(bound: BoundPipeline, report: Maintained) -> None:
         logger.info("Pruned %s, up to %s", pruned, horizon.end.lsn)
 
 
-def _needing(log: Log, horizon: Manifest) -> tuple[str, ...]:
+def _to_rebase(log: Log, horizon: Manifest) -> tuple[str, ...]:
     """The tables whose bases are older than some change up to the horizon."""
-    tables = table_logs(log).items()
-    return tuple(n for n, h in tables if h.base and h.span(h.base.position, horizon.end))
+    return tuple(
+        name
+        for name, table in table_logs(log).items()
+        if table.base and table.span(table.base.position, horizon.end)
+    )

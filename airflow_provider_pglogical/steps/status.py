@@ -1,4 +1,4 @@
-"""Where everything stands, from the slot and the log alone."""
+"""The state of the slot, the log and each table, from the slot and the log alone."""
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ _READS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class TableStatus:
-    """Where one table stands in one sink."""
+    """The state of one table in one sink."""
 
     sink: str
     table: str
@@ -64,7 +64,7 @@ class Status:
 
     @property
     def complete_at(self) -> datetime | None:
-        """That of the oldest data: in any table that is followed, or without sinks in the log."""
+        """The earliest `complete_at` of any table. Without tables, the time of the last capture."""
         if not self.tables:
             return self.log.captured_at if self.log else None
         return min(filter(None, (table.complete_at for table in self.tables)), default=None)

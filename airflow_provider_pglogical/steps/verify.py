@@ -3,11 +3,9 @@
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.validation import require
-from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.plan.job_specs import (
     Comparison,
@@ -33,10 +31,8 @@ def verify(
     """Take snapshots, bring each sink up to their LSN, and compare."""
     bound.obey_newest_declaration()
     chosen = [bound.pipeline.sink(only)] if only else bound.pipeline.sinks
-    if not (sinks := [sink for sink in chosen if mode_of(sink).verifiable]):
-        raise ConfigurationError(
-            "There is no mirror to compare: a changelog has no equal in the source."
-        )
+    sinks = [sink for sink in chosen if mode_of(sink).verifiable]
+    require(sinks, "There is no mirror to compare: a changelog has no equal in the source.")
     capture(bound)
     followed = bound.log.head().definitions
     takes = {s.name: {n for n, e in followed.items() if s.takes(n, e.ancestors)} for s in sinks}
@@ -64,17 +60,19 @@ def verify(
         for _, attempt in taken:
             attempt.discard(bound.log)
     for sink_name, report in reports.items():
-        for name, each in report.tables.items():
-            if each.equal:
-                rows = counted(each.rows, "row")
-                logger.info("%s in %s: %s, equal at %s", name, sink_name, rows, each.position.lsn)
-            for inexact in _inexact(each):
-                logger.warning("%s in %s: %s", name, sink_name, inexact)
-    for sink in sinks:
-        unread = {name: failure for name, failure in failures.items() if name in takes[sink.name]}
-        report = reports[sink.name]
-        reports[sink.name] = replace(report, failures=unread | report.failures)
+        _show(sink_name, report)
+        unread = {name: failure for name, failure in failures.items() if name in takes[sink_name]}
+        report.failures = unread | report.failures
     return reports
+
+
+def _show(sink: str, report: VerifyReport) -> None:
+    for name, each in report.tables.items():
+        if each.equal:
+            rows = counted(each.rows, "row")
+            logger.info("%s in %s: %s, equal at %s", name, sink, rows, each.position.lsn)
+        for inexact in _inexact(each):
+            logger.warning("%s in %s: %s", name, sink, inexact)
 
 
 def findings(reports: dict[str, VerifyReport]) -> dict[str, Failure]:

@@ -7,7 +7,8 @@ from decimal import Decimal
 import pytest
 
 from airflow_provider_pglogical import Table
-from airflow_provider_pglogical.config.sinks.lake import LakeSink
+from airflow_provider_pglogical.plan.lake_columns import lake_layout
+from airflow_provider_pglogical.plan.modes import mirror
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.steps import check, sync, verify
 from tests.support.stamped import Reconciled
@@ -23,10 +24,8 @@ TABLES = """
 
 
 def as_in_format_1(patch):
-    layout_now = LakeSink.layout
-
-    def layout(self, target, definition, options):
-        now = layout_now(self, target, definition, options)
+    def layout(*arguments):
+        now = lake_layout(*arguments)
         fields = (
             replace(
                 field,
@@ -38,7 +37,7 @@ def as_in_format_1(patch):
         )
         return replace(now, fields=tuple(fields), nearest=False)
 
-    patch.setattr(LakeSink, "layout", layout)
+    patch.setattr(mirror, "lake_layout", layout)
 
 
 def put_nulls(sinks, schema, table, *columns):

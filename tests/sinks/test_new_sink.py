@@ -1,11 +1,10 @@
 """A sink is its declaration, its access and its writer: nothing else has to know of it."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.kernel.edit import StoredRows
-from airflow_provider_pglogical.log.layout import as_text
 from airflow_provider_pglogical.sinks.access import SinkAccess
 from airflow_provider_pglogical.sinks.interface import Draft, LostRaceError, SinkWriter
 from airflow_provider_pglogical.steps.check import check
@@ -54,9 +53,6 @@ class MemorySink(Sink):
 
     def table_name(self, wanted):
         return wanted
-
-    def layout(self, target, definition, options):
-        return replace(as_text(definition), target=target)
 
 
 class MemoryAccess(SinkAccess, kind="memory"):

@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass
 
 from airflow_provider_pglogical.config.names import TableName
-from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.sink import Sink
-from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.layout import Layout, lake_name
-from airflow_provider_pglogical.plan import lake_columns
+
+_RESERVED = re.compile(
+    r"(_cdc_.*|_file|_pos|_partition|_spec_id|_deleted|_row_id|_last_updated_sequence_number)_*"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,37 +22,13 @@ class LakeSink(Sink):
         # Catalogs make folders of names, and readers parse those as URIs.
         return TableName(*(escaped(r"[^\w-]", part) for part in wanted))
 
-    def layout(self, target: str, definition: Definition, options: Table) -> Layout:
-        names = [column.name for column in definition.mirrored]
-        partitioned = [column for *_, column in options.partitioning()]
-        for name in (*options.column_types, *partitioned):
-            if name not in names:
-                raise ConfigurationError(
-                    f"Its options name column {name!r}, but it has {names}. Correct its Table(...)."
-                    + ("(" in name) * " Transforms are year, month, day, hour and bucket."
-                )
-        own_names = dict(zip(names, self.column_names(names), strict=True))
-        return Layout(
-            target,
-            tuple(
-                lake_columns.field_of(
-                    definition,
-                    column,
-                    own_names[column.name],
-                    options.column_types.get(column.name),
-                )
-                for column in definition.mirrored
-            ),
-            definition.key,
-            typed=True,
-            partition_by=tuple(options.partition_by),
-            partition_columns=tuple(own_names[name] for name in partitioned),
-            nearest=True,
-        )
-
     def column_names(self, names: list[str]) -> list[str]:
-        """The sink's names for a table's columns."""
         return [lake_name(name) for name in names]
+
+
+def lake_name(name: str) -> str:
+    """A column's name in a lake, where ours and Iceberg's metadata columns are taken."""
+    return name + "_" if _RESERVED.fullmatch(name) else name
 
 
 def escaped(characters: str, name: str) -> str:

@@ -1,14 +1,11 @@
 """A PostgreSQL sink, as the user declares it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from airflow_provider_pglogical.config.names import TableName
-from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
-from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.layout import Layout, as_text
 
 _MAX_NAME_BYTES = 63
 
@@ -43,9 +40,6 @@ class PostgresSink(Sink):
             f"PostgreSQL would cut the name {wanted} short. Shorten it with Table(rename_to=...).",
         )
         return wanted
-
-    def layout(self, target: str, definition: Definition, options: Table) -> Layout:
-        return replace(as_text(definition), target=target)
 
     @property
     def address(self) -> object:

@@ -18,10 +18,6 @@ from airflow_provider_pglogical.config.validation import (
     require_unique,
 )
 
-if TYPE_CHECKING:
-    from airflow_provider_pglogical.log.definition import Definition
-    from airflow_provider_pglogical.log.layout import Layout
-
 ModeName = Literal["mirror", "changelog", "history"]
 
 
@@ -102,7 +98,7 @@ class Sink(Tagged, metaclass=abc.ABCMeta):
 
     @cached_property
     def picked(self) -> Selection:
-        """Its own `tables`."""
+        """Its own `tables`, which narrow the pipeline's."""
         return Selection(as_tables(self.tables or ()))
 
     def takes(self, name: str, ancestors: Collection[str] = ()) -> bool:
@@ -133,9 +129,9 @@ class Sink(Tagged, metaclass=abc.ABCMeta):
     def table_name(self, wanted: TableName) -> TableName:
         """The name under which it keeps a table. Raises `ConfigurationError` if it has none."""
 
-    @abc.abstractmethod
-    def layout(self, target: str, definition: "Definition", options: Table) -> "Layout":
-        """How it stores a source table's own columns, in the table named `target`."""
+    def column_names(self, names: list[str]) -> list[str]:
+        """The names under which a `typed` sink keeps a table's columns."""
+        return names
 
     def fitted_comment(self, text: str, *, of_column: bool) -> str:
         """A source's comment, as far as the sink can store it."""

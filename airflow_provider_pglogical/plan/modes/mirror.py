@@ -30,10 +30,11 @@ from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log import replay
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Watermark
-from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.layout import Layout, as_text
 from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.plan import lake_columns
+from airflow_provider_pglogical.plan.lake_columns import lake_layout
 from airflow_provider_pglogical.plan.modes import append_only, commits, reshaping
 from airflow_provider_pglogical.plan.modes.mode import Mode
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
@@ -51,10 +52,10 @@ class Mirror(Mode):
 
     def layout(self, sink: Sink, definition: Definition, options: Table) -> Layout:
         target = sink.table_name(options.target(TableName.parse(definition.name)))
-        own = sink.layout(str(target), definition, options)
+        own = lake_layout(sink, definition, options) if sink.typed else as_text(definition)
         fields = (replace(f, base_oid=definition.by_attnum[f.attnum].base_oid) for f in own.fields)
         relation = definition.relation if definition.append_only else 0
-        return replace(own, fields=tuple(fields), relation=relation)
+        return replace(own, target=str(target), fields=tuple(fields), relation=relation)
 
     def carried(
         self, wanted: Layout, old: Layout, definition: Definition, unfit: Collection[int] = ()

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.sinks.lake import lake_name
 from airflow_provider_pglogical.log.formats import Break, Chunk
-from airflow_provider_pglogical.log.layout import Layout, lake_name
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.table_log import LoggedChunk, Span, TableLog
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL

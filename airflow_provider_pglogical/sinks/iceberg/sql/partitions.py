@@ -8,8 +8,9 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from airflow_provider_pglogical.config.selection import Table
+from airflow_provider_pglogical.config.sinks.lake import lake_name
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.log.layout import Layout, lake_name
+from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 
