@@ -55,6 +55,7 @@ class ApplyJob(Tagged):
     tables: tuple[str, ...] | None = None
     repair: bool = False  # the keys that the range touched
     reload: bool = False  # whole tables
+    compacts: bool = True  # false where the user has taken compaction over
     kind: str = field(default="apply", init=False)
 
 

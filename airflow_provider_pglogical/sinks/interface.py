@@ -49,6 +49,7 @@ class Commit:
     options: Table
     replace: bool = False  # the edits add all the table's rows, and remove none
     converted: Sequence[Field] = ()  # these have values that were of another type before
+    compacts: bool = True  # a writer may merge small files after it
 
     @property
     def layout(self) -> Layout:

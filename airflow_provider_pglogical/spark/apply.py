@@ -168,7 +168,9 @@ class Apply:
         logger.info("%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
         work = work_of(plan, options, self._hash_key)
-        commit = Commit(plan.previous, mark, options, work.replace, plan.converted)
+        commit = Commit(
+            plan.previous, mark, options, work.replace, plan.converted, self._job.compacts
+        )
         if plan.action is Action.ERASE and plan.previous:
             self._writer.erase(plan.previous)  # the commit then records that
         if moves := moves_of(plan, decoder_of(plan, self._hash_key)):

@@ -85,7 +85,7 @@ class DeltaWriter(SinkWriter):
         store = self._log(target).table
         own = files.DeltaFiles.of(store, table, mark.layout)
         try:  # between its own commits, a busy writer is not in its own way
-            if compaction.is_crowded(own, files.live_files(store, table), mark):
+            if compaction.is_crowded(own, files.live_files(store, table), commit):
                 self._rewrite(target, compaction.groups)
         except Exception as error:
             logger.warning("The small files of %s stay for now: %s", target, error)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 from airflow_provider_pglogical.kernel.tasks import Tasks, packed
-from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake import edits
 from airflow_provider_pglogical.sinks.lake.files import (
     TASK_BYTES,
@@ -41,12 +41,12 @@ def groups(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
     return [group for group in chosen if len(group) > 1 or _is_worn(group[0])]
 
 
-def is_crowded(files: TableFiles, live: Iterable[DataFile], watermark: Watermark) -> bool:
+def is_crowded(files: TableFiles, live: Iterable[DataFile], commit: Commit) -> bool:
     """Whether a partition has so many small files that its writer should merge them at once.
 
     Only some commits look, since an append needs no list of the table's files otherwise.
     """
-    chosen = () if watermark.commit % 8 else groups(files, live)
+    chosen = groups(files, live) if commit.compacts and commit.watermark.commit % 8 == 0 else ()
     counts = Counter(file.partition for group in chosen for file in group)
     return any(count >= _CROWD for count in counts.values())
 

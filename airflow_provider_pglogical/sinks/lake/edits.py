@@ -73,7 +73,10 @@ def finish(
         return added
     touched = [(f, removed[n]) for n, f in scan.numbered(live) if n in removed or every_file]
     # Starting tasks takes longer than writing a few deletes.
-    if not (every_file or files.copy_on_write) and len(touched) <= 64:
+    is_light = (
+        len(touched) <= 64 and sum(len(at) for f, at in touched if len(at) < f.rows) < 1 << 21
+    )
+    if is_light and not (every_file or files.copy_on_write):
         return FileChanges.joined([added, _remove(files, names, touched)])
     shares = packed(touched, lambda each: each[0].size, TASK_BYTES)
     return FileChanges.joined([added, *tasks.each(shares, partial(_remove, files, names))])

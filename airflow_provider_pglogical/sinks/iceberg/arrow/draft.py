@@ -60,7 +60,7 @@ class IcebergDraft(Draft):
         transaction = self._evolved
         files, listing = transaction.files, transaction.listing
         changes = finish(files, listing, staged, self.commit, tasks)
-        is_crowded = compaction.is_crowded(files, listing, watermark)
+        is_crowded = compaction.is_crowded(files, listing, self.commit)
         return Finished(transaction.stage(changes, watermark), is_crowded)
 
     def discard(self) -> None:
