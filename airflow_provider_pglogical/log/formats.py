@@ -1,6 +1,6 @@
 """Manifests, bases and watermarks, as they are stored. A change here changes the format."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
@@ -158,10 +158,6 @@ class TableEntry:
     leaf_breaks: tuple[LeafEvent, ...] = ()
     last_omission: Break | None = None  # of a column from changes, which still name their rows
 
-    def redefined(self, change: Callable[[Definition], Definition]) -> "TableEntry":
-        former = tuple(Former(change(each.definition), each.until) for each in self.former)
-        return replace(self, definition=change(self.definition), former=former)
-
     @property
     def last_gap(self) -> Break:
         """The last event that made a changelog miss changes."""
@@ -296,64 +292,6 @@ class Manifest(Segment):
         if entry and entry.last_lsn is not None:
             return Link(self.number, self.end.at(entry.last_lsn + 1))
         return entry.earlier if entry else None
-
-
-@dataclass(frozen=True, slots=True)
-class Changes:
-    """One table's changes in one segment."""
-
-    definition: str  # its digest
-    chunks: tuple[Chunk, ...] = ()
-    truncations: tuple[Truncation, ...] = ()
-    earlier: Link | None = None
-    leaf_events: tuple[LeafEvent, ...] = ()
-
-
-@dataclass(frozen=True)
-class StoredFormer:
-    """A `Former`, with the digest of its definition."""
-
-    definition: str
-    until: LSN
-
-
-@dataclass(frozen=True)
-class IndexEntry:
-    """A `TableEntry` without its changes, and with digests in place of its definitions."""
-
-    definition: str  # its digest
-    last_break: Break
-    former: tuple[StoredFormer, ...] = ()
-    last_loss: Break | None = None
-    departed: bool = False
-    leaf_breaks: tuple[LeafEvent, ...] = ()
-    last_omission: Break | None = None
-
-
-@dataclass(frozen=True)
-class Index:
-    """Each table's state and last changes. As amendments, those that differ from an index."""
-
-    states: dict[str, IndexEntry | None] = field(default_factory=dict)  # None if it has left
-    links: dict[str, Link | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Definitions:
-    """A file of definitions, which manifests share."""
-
-    by_digest: dict[str, Definition]
-
-
-@dataclass(frozen=True)
-class StoredManifest(Segment):
-    """A manifest as its file has it, which lists only the tables that changed. See `indexing`."""
-
-    changes: dict[str, Changes] = field(default_factory=dict)
-    index: str | None = None  # a path
-    amendments: Index = field(default_factory=Index)
-    amended_bytes: int = 0  # of all amendments to that index, up to these
-    definition_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

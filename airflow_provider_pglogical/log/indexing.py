@@ -6,28 +6,88 @@ an unbroken run of segments, which begins with the one whose number it bears.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import (
-    Changes,
-    Definitions,
+    Break,
+    Chunk,
     Former,
-    Index,
-    IndexEntry,
+    LeafEvent,
+    Link,
     Manifest,
     Segment,
-    StoredFormer,
-    StoredManifest,
     TableEntry,
+    Truncation,
 )
+from airflow_provider_pglogical.protocol.lsn import LSN
 
 FOLDERS = ("indexes", "definitions")
 SHARED_NAME = r"\d{12}-[0-9a-f]{20}\.json"
 # About what an index takes: in any case, and compressed for each table.
 _INDEX_BYTES, _INDEX_BYTES_PER_TABLE = 1000, 40
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """One table's changes in one segment."""
+
+    definition: str  # its digest
+    chunks: tuple[Chunk, ...] = ()
+    truncations: tuple[Truncation, ...] = ()
+    earlier: Link | None = None
+    leaf_events: tuple[LeafEvent, ...] = ()
+
+
+@dataclass(frozen=True)
+class StoredFormer:
+    """A `Former`, with the digest of its definition."""
+
+    definition: str
+    until: LSN
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    """A `TableEntry` without its changes, and with digests in place of its definitions."""
+
+    definition: str  # its digest
+    last_break: Break
+    former: tuple[StoredFormer, ...] = ()
+    last_loss: Break | None = None
+    departed: bool = False
+    leaf_breaks: tuple[LeafEvent, ...] = ()
+    last_omission: Break | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    """Each table's state and last changes. As amendments, those that differ from an index."""
+
+    states: dict[str, IndexEntry | None] = field(default_factory=dict)  # None if it has left
+    links: dict[str, Link | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Definitions:
+    """A file of definitions, which manifests share."""
+
+    by_digest: dict[str, Definition]
+
+
+@dataclass(frozen=True)
+class StoredManifest(Segment):
+    """A manifest as its file has it, which lists only the tables that changed."""
+
+    changes: dict[str, Changes] = field(default_factory=dict)
+    index: str | None = None  # a path
+    amendments: Index = field(default_factory=Index)
+    amended_bytes: int = 0  # of all amendments to that index, up to these
+    definition_files: tuple[str, ...] = ()
+
+
 _NO_AMENDMENTS = len(serialization.dumps(Index()))
 
 
@@ -110,7 +170,7 @@ def written_by(path: str) -> int:
 
 def header(segment: Segment) -> dict[str, Any]:
     """The fields that a manifest and its stored form share."""
-    return {field.name: getattr(segment, field.name) for field in fields(Segment)}
+    return {each.name: getattr(segment, each.name) for each in fields(Segment)}
 
 
 def changes_of(manifest: Manifest, digests: Mapping[str, str]) -> dict[str, Changes]:

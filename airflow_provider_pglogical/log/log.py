@@ -12,14 +12,8 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import indexing, migrations
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.documents import DamagedError, Documents, damaged
-from airflow_provider_pglogical.log.formats import (
-    Definitions,
-    Identity,
-    Index,
-    Manifest,
-    Segment,
-    StoredManifest,
-)
+from airflow_provider_pglogical.log.formats import Identity, Manifest, Segment
+from airflow_provider_pglogical.log.indexing import Definitions, Index, StoredManifest
 from airflow_provider_pglogical.log.store import SCRATCH, Store
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from typing import Any
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log import indexing
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Manifest, StoredManifest
+from airflow_provider_pglogical.log.formats import Manifest
+from airflow_provider_pglogical.log.indexing import StoredManifest
 
 
 def is_format_1(body: Any) -> bool:
@@ -37,4 +38,8 @@ def changes_only(whole: Manifest) -> tuple[StoredManifest, dict[str, Definition]
 
 def redefined(whole: Manifest, change: Callable[[Definition], Definition]) -> Manifest:
     """Later formats keep their definitions in files of their own, and change those."""
-    return replace(whole, tables={name: e.redefined(change) for name, e in whole.tables.items()})
+    tables = {}
+    for name, entry in whole.tables.items():
+        former = tuple(replace(each, definition=change(each.definition)) for each in entry.former)
+        tables[name] = replace(entry, definition=change(entry.definition), former=former)
+    return replace(whole, tables=tables)

@@ -13,10 +13,10 @@ from airflow_provider_pglogical.log.formats import (
     Chunk,
     LeafEvent,
     Manifest,
-    StoredManifest,
     TableEntry,
     Truncation,
 )
+from airflow_provider_pglogical.log.indexing import StoredManifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import Position

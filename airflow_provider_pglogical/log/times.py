@@ -9,7 +9,8 @@ from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.documents import DamagedError
-from airflow_provider_pglogical.log.formats import Changes, Manifest, Misdated, Segment, TableEntry
+from airflow_provider_pglogical.log.formats import Manifest, Misdated, Segment, TableEntry
+from airflow_provider_pglogical.log.indexing import Changes
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import TableLog
 from airflow_provider_pglogical.protocol.lsn import LSN, Position

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.log import (
     data_files,
     declarations,
     formats,
+    indexing,
     receipts,
     snapshot_progress,
 )
@@ -29,8 +30,8 @@ from airflow_provider_pglogical.triggers.conditions import Condition
 DOCUMENTS = {
     "identity": formats.Identity,
     "manifest": formats.Manifest,
-    "stored_manifest": formats.StoredManifest,
-    "definitions": formats.Definitions,
+    "stored_manifest": indexing.StoredManifest,
+    "definitions": indexing.Definitions,
     "base": formats.Base,
     "base_index": bases.BaseIndex,
     "snapshot_plan": snapshot_progress.SnapshotPlan,

@@ -14,7 +14,8 @@ import pyarrow as pa
 from airflow_provider_pglogical.config.selection import EXCLUDE, HASH, Selection
 from airflow_provider_pglogical.log import bases, data_files, hashing, masks, protections, retention
 from airflow_provider_pglogical.log.definition import Column, Definition
-from airflow_provider_pglogical.log.formats import Base, BasePart, Chunk, Extent, StoredManifest
+from airflow_provider_pglogical.log.formats import Base, BasePart, Chunk, Extent
+from airflow_provider_pglogical.log.indexing import StoredManifest
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.masks import Mask
 from airflow_provider_pglogical.log.segment_writer import described
