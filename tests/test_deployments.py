@@ -107,7 +107,7 @@ def test_a_cluster_that_loses_a_worker_in_the_middle_of_a_job(deployment):
         deployment.run(TOASTED + WIDE)
         assert len(cluster.state()["completedapps"]) == 3  # the snapshot, and each sink
         rig.sql(
-            SWAP + "UPDATE wide SET v = 'y' || v WHERE id % 9 > 0; DELETE FROM wide WHERE id < 9"
+            SWAP + "UPDATE wide SET v = 'y' || v WHERE id % 99 > 0; DELETE FROM wide WHERE id < 9"
         )
         earlier = shuffle_files(rig)
         with subprocess.Popen(["airflow", *deployment.arguments()], env=environment(rig)) as sync:

@@ -10,6 +10,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import sqlalchemy
 
 from airflow_provider_pglogical import IcebergSink, Pipeline, bound_pipeline
 from tests.support import airflow
@@ -24,6 +25,17 @@ def make_rig(make_rig):
         return rig
 
     return make
+
+
+@pytest.fixture(scope="session")
+def metadata_database(metadata_database):
+    from airflow import settings
+
+    def skip_flushes(connection, *_):
+        connection.execute("PRAGMA synchronous = OFF")
+
+    sqlalchemy.event.listen(settings.engine, "connect", skip_flushes)
+    settings.engine.dispose()
 
 
 @pytest.fixture

@@ -106,7 +106,8 @@ class SubmitLauncher:
         self._check_spark()
         text = serialization.dumps(secrets).decode()
         needs = settings.of_sink(self._pipeline, sink, self._spark.minor)
-        if needs.get(settings.PACKAGES) and self._can_withhold_jars(sink):
+        unlikely_to_need = sink and sink.can_do_without_jars(self._pipeline.entries)
+        if needs.get(settings.PACKAGES) and unlikely_to_need and not self.remote:
             with contextlib.suppress(jars.JarsNeeded):
                 return self._submit(job_uri, text, {jars.WITHHELD: "true"})
         return self._submit(job_uri, text, needs)
@@ -162,7 +163,7 @@ class SubmitLauncher:
             _run(self._hook, script, environment)
 
     def conf(self, needs: dict[str, str]) -> dict[str, str]:
-        """The pipeline's settings win over ours, and ours over the cluster's."""
+        """A job's settings. The pipeline's win over ours, and ours over the cluster's."""
         ours = settings.USUAL | ({} if self.remote else _LOCAL) | needs
         if self._client_mode:
             ours[_DRIVER_PYTHON] = sys.executable
@@ -182,7 +183,7 @@ class SubmitLauncher:
         return settings.merged(self._spark.defaults, ours, users)
 
     def _environment(self) -> dict[str, str]:
-        """The job has no use for Airflow's connections and keys."""
+        """The variables of `spark-submit`. They leave out Airflow's connections and keys."""
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW_CONN", "AIRFLOW__"))
         }
@@ -195,13 +196,6 @@ class SubmitLauncher:
             for name in ("PYSPARK_PYTHON", "PYSPARK_DRIVER_PYTHON"):  # paths on this machine
                 inherited.pop(name, None)
         return ours | inherited
-
-    def _can_withhold_jars(self, sink: Sink | None) -> bool:
-        """Only of this Python is it known that it has all that the package depends on."""
-        same_python = not self.remote and self._pipeline.spark.conf.keys().isdisjoint(
-            {_PYTHON, _DRIVER_PYTHON}
-        )
-        return bool(same_python and sink and sink.can_do_without_jars(self._pipeline.entries))
 
     @cached_property
     def _master(self) -> str:
@@ -221,7 +215,7 @@ class SubmitLauncher:
 
     @cached_property
     def _uses_own_environment(self) -> bool:
-        """Spark and all its Python processes come from this environment."""
+        """Whether Spark and all its Python processes come from this environment."""
         chosen = {*os.environ, *self._pipeline.spark.conf}
         return (
             not self.remote
