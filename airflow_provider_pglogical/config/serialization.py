@@ -33,14 +33,19 @@ class Tagged:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        def if_own_kind(stored: dict[str, Any]) -> dict[str, Any]:
+            cls._class_of(stored)
+            return stored
+
+        def as_subclass(stored: dict[str, Any]) -> Any:
+            return _adapter(cls._class_of(stored)).validate_python(stored)
+
+        read: CoreSchema
         if inspect.isabstract(cls):  # not a union, as a subclass may be defined later
-            read: CoreSchema = core_schema.no_info_plain_validator_function(
-                lambda stored: _adapter(cls._class_of(stored)).validate_python(stored)
-            )
+            read = core_schema.no_info_plain_validator_function(as_subclass)
         else:
-            read = core_schema.no_info_before_validator_function(
-                lambda stored: cls._class_of(stored) and stored, handler(source)
-            )
+            read = core_schema.no_info_before_validator_function(if_own_kind, handler(source))
+        # Strict is for `validation.check_types`, where a dict must not pass for a declaration.
         return core_schema.lax_or_strict_schema(read, core_schema.is_instance_schema(cls))
 
     @classmethod
