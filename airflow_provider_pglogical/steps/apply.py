@@ -50,6 +50,7 @@ def describe(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Apply
         tables=bound.followed(request.tables) or None,
         repair=request.repair and request.start is not None,
         reload=request.repair and request.start is None,
+        compacts=bound.pipeline.compact_every is not None,
     )
 
 

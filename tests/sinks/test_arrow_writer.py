@@ -174,12 +174,9 @@ def test_a_writer_keeps_its_files_and_delete_files_few(tmp_path):
     lake = Lake(tmp_path)
     lake.put(range(5000), noise(5000))
     wanted = lake.rows()
-    for number in range(40):
-        lake.put([number], "new", compacts=False)
-    assert len(lake.files()) == 41
-    for number in range(40, 47):
+    for number in range(39):
         lake.put([number], "new")
-    assert lake.rows() == wanted | dict.fromkeys(range(47), "new")
+    assert lake.rows() == wanted | dict.fromkeys(range(39), "new")
     assert len(lake.files()) <= 2
     assert max(len(task.delete_files) for task in lake.files()) <= 4
 

@@ -15,6 +15,7 @@ from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
 from tests.support.stamped import Reconciled
 
+pytestmark = pytest.mark.no_spark
 LAKES = ["iceberg", "iceberg-sql", "delta"]
 PEOPLE = """
     CREATE TABLE t (id int PRIMARY KEY, name text, mail text, ssn text, score numeric(5,1));

@@ -13,6 +13,7 @@ from airflow_provider_pglogical import Table
 from tests.support import delta
 from tests.support.duck import duckdb_with_iceberg
 
+pytestmark = pytest.mark.no_spark
 COLUMNS = (
     "id int PRIMARY KEY, wide numeric(38,0), cents numeric(18,2), f float8, s text, ts timestamptz"
 )

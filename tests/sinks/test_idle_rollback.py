@@ -12,6 +12,7 @@ from airflow_provider_pglogical.steps import status, verify
 from airflow_provider_pglogical.ui import problems
 from tests.sinks import test_rollback as ways
 
+pytestmark = pytest.mark.no_spark
 slow = pytest.mark.slow
 TABLE = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)"
 

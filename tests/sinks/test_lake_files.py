@@ -17,6 +17,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support.spark import WithoutSpark
 
+pytestmark = pytest.mark.no_spark
 LAKES = ["iceberg", "delta", pytest.param("iceberg-sql", marks=pytest.mark.slow)]
 NAMES = {  # as each writer gives them
     "iceberg": "data/{}.parquet",
@@ -73,8 +74,7 @@ def test_every_file_is_flushed_before_the_receipt(make_rig, kind, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", recorded)
     monkeypatch.setattr(FolderTable, "publish", checked)
-    # Tasks run in this process, where their calls can be seen.
-    rig.launcher = WithoutSpark(rig.spark)
+    rig.launcher = WithoutSpark(rig.spark)  # in this process, the calls of tasks can be seen
     for script in (TOASTED, SWAP):
         rig.check(script)
         assert unflushed() == []

@@ -11,6 +11,7 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
+from airflow_provider_pglogical.sinks.lake import compaction
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
 from tests.support.leaks import files_with
@@ -43,6 +44,7 @@ def expire_everything(rig):
 
 
 @pytest.mark.parametrize("sink", ["iceberg", pytest.param("iceberg-sql", marks=pytest.mark.slow)])
+@pytest.mark.no_spark
 def test_partitioning_properties_and_routine_compaction(make_rig, sink):
     rig = make_rig(sinks=[sink])
     properties = {"write.merge.mode": "copy-on-write", "history.expire.max-snapshot-age-ms": "1"}
@@ -61,6 +63,20 @@ def test_partitioning_properties_and_routine_compaction(make_rig, sink):
     assert [task.delete_files for task in compacted.scan().plan_files()] == [set(), set()]
     assert len(compacted.snapshots()) == 1
     assert not rig.check("DELETE FROM t WHERE id = 2")["public.t"].loaded
+
+
+@pytest.mark.no_spark
+def test_an_apply_merges_a_crowd_of_files_unless_compaction_is_left_to_the_user(rig, monkeypatch):
+    monkeypatch.setattr(compaction, "_CROWD", 2)
+    monkeypatch.setattr(compaction, "_LOOK_EVERY", 1)
+    rig.configure(compact_every=None)
+    rig.sync("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    for key, (compact_every, files) in enumerate([(None, 2), (100, 1)], 2):
+        rig.configure(compact_every=compact_every)
+        rig.capture(f"INSERT INTO t VALUES ({key})")
+        rig.apply()
+        assert len(rig.iceberg("t").scan().plan_files()) == files
+    rig.assert_equal()
 
 
 @pytest.mark.slow
@@ -190,6 +206,7 @@ def test_nor_is_one_that_a_history_would_take(make_rig):
     assert rig.target("SELECT * FROM t_history") == [(1,)]
 
 
+@pytest.mark.no_spark
 def test_a_sink_that_is_down_holds_up_neither_the_slot_nor_the_others(make_rig):
     rig = make_rig(sinks=["postgres", "iceberg"])
     rig.sync(TOASTED)

@@ -6,6 +6,8 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 
+pytestmark = pytest.mark.no_spark
+
 
 def sync_giving_way(rig, script=""):
     """The SQL writer keeps the snapshots that are in its way, and says how to expire them."""

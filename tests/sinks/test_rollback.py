@@ -8,6 +8,7 @@ from airflow_provider_pglogical import PostgresSink
 from tests.sinks.test_contract import forget_receipts
 from tests.support import delta
 
+pytestmark = pytest.mark.no_spark
 slow = pytest.mark.slow
 KEYLESS = "CREATE TABLE t (id int); ALTER TABLE t REPLICA IDENTITY FULL;"
 REWRITE = "CALL lake.system.rewrite_data_files('public.{}', options => map('rewrite-all', 'true'))"

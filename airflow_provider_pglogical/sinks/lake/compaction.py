@@ -17,6 +17,7 @@ from airflow_provider_pglogical.sinks.lake.files import (
 
 _TINY = 64 << 10  # all files up to this size count as equally small
 _CROWD = 32  # more files than arise between two compactions, by default
+_LOOK_EVERY = 8  # commits
 _WORN = 0.3  # the share of deleted rows at which Iceberg's own compaction rewrites a file
 
 
@@ -46,7 +47,8 @@ def is_crowded(files: TableFiles, live: Iterable[DataFile], commit: Commit) -> b
 
     Only some commits look, since an append needs no list of the table's files otherwise.
     """
-    chosen = groups(files, live) if commit.compacts and commit.watermark.commit % 8 == 0 else ()
+    is_due = commit.compacts and commit.watermark.commit % _LOOK_EVERY == 0
+    chosen = groups(files, live) if is_due else ()
     counts = Counter(file.partition for group in chosen for file in group)
     return any(count >= _CROWD for count in counts.values())
 
