@@ -16,6 +16,7 @@ from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
 from airflow_provider_pglogical.plan.job_specs import Secrets
 from airflow_provider_pglogical.spark.launchers import dependencies
+from airflow_provider_pglogical.ui.link import FAILURE_KEY
 from dev import environments
 from dev.services import SPARK_HOME
 from tests.support.airflow import command
@@ -45,6 +46,24 @@ def test_an_operator_that_it_returns_is_run_and_can_be_killed():
     assert (uri, catalog, killed) == ("/log/job.json", {"token": "t0ken"}, "killed")
     assert "iceberg-spark-runtime-3.5_2.12" in conf["spark.jars.packages"]
     assert conf["spark.executor.memory"] == "8g"
+
+
+def test_a_task_gives_its_job_to_its_launcher_and_passes_a_kill_on(rig, dags):
+    lake = IcebergSink(warehouse=f"file://{rig.folder}/lake")
+    rig.configure(log_uri=f"file://{rig.folder}/log", sinks=[lake])
+    rig.start("CREATE TABLE t (id int PRIMARY KEY)")
+    dags.define("""
+        class Managed(BaseOperator):
+            def execute(self, context):
+                context["task"].on_kill()
+
+            def on_kill(self):
+                raise PglogicalError("The managed job was killed.")
+
+        ApplyOperator(task_id="apply", pipeline=pipeline, launcher=lambda job: Managed(task_id="m"))
+    """)
+    failure = dags.run(expect="failed").xcom("apply", FAILURE_KEY)
+    assert (failure["message"], rig.launcher.jobs) == ("The managed job was killed.", 0)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_provider_pglogical import IcebergSink, PglogicalError
+from airflow_provider_pglogical import IcebergSink, PglogicalError, status_text
+from airflow_provider_pglogical.cli import text as cli_text
 from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import status
-from airflow_provider_pglogical.ui import problems
+from airflow_provider_pglogical.ui import page, problems
 from airflow_provider_pglogical.wording import moment
+from tests.support import status_page
 
 TABLES = """
     CREATE TABLE busy (id int PRIMARY KEY, n int); CREATE TABLE quiet (id int PRIMARY KEY);
@@ -87,6 +89,15 @@ def test_a_transaction_is_mentioned_once_it_is_old_or_holds_much(rig):
         return [each.verdict for each in problems.of(replace(young, slot=slot), None)]
 
     assert (seen_by_another_role(10**6), seen_by_another_role(10**10)) == ([], ["At risk"])
+
+
+@pytest.mark.parametrize(("headroom", "words"), [(-5000, "0 bytes"), (None, "no limit")])
+def test_the_command_the_page_and_a_sensor_say_the_same_of_headroom(headroom, words):
+    facts = status_page.facts(slot={"headroom_bytes": headroom})
+    (report,) = facts.statuses
+    assert f"headroom {words}" in " ".join(cli_text.status(report, []).split())
+    assert f"Headroom {words}" in status_page.words(page.render(facts, status_page.NOW, ""))
+    assert f"Headroom: {words}" in status_text.health(report.slot, None, None)
 
 
 @pytest.mark.parametrize(
