@@ -392,25 +392,3 @@ class Watermark:
     def is_unknown(self) -> bool:
         """Whether its writer found the table rolled back, to rows that no watermark describes."""
         return self.unbroken_since == UNKNOWN
-
-
-@dataclass(frozen=True)
-class Compaction:
-    """When a sink's table was last compacted, and after which of our commits."""
-
-    commit: int
-    at: datetime
-    mended: bool = False  # its files from before format 3 have been checked
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What a sink had when a job last looked. The sink may be further on."""
-
-    destination: str
-    watermarks: dict[str, Watermark] = field(default_factory=dict)
-    errors: dict[str, str] = field(default_factory=dict)
-    compacted: dict[str, Compaction] = field(default_factory=dict)
-    checked_at: datetime | None = None  # when all its tables were last looked at; None if suspect
-    went_back: tuple[str, ...] = ()  # mirrors that no longer have what `watermarks` says
-    totals: dict[str, dict[str, int]] = field(default_factory=dict)  # counts of all jobs, by table

@@ -2,17 +2,39 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.sinks.sink import Sink
-from airflow_provider_pglogical.log.formats import Compaction, Receipt, Watermark
+from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.log import Log
 
 WHOLE_SINK = "*"  # in a receipt's errors, beside the names of tables
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """When a sink's table was last compacted, and after which of our commits."""
+
+    commit: int
+    at: datetime
+    mended: bool = False  # its files from before format 3 have been checked
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a sink had when a job last looked. The sink may be further on."""
+
+    destination: str
+    watermarks: dict[str, Watermark] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    compacted: dict[str, Compaction] = field(default_factory=dict)
+    checked_at: datetime | None = None  # when all its tables were last looked at; None if suspect
+    went_back: tuple[str, ...] = ()  # mirrors that no longer have what `watermarks` says
+    totals: dict[str, dict[str, int]] = field(default_factory=dict)  # counts of all jobs, by table
 
 
 def read(log: Log, sink: Sink) -> Receipt:

@@ -58,7 +58,7 @@ class Leaves:
             return held is not None and held.snapshot_position >= needed
         return held is not None or leaf not in self._base.lacks
 
-    def layers(self, leaves: Collection[int]) -> list[Replay]:
+    def replays(self, leaves: Collection[int]) -> list[Replay]:
         """The rows of these leaves, in as few replays as can be folded each by itself."""
         groups: dict[tuple[Position, Truncation | None], list[int]] = defaultdict(list)
         for leaf in sorted(leaves):
@@ -95,6 +95,6 @@ def whole_table(table_log: TableLog, at: Position) -> list[Replay]:
     assert base
     if base.leaves is None:
         return [Replay(base, table_log.span(base.position, at))]
-    replays = Leaves(table_log, at).layers([leaf.oid for leaf in table_log.definition.leaves])
+    replays = Leaves(table_log, at).replays([leaf.oid for leaf in table_log.definition.leaves])
     replays.sort(key=lambda each: -each.size)
     return replays or [Replay(replace(base, parts=()), Span(at, at))]

@@ -99,11 +99,11 @@ class TableLog:
     @property
     def needs_snapshot(self) -> bool:
         """Whether it lacks a base from which the kept changes lead to its present rows."""
-        base = self.newest_base
+        base, omission = self.newest_base, self.entry.last_omission
         return not (
             base
             and self.unbroken_since(base.snapshot_position, base.snapshot_digest)
-            and self.complete_since(base.snapshot_position)
+            and not (omission and omission.latest > base.snapshot_position)
             and self.kept_since(base.position)
         )
 
@@ -113,10 +113,6 @@ class TableLog:
         return snapshot_position >= last.earliest and (
             snapshot_position >= last.latest or digest == last.definition_digest
         )
-
-    def complete_since(self, start: Position) -> bool:
-        """Whether the changes from here on have all the table's columns."""
-        return not self.entry.last_omission or self.entry.last_omission.latest <= start
 
     @property
     def why_waiting(self) -> str:

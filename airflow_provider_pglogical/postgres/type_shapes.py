@@ -99,7 +99,7 @@ def read(connection: Connection, types: Collection[TypeRef]) -> dict[TypeRef, Sh
 
 
 def money_places(connection: Connection) -> int:
-    """By the `lc_monetary` that the role has, and not by the pinned one."""
+    """By the `lc_monetary` that the role has, and not by the one that connections fix."""
     with connection.transaction(force_rollback=True):
         connection.execute("SET LOCAL lc_monetary TO DEFAULT")
         return int(scalar(connection, "SELECT scale(0::money::numeric)"))

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.log.formats import Receipt
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.plan.job_specs import ApplyJob
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 
 from airflow_provider_pglogical.log import receipts
-from airflow_provider_pglogical.log.formats import Compaction
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.receipts import Compaction
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure
 from airflow_provider_pglogical.sinks.interface import SinkWriter

@@ -59,7 +59,7 @@ def _by_leaf(
     before, after = ({c.attnum for c in each.definition.mirrored} for each in (table_log.base, new))
 
     def parts_of(leaf: int) -> Iterable[BasePart]:
-        for replay in leaves.layers([leaf]):
+        for replay in leaves.replays([leaf]):
             # The values of a column that was dropped or excluded must go.
             unchanged = not replay.span and before <= after
             return replay.base.parts if unchanged else write(replay, leaf)

@@ -9,9 +9,10 @@ from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention
-from airflow_provider_pglogical.log.formats import Compaction, Manifest
+from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.receipts import Compaction
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.failures import failure

@@ -7,8 +7,8 @@ from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention, snapshot_progress
-from airflow_provider_pglogical.log.formats import Receipt
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.log.times import time_of
 from airflow_provider_pglogical.plan.modes import mode_of

@@ -43,7 +43,7 @@ def as_in_format_1(patch):
 def put_nulls(sinks, schema, table, *columns):
     for column in columns:
         if sinks.kind == "delta":
-            is_rescued = f"_cdc_rescued['{column}'] IS NOT NULL"
+            is_rescued = {"until": "until > '9000-01-01'", "share": "share < 1"}[column]
             sinks.rig.delta(table, schema).update({column: "NULL"}, predicate=is_rescued)
         else:
             update = f"SET {column} = NULL WHERE map_contains_key(_cdc_rescued, '{column}')"

@@ -37,7 +37,7 @@ DOCUMENTS = {
     "snapshot_plan": snapshot_progress.SnapshotPlan,
     "copied_range": snapshot_progress.CopiedRange,
     "relisted": formats.Relisted,
-    "receipt": formats.Receipt,
+    "receipt": receipts.Receipt,
     "announced": announcements.Announced,
     "declaration": declarations.Declaration,
     "attempt": data_files.Attempt,

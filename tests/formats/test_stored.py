@@ -5,8 +5,9 @@ import json
 import pytest
 
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.log.formats import Base, Manifest, Receipt
+from airflow_provider_pglogical.log.formats import Base, Manifest
 from airflow_provider_pglogical.log.indexing import StoredManifest
+from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.steps import sync
 from tests.formats import stored
 

@@ -13,8 +13,9 @@ from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import GapError, PglogicalError
 from airflow_provider_pglogical.log import bases, envelope
 from airflow_provider_pglogical.log.documents import DamagedError
-from airflow_provider_pglogical.log.formats import FORMAT, Receipt
+from airflow_provider_pglogical.log.formats import FORMAT
 from airflow_provider_pglogical.log.log import IDENTITY_COPY, Log
+from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.lake import watermarks
 from airflow_provider_pglogical.source import slot

@@ -62,6 +62,6 @@ def copied_rows(table_log: TableLog, span: Span) -> str | None:
     """Why the table must be compared with the log's, if a partition's copy calls for that."""
     present = {leaf.oid for leaf in table_log.definition.leaves}
     copied = present.intersection(event.leaf for event in span.leaf_events if event.needs_copy)
-    if copied and any(e.base.rows for e in replay.Leaves(table_log, span.end).layers(copied)):
+    if copied and any(e.base.rows for e in replay.Leaves(table_log, span.end).replays(copied)):
         return "a partition was copied, and it may have some of those rows already"
     return None

@@ -56,7 +56,7 @@ def follow(state: TableState, span: Span) -> Plan:
     return replace(
         plan,
         removals=tuple(removals.with_members(ended, table_log, span)),
-        arriving=tuple(replay.Leaves(table_log, span.end).layers(copied)) if copied else (),
+        arriving=tuple(replay.Leaves(table_log, span.end).replays(copied)) if copied else (),
         incomplete=any(event.needs_copy for event in span.leaf_events),
     )
 

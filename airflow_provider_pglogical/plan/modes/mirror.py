@@ -197,8 +197,8 @@ def _exchanging_leaves(state: TableState, span: Span) -> Plan:
     steady = replace(span, chunks=tuple(e for e in span.chunks if e.chunk.leaf not in changed))
     return replace(
         state.plan(Action.MERGE, steady),
-        removals=(leaving._replace(members=tuple(before.layers(changed & had_rows))),),
-        arriving=tuple(replay.Leaves(table_log, span.end).layers(changed & present)),
+        removals=(leaving._replace(members=tuple(before.replays(changed & had_rows))),),
+        arriving=tuple(replay.Leaves(table_log, span.end).replays(changed & present)),
     )
 
 

@@ -37,7 +37,7 @@ def with_members(
     leaves = replay.Leaves(table_log, max(span.start, table_log.base.position))
     for removal in removals:
         own = had_rows if removal.leaves is None else had_rows & removal.leaves
-        yield removal._replace(members=tuple(leaves.layers(own))) if removal.leaves else removal
+        yield removal._replace(members=tuple(leaves.replays(own))) if removal.leaves else removal
         had_rows = had_rows - own
 
 
