@@ -167,7 +167,7 @@ class Capture:
             Prepared(xid, each.extents)
             if isinstance(each, _StoredTransaction)
             else Prepared(
-                xid, writer.add_prepared(masking.prepared(each, builder.followed, window.start))
+                xid, writer.add_prepared(masking.prepared(each, builder.route, window.start))
             )
             for xid, each in reader.sequencer.prepared.items()
         )

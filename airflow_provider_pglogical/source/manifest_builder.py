@@ -77,10 +77,8 @@ class ManifestBuilder:
         if was_local and not self._dialect.local_only:
             self.break_all("changes that have an origin were left out", start - 1)
 
-    def followed(self, relation: m.Relation) -> Route | None:
-        """None unless the log keeps this relation's changes."""
-        route = self._routes.get(relation.place)
-        return None if route is None or route.table.definition.problem else route
+    def route(self, relation: m.Relation) -> Route | None:
+        return self._routes.get(relation.place)
 
     def admit(self, chunk: FramedChunk) -> FramedChunk | None:
         """Check a chunk, and return what the log is to keep of it, with protected values masked."""
@@ -91,7 +89,7 @@ class ManifestBuilder:
                     route.table.add_truncation(route.oid, truncation)
             return chunk
         relation = chunk.described.relation
-        if route := self._routes.get(relation.place):
+        if route := self.route(relation):
             if not len((chunk := wanted_by(route.table.definition, chunk)).changes):
                 return None
             route.table.check_values(relation, route.oid, chunk.changes)
@@ -102,15 +100,16 @@ class ManifestBuilder:
                 table.break_at("it or its schema had another name for a time", last_commit)
         elif route is None and isinstance(relation.place, int):
             self._unrouted[relation.id] = relation, last_commit
-        return self.masked(chunk) if self.followed(relation) else None
+        return self.masked(chunk) if route and not route.table.definition.problem else None
 
     def masked(self, chunk: FramedChunk) -> FramedChunk:
-        route = self.followed(chunk.described.relation) if chunk.described else None
-        return self._masking.chunk(chunk, route) if route else chunk
+        if chunk.described is None or pglogical.is_queue(chunk.described.relation):
+            return chunk
+        return self._masking.chunk(chunk, self.route(chunk.described.relation))
 
     def add_chunk(self, relation: m.Relation, chunk: Chunk) -> bool:
         """Enter a stored chunk under its table, if it has one."""
-        if route := self._routes.get(relation.place):
+        if route := self.route(relation):
             route.table.add_chunk(relation, route.oid, chunk)
         return route is not None
 
@@ -121,7 +120,7 @@ class ManifestBuilder:
     def finish(self, reader: WindowReader, connection: Connection, slot: str) -> None:
         """Note what only the whole window shows."""
         for relation, commit_lsn in reader.oversized:
-            if route := self._routes.get(relation.place):
+            if route := self.route(relation):
                 reason = "one of its changes was too large to keep"
                 route.table.break_leaf_at(route.oid, reason, commit_lsn)
         self._check_via_root(reader, connection)
@@ -137,7 +136,7 @@ class ManifestBuilder:
         unknown: dict[int, int | None] = {}  # each with its root, if that is one of ours
         last_lsn = reader.window.end - 1
         for relation, previous in reader.framer.descriptions:
-            if route := self._routes.get(relation.place):
+            if route := self.route(relation):
                 if route.table.definition.via_root and route.oid != route.table.definition.oid:
                     route.table.check_leaf(relation, last_lsn)
             elif roots and relation.id not in self._unrouted:

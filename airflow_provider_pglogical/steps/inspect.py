@@ -55,9 +55,15 @@ def in_slot(bound: BoundPipeline) -> Iterator[Change]:
     """With protected columns as the log would store them."""
     waiting, tables, head = _backlog(bound), _published(bound), bound.log.head()
     dialect, end = waiting.agreement.dialect, waiting.slot.wal_end
-    followed = {name: replace(table, problem=None) for name, table in tables.definitions.items()}
     reading = CatalogReading(end, end, head.captured_at, lambda _: False)
-    gone = head.tables.keys() - followed.keys()
+    followed = tables.definitions
+    gone = [
+        name
+        for name, table in head.definitions.items()
+        if not (
+            name in followed or tables.selection.excludes(TableName.parse(name), table.ancestors)
+        )
+    ]
     masks = WindowMasking(tables.selection, dialect, bound.hash_key())
     builder = ManifestBuilder(head, followed | tables.still_followed, reading, masks, gone)
     return _Reader(dialect, followed).changes(_whole_runs(map(builder.masked, waiting.chunks())))
@@ -72,13 +78,8 @@ def in_plugin_json(bound: BoundPipeline) -> Iterator[Change]:
     """What waits in the slot, in pglogical's own JSON format, which loses information."""
     if not isinstance(bound.pipeline.plugin, PgLogical):
         raise ConfigurationError("Only pglogical has a JSON format of its own. Use --json instead.")
-    waiting, tables = _backlog(bound), _published(bound).definitions.values()
-    clear = {
-        place: {column.name for column in table.mirrored if not column.hashed}
-        for table in tables
-        if masking.marked(table)
-        for place in table.places
-    }
+    waiting, tables = _backlog(bound), _published(bound)
+    known = {p: table for table in tables.definitions.values() for p in table.places}
     asked = waiting.agreement.parameters | {"proto_format": "json"}
     del asked["expected_encoding"]
     agreement = replace(waiting.agreement, parameters=asked)
@@ -87,14 +88,19 @@ def in_plugin_json(bound: BoundPipeline) -> Iterator[Change]:
         for batch in transports.peek(connection, copy, agreement, waiting.slot.wal_end, None):
             for data in batch.messages.to_pylist():
                 if message := pglogical.parse_json(data, agreement.text_encoding):
-                    yield _only_clear(message, clear)
+                    yield _only_clear(message, known, tables.selection.protects)
 
 
-def _only_clear(message: Change, clear: Mapping[int | str, set[str]]) -> Change:
-    """`clear` has the columns that may be shown, of each table that has protected ones."""
-    names = clear.get(str(TableName(*message["relation"]))) if "relation" in message else None
-    rows = {k: v for k, v in message.items() if isinstance(v, dict) and names is not None}
-    return message | {k: {n: row[n] for n in row if n in (names or ())} for k, row in rows.items()}
+def _only_clear(message: Change, tables: Mapping[int | str, Definition], protects: bool) -> Change:
+    """If the pipeline `protects` anything, an unknown relation may be an excluded table."""
+    if message.get("relation") in (None, ["pglogical", "queue"]):
+        return message
+    table = tables.get(str(TableName(*message["relation"])))
+    if not ((table.problem or masking.marked(table)) if table else protects):
+        return message
+    clear = {c.name for c in table.mirrored if not c.hashed} if table and not table.problem else ()
+    rows = {key: row for key, row in message.items() if isinstance(row, dict)}
+    return message | {key: {n: row[n] for n in row if n in clear} for key, row in rows.items()}
 
 
 def _backlog(bound: BoundPipeline) -> backlog.Backlog:

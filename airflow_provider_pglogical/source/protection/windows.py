@@ -34,12 +34,16 @@ class WindowMasking:
         self.unrecorded: list[tuple[Definition, ProtectedColumn]] = []
         self._plans: dict[tuple[Relation, int], tuple[Mask, list[int]]] = {}
 
-    def chunk(self, chunk: FramedChunk, route: Route) -> FramedChunk:
+    def chunk(self, chunk: FramedChunk, route: Route | None) -> FramedChunk:
         assert chunk.described
         relation, lsns = chunk.described.relation, chunk.changes["commit_lsn"]
         mask, needed = self._plan(relation, route, lsns[0].as_py())
         changes = self._masker.changes(chunk.changes, relation, mask)
-        if set(needed).intersection(mask.withheld) or self._lacks(changes, relation, needed):
+        if (
+            route
+            and needed
+            and ({*needed} & {*mask.withheld} or self._lacks(changes, relation, needed))
+        ):
             reason = "some of its values could not be told from protected ones, and were not kept"
             route.table.break_leaf_at(route.oid, reason, lsns[-1].as_py())
         return chunk._replace(changes=changes)
@@ -50,12 +54,8 @@ class WindowMasking:
         route_of: Callable[[Relation], Route | None],
         lsn: int,
     ) -> Iterator[pa.LargeBinaryArray]:
-        """A relation that has no route may be an excluded table, or a new partition."""
-
         def mask_of(relation: Relation) -> Mask:
-            if route := route_of(relation):
-                return self._plan(relation, route, lsn)[0]
-            return masking.all_of(relation) if self._selection.protects else Mask({}, ())
+            return self._plan(relation, route_of(relation), lsn)[0]
 
         return (self._masker.prepared(messages, mask_of) for messages in filter(len, batches))
 
@@ -67,8 +67,12 @@ class WindowMasking:
         rows = columnar.decode(changes["message"], width, self.dialect, lsns)
         return any((e[n].kinds == WITHHELD).any() for e in (rows.old, rows.new) for n in fields)
 
-    def _plan(self, relation: Relation, route: Route, lsn: int) -> tuple[Mask, list[int]]:
+    def _plan(self, relation: Relation, route: Route | None, lsn: int) -> tuple[Mask, list[int]]:
         """A relation's mask, and the fields that its table's sinks need, or may need."""
+        if route is None:  # it may be an excluded table, or a new partition
+            return masking.all_of(relation) if self._selection.protects else Mask({}, ()), []
+        if route.table.definition.problem:  # which may be that it has lost its protection
+            return masking.all_of(relation), []
         versions = route.table.versions_at(lsn)
         key = relation, len(versions)
         if key not in self._plans:

@@ -144,6 +144,33 @@ def test_a_prepared_transaction_waits_masked(make_rig):
     assert_mirrored(rig)
 
 
+def test_so_does_that_of_a_table_that_has_lost_its_entry(make_rig):
+    options = {"tables": [Table("t", exclude_columns=["ssn"])], "plugin": PgOutput(two_phase=True)}
+    rig = make_rig(sinks=[], **options)
+    rig.start(f"CREATE TABLE t {COLUMNS}; CREATE PUBLICATION {rig.name} FOR ALL TABLES")
+    rig.configure(tables=["public.*"])
+    rig.capture("ALTER TABLE t RENAME TO u; ALTER TABLE u DROP CONSTRAINT t_pkey")
+    rig.capture(
+        f"BEGIN; INSERT INTO u (id, ssn) VALUES (1, 'SECRET'); PREPARE TRANSACTION '{rig.name}'"
+    )
+    assert rig.log.head().prepared
+    assert files_with(rig.folder, "SECRET") == []
+
+
+@pytest.mark.parametrize("plugin", [PgOutput(), PgLogical()], ids=lambda each: each.kind)
+def test_a_look_into_the_slot_shows_no_excluded_table(make_rig, plugin):
+    rig = make_rig(sinks=[], plugin=plugin)
+    rig.start(f"CREATE TABLE t {COLUMNS}; CREATE TABLE pay {COLUMNS}")
+    rig.configure(exclude_tables=["pay"])
+    looks = [inspect.in_slot] + [inspect.in_plugin_json] * isinstance(plugin, PgLogical)
+    scripts = [ROWS.format("pay"), "ALTER TABLE pay RENAME TO wages;" + CHANGES.format("wages")]
+    for number, script in enumerate(scripts):
+        rig.sql(f"INSERT INTO t VALUES ({number}, 'plain'); {script}")
+        for shown in (str(list(look(rig.bound))) for look in looks):
+            assert "plain" in shown and "SECRET" not in shown
+        rig.capture()
+
+
 def test_another_key_or_an_end_to_hashing_takes_a_new_base(make_rig, caplog):
     sinks = Reconciled(make_rig, "postgres", "history", hash_conn_id="key")
     rig = sinks.rig
