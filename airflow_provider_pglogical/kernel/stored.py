@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import conversion, events, output, records
+from airflow_provider_pglogical.kernel import events, output, records
+from airflow_provider_pglogical.kernel.conversion import Conversion
 from airflow_provider_pglogical.kernel.edit import ADDRESS, Lookup, Reader
 from airflow_provider_pglogical.kernel.events import Operation
-from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs
+from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs, Role
 from airflow_provider_pglogical.kernel.key_set import KeySet
 from airflow_provider_pglogical.kernel.lake_types import arrow_type
 from airflow_provider_pglogical.kernel.records import Columns
@@ -57,7 +58,7 @@ class StoredInput:
         for rows in filter(len, reader()):
             columns = self._records(rows)
             if self.rewrites:
-                columns = conversion.reshaped(columns, len(rows), self.layout, self.inputs.decoder)
+                columns = self._conversion.of(columns, len(rows))
             if ADDRESS in rows.schema.names and self.layout.typed:
                 columns[ADDRESS] = rows[ADDRESS]
             columns |= {records.other(name): rows[name] for name in self.other_columns}
@@ -79,6 +80,12 @@ class StoredInput:
             events.ORDINAL: pa.array(ordinals),
             events.STREAM: pa.array(np.full(size, TIMELINE, np.int32)),
         }
+
+    @cached_property
+    def _conversion(self) -> Conversion:
+        arriving = self.inputs.numbers(Role.ARRIVING)
+        samples = [part for stream, part in self.inputs.parts if stream in arriving]
+        return Conversion(self.layout, self.inputs.decoder, samples)
 
     def _names(self, attnums: Collection[int], *, rescued: bool = True) -> list[str]:
         fields = [each for each in self.layout.fields if each.attnum in attnums]

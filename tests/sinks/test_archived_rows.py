@@ -8,6 +8,7 @@ from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.steps import maintain, setup, verify
 from tests.support.stamped import Reconciled
 
+pytestmark = pytest.mark.no_spark
 slow = pytest.mark.slow
 ALL = [Table("public.*", append_only=True)]
 KEYED = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c');"
@@ -27,14 +28,13 @@ def findings(rig):
     return verify.findings(verify.verify(rig.bound))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "variant"),
     [
         ("postgres", "mirror"),
-        *((k, "mirror") for k in ("iceberg", "iceberg-sql", "delta")),
-        ("postgres", "soft"),
-        ("iceberg", "metadata"),
+        *(pytest.param(k, "mirror", marks=slow) for k in ("iceberg", "iceberg-sql", "delta")),
+        pytest.param("postgres", "soft", marks=slow),
+        pytest.param("iceberg", "metadata", marks=slow),
         ("iceberg", "history"),
     ],
 )
@@ -113,7 +113,6 @@ def test_new_rows_that_differ_only_in_a_wider_key_take_no_archived_rows_place(ma
     assert current(sinks, "mirror", "t") == ["1 a", "2 a"]
 
 
-@slow
 def test_they_outlast_a_rotation_a_narrower_type_and_new_stamps_but_no_truncation(make_rig):
     sinks = Reconciled(make_rig, "postgres", "mirror", tables=[Table("t", append_only=True)])
     rig = sinks.rig

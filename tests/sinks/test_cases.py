@@ -86,6 +86,7 @@ def test_every_case_in_both_sinks(both):
     assert dict(rows[11]["_cdc_rescued"]) == {"a": "[-1:1]={4,4,4}", "w": "{{p,NULL},{q,r}}"}
 
 
+@pytest.mark.no_spark
 @pytest.mark.parametrize(
     ("plugin", "transport"),
     [(EVERYTHING, "stream"), (PgLogical(), "sql"), (PgLogical(binary=True), "stream")],

@@ -10,6 +10,7 @@ from airflow_provider_pglogical.plan import freshness
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import maintain, sync
 
+pytestmark = pytest.mark.no_spark
 COLUMNS = [
     "epoch",
     "commit_lsn",

@@ -13,6 +13,7 @@ from airflow_provider_pglogical.protocol import arrays, oids
 from airflow_provider_pglogical.steps import check, verify
 from tests.support import delta
 
+pytestmark = pytest.mark.no_spark
 GREATEST = Decimal("9" * 20 + "." + "9" * 18)
 LAST, FIRST = datetime.max.replace(tzinfo=UTC), datetime.min.replace(tzinfo=UTC)
 

@@ -4,6 +4,7 @@ import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
 
+pytestmark = pytest.mark.no_spark
 # Each table's type of key, and two values that are equal but for their text.
 SPELLINGS = {
     "words": ("citext", "bob", "Bob"),

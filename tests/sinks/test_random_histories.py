@@ -9,9 +9,10 @@ import psycopg
 import pytest
 
 from airflow_provider_pglogical import PgOutput, Table
-from airflow_provider_pglogical.kernel import memory_fold
+from airflow_provider_pglogical.kernel import work
 from airflow_provider_pglogical.protocol.lsn import LSN
 
+pytestmark = pytest.mark.no_spark
 TABLES = {
     "plain": "(id int PRIMARY KEY, k int NOT NULL, n int, big text, d date[])",
     "pair": "(id int, k int, n int, big text, d date[], PRIMARY KEY (k, id))",
@@ -32,6 +33,8 @@ SET_UP = """
     INSERT INTO keyless (id, until0) SELECT 50, 'infinity' FROM generate_series(1, 9);
 """
 EXTRA = "xyz"
+EXTRAS = f"""SELECT attname, atttypid::regtype::text FROM pg_attribute
+             WHERE attrelid = %s::regclass AND attname ~ '^[{EXTRA}]$' ORDER BY 1"""
 ZONES = ["a", "b", ""]
 
 
@@ -40,9 +43,12 @@ class History:
         self.chance, self.serial = random.Random(seed), itertools.count()
         self.partitions = itertools.count(100, 100)
 
-    def statement(self, table):
+    def statement(self, table, extras):
+        """One that can fail only on a constraint. `extras` are its extra columns' types."""
         pick, number = self.chance.choice, next(self.serial)
-        a, b, extra = self.chance.randrange(12), self.chance.randrange(12), pick(EXTRA)
+        a, b = self.chance.randrange(12), self.chance.randrange(12)
+        free = [name for name in EXTRA if name not in extras]
+        numbers = [name for name, kind in extras.items() if kind != "date"]
         big = pick(["NULL", "'small'", f"repeat('{number} ', 1500)"])
         days = pick(
             ["NULL", "'{2020-01-01}'", f"array_fill('infinity'::date, ARRAY[{700 + number}])"]
@@ -55,26 +61,28 @@ class History:
             f"UPDATE {table} SET id = {b} WHERE id = {a}",
             f"UPDATE {table} SET id = -1 WHERE id = {a}; UPDATE {table} SET id = {a} WHERE id = {b};"
             f"UPDATE {table} SET id = {b} WHERE id = -1",
-            f"UPDATE {table} SET {extra} = {number} WHERE id <= {a}",
+            *(f"UPDATE {table} SET {name} = {number} WHERE id <= {a}" for name in numbers),
             f"DELETE FROM {table} WHERE (tableoid, ctid) IN"
             f" (SELECT tableoid, ctid FROM {table} WHERE id = {a} LIMIT 1)",
         ]
         if table == "zoned":
             data.append(f"UPDATE zoned SET zone = '{pick(ZONES)}' WHERE id = {a}")
+        kinds = ("int", f"int DEFAULT {number}", "date DEFAULT 'infinity'")
         mild = [
-            f"ALTER TABLE {table} ADD {extra} int",
-            f"ALTER TABLE {table} ADD {extra} int DEFAULT {number}",
-            f"ALTER TABLE {table} ADD {extra} date DEFAULT 'infinity'",
-            f"ALTER TABLE {table} DROP {extra}",
-            f"ALTER TABLE {table} RENAME {extra} TO {pick(EXTRA)}",
+            *(f"ALTER TABLE {table} ADD {name} {pick(kinds)}" for name in free),
+            *(f"ALTER TABLE {table} DROP {name}" for name in extras),
+            *(f"ALTER TABLE {table} RENAME {old} TO {new}" for old in extras for new in free),
         ]
         harsh = [
             f"TRUNCATE {table}",
             f"TRUNCATE {pick([table, 'low'])}",
-            f"ALTER TABLE {table} ALTER {extra} TYPE bigint USING {extra} + 1",
-            f"ALTER TABLE {table} ADD {extra} int DEFAULT (random() * 9)::int",
+            *(f"ALTER TABLE {table} ALTER {name} TYPE bigint USING {name} + 1" for name in numbers),
+            *(
+                f"ALTER TABLE {table} ADD {name} int DEFAULT (random() * 9)::int"
+                for name in free[:1]
+            ),
         ]
-        return pick(self.chance.choices([data, mild, harsh], [100, 8, 0.7])[0])
+        return pick(self.chance.choices([data, mild, harsh], [100, 4, 0.7])[0])
 
     def upheaval(self):
         """Each of these needs a change to the same rows in its window, which chance seldom gives."""
@@ -93,10 +101,13 @@ class History:
     def transaction(self, connection):
         with connection.transaction(force_rollback=self.chance.random() < 0.1):
             for _ in range(self.chance.randint(1, 8)):
-                statement = self.statement(self.chance.choice(list(TABLES)))
+                table = self.chance.choice(list(TABLES))
+                statement = self.statement(
+                    table, dict(connection.execute(EXTRAS, [table]).fetchall())
+                )
                 # A statement that cannot run is a savepoint that is rolled back.
                 with (
-                    contextlib.suppress(psycopg.IntegrityError, psycopg.ProgrammingError),
+                    contextlib.suppress(psycopg.IntegrityError),
                     connection.transaction(force_rollback=self.chance.random() < 0.1),
                 ):
                     connection.execute(statement)
@@ -118,8 +129,8 @@ def test_the_sinks_equal_the_source(make_rig, monkeypatch, seed, steps):
     rig.start(f"{SET_UP} ALTER DATABASE {rig.name} SET logical_decoding_work_mem = '64kB';")
     with rig.connect(prepare_threshold=None) as connection:
         for step in range(steps):
-            # Each way of folding, and each Iceberg writer, carries on from the other.
-            monkeypatch.setattr(memory_fold, "MAX_BYTES", -1 if (seed + step) % 2 else 1 << 26)
+            # One task and many, and each Iceberg writer, carry on from the other.
+            monkeypatch.setattr(work, "ONE_TASK_BYTES", -1 if (seed + step) % 2 else 1 << 26)
             writer = "spark" if seed > 1 and chance.random() < 0.4 else "arrow"
             postgres, iceberg, *others = rig.pipeline.sinks
             rig.configure(sinks=[postgres, replace(iceberg, writer=writer), *others])

@@ -1,4 +1,4 @@
-"""The source's state after every commit, against history tables and mirrors with stamps."""
+"""The source's state after every commit, against history tables and mirrors with metadata."""
 
 import contextlib
 import itertools
@@ -9,11 +9,12 @@ from datetime import timedelta
 import psycopg
 import pytest
 
-from airflow_provider_pglogical.kernel import memory_fold
+from airflow_provider_pglogical.kernel import work
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import maintain, verify
 from tests.support.stamped import Reconciled, as_of, bag, text_rows
 
+pytestmark = pytest.mark.no_spark
 NAMES = ("id", "n", "big", "day")
 COLUMNS = "id int NOT NULL, n int, big text, day date"
 TABLES = f"""
@@ -113,15 +114,15 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "seed", "tables"),
+    ("kind", "seed"),
     [
-        ("iceberg", 1, ["plain"]),
-        *(slow(kind, seed, ["plain", "keyless", "parted"]) for seed, kind in enumerate(["iceberg", "postgres", "delta", "iceberg-sql"], 2)),
+        ("iceberg", 1),
+        *(slow(kind, seed) for seed, kind in enumerate(["iceberg", "postgres", "delta", "iceberg-sql"], 2)),
     ],
 )  # fmt: skip
-def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed, tables):
+def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed):
+    tables = ["plain", "keyless", "parted"]
     chance, sinks = random.Random(seed), Reconciled(make_rig, kind, tables=tables)
     rig, keyed = sinks.rig, [name for name in tables if name != "keyless"]
     rig.configure(
@@ -132,7 +133,7 @@ def test_each_moment_is_as_the_source_had_it(make_rig, monkeypatch, kind, seed, 
     with rig.connect(prepare_threshold=None) as connection:
         source = Source(connection, chance, tables)
         for step in range(3) if seed > 1 else [1]:
-            monkeypatch.setattr(memory_fold, "MAX_BYTES", -1 if (seed + step) % 2 else 1 << 26)
+            monkeypatch.setattr(work, "ONE_TASK_BYTES", -1 if (seed + step) % 2 else 1 << 26)
             start = rig.log.head().end.lsn
             for number in range(30):
                 source.transaction()

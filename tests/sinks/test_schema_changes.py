@@ -6,6 +6,7 @@ from airflow_provider_pglogical import PglogicalError, PgOutput
 from airflow_provider_pglogical.log import bases
 from airflow_provider_pglogical.steps import sync
 
+pytestmark = pytest.mark.no_spark
 PLAIN = """
     CREATE TABLE {t} (id int PRIMARY KEY, a varchar(5), b varchar(5), n numeric(5,2));
     INSERT INTO {t} VALUES (1, 'a', 'b', 'NaN'), (2, 'c', 'd', 2);

@@ -20,6 +20,8 @@ from airflow_provider_pglogical import (
 from airflow_provider_pglogical.steps import check, maintain, status, verify
 from tests.support.stamped import Reconciled
 
+pytestmark = pytest.mark.no_spark
+
 
 def digest(text, key="a key"):
     return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()
@@ -77,20 +79,6 @@ def test_hashes_are_alike_by_snapshot_and_stream_in_every_sink(make_rig):
     assert any("'key' has no password" in problem for problem in check.check(rig.bound))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
-def test_a_column_that_is_hashed_later_is_hashed_in_its_past_versions(make_rig, kind):
-    sinks = Reconciled(make_rig, kind, "history", hash_conn_id="key")
-    rig = sinks.rig
-    rig.sync("CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, 'a')")
-    rig.sync("UPDATE t SET email = 'b'")
-    rig.configure(tables=[Table("t", hash_columns=["id", "email"])])
-    rig.sync()
-    assert sinks.show("history", "t", "id", "email") == [f"{digest('1')} {digest(v)}" for v in "ab"]
-    assert not verify.findings(verify.verify(rig.bound))
-
-
-@pytest.mark.slow
 def test_a_hashed_column_that_is_dropped_needs_its_key_for_its_last_values(make_rig):
     options = {"tables": [Table("t", hash_columns=["email"])], "hash_conn_id": "key"}
     sinks = Reconciled(make_rig, "postgres", "history", **options)

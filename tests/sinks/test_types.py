@@ -10,6 +10,7 @@ from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
 
+pytestmark = pytest.mark.no_spark
 # type: (the lake's type, values)
 BINARY_TOO = {
     "bool": ("boolean", ["t", "f"]),

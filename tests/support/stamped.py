@@ -1,8 +1,9 @@
-"""Sinks with stamps, and their rows as text. Nothing here uses the product's code."""
+"""Sinks with `_cdc_*` columns, and their rows as text. Nothing here uses the product's code."""
 
 from collections import Counter
 from datetime import datetime
 
+import pytest
 from psycopg import sql
 
 from airflow_provider_pglogical import DeltaSink, IcebergSink, PostgresSink
@@ -13,6 +14,12 @@ VARIANTS = {
     "metadata": {"metadata": True, "namespace": "metadata"},
 }
 _TIMES = ("_cdc_valid_from", "_cdc_valid_to", "_cdc_commit_time", "_cdc_synced_at")
+
+
+def kinds(first, *others):
+    """Run a test for each kind of sink. `make test` runs only the first."""
+    slow = (pytest.param(kind, marks=pytest.mark.slow) for kind in others)
+    return pytest.mark.parametrize("kind", [first, *slow])
 
 
 class Reconciled:

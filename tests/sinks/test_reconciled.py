@@ -1,24 +1,21 @@
 """History tables, soft deletes and metadata, through all that can happen to a table."""
 
+import re
 import shutil
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 
-from airflow_provider_pglogical import PglogicalError, PgOutput, Table
-from airflow_provider_pglogical.steps import maintain, snapshot, sync, verify
-from tests.support.stamped import Reconciled, as_of
+from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
+from airflow_provider_pglogical.cli import text
+from airflow_provider_pglogical.steps import maintain, snapshot, status, sync, verify
+from tests.support.stamped import Reconciled, as_of, kinds
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.no_spark, pytest.mark.timeout(900)]
 T = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b');"
 STORY = ("id", "v", "_cdc_operation", "_cdc_ended_by")
 STATE = ("id", "v", "_cdc_operation", "_cdc_deleted")
-
-
-@pytest.fixture(params=["iceberg", "postgres", "delta", "iceberg-sql"])
-def kind(request):
-    return request.param
 
 
 def assert_verified(rig):
@@ -27,6 +24,7 @@ def assert_verified(rig):
     assert not verify.findings(reports)
 
 
+@kinds("iceberg", "postgres", "delta", "iceberg-sql")
 def test_columns_come_and_go_and_no_version_is_lost(make_rig, kind):
     tables = [Table("t", untracked_columns=["seen"])]
     sinks = Reconciled(
@@ -61,25 +59,82 @@ def test_columns_come_and_go_and_no_version_is_lost(make_rig, kind):
     assert len(sinks.rows("history", "t")) == 7
 
 
-@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
-def test_a_column_replaced_between_two_captures_ends_right_and_warns(make_rig, kind, caplog):
+@kinds("iceberg", "postgres")
+def test_changes_that_ddl_has_obscured_are_applied_or_else_a_recorded_gap(make_rig, kind, caplog):
+    ddl = {
+        "replaced": "DROP v, ADD v text; UPDATE {0} SET v = 'new' WHERE id = 2",
+        "succeeded": "DROP v, ADD w text; UPDATE {0} SET w = 'new' WHERE id = 2",
+        "rekeyed": "DROP CONSTRAINT {0}_pkey, ADD PRIMARY KEY (v); DELETE FROM {0} WHERE id = 2",
+    }
     sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
-    rig.sync(T)
-    rig.sql("UPDATE t SET v = 'old' WHERE id = 1")
-    rig.sql("ALTER TABLE t DROP v, ADD v text")
-    rig.sync("UPDATE t SET v = 'new' WHERE id = 2")
-    assert "its columns changed in a way that the stream leaves in doubt" in caplog.text
-    assert sinks.show("history", "t", "id", "v_dropped_2", *STORY[1:]) == [
+    rig.sync("".join(T.replace(" t ", f" {name} ") for name in ddl))
+    for name, change in ddl.items():
+        rig.sql(
+            f"UPDATE {name} SET v = 'old' WHERE id = 1; ALTER TABLE {name} {change.format(name)}"
+        )
+    rig.capture()
+    report = rig.sync("ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KEY (id)")
+
+    # The stream does not tell which of the two columns named v a change had.
+    assert sinks.show("history", "replaced", "id", "v_dropped_2", *STORY[1:]) == [
         "1 a - snapshot update",
-        "1 - old update snapshot",  # the stream does not tell that this was the old column
-        "1 - - snapshot -",
+        "1 - - update -",
         "2 b - snapshot update",
-        "2 - new update -",
+        "2 - - update snapshot",
+        "2 - new snapshot -",
     ]
+    assert sinks.show("history", "succeeded", "id", "w", *STORY[1:]) == [
+        "1 - a snapshot update",
+        "1 - old update -",
+        "2 - b snapshot update",
+        "2 new - update -",
+    ]
+    story = ["1 a snapshot update", "1 old update -", "2 b snapshot missing"]
+    assert sinks.show("history", "rekeyed", *STORY) == story
+
+    (unknown,), (left_out,) = (report[f"public.{name}"].gaps for name in ("replaced", "rekeyed"))
+    assert re.fullmatch(r"Between \S+ and \S+, values whose column .* are NULL\.", unknown)
+    assert "sent under another key are left out" in left_out
+    assert f"public.replaced_history lacks some changes: {unknown}" in caplog.text
+    assert not rig.sync("UPDATE replaced SET v = 'later'")["public.replaced"].gaps
+    shown = status.status(rig.bound).tables
+    assert {each.table: each.gaps for each in shown if each.state == "current"} == {
+        "public.replaced": (unknown,),
+        "public.succeeded": (),
+        "public.rekeyed": (left_out,),
+    }
+    assert unknown in text.status(status.status(rig.bound), [])
     assert_verified(rig)
 
 
+def test_changes_in_a_damaged_file_are_a_recorded_gap(make_rig):
+    sinks = Reconciled(make_rig, "postgres", "history")
+    rig = sinks.rig
+    rig.sync(T)
+    rig.capture("UPDATE t SET v = 'c' WHERE id = 1")
+    rig.log.store.delete(rig.log.store.list("data"))
+    sync.resnapshot(rig.bound, ["t"])
+    assert sinks.show("history", "t", *STORY)[:2] == ["1 a snapshot snapshot", "1 c snapshot -"]
+    ((gap,),) = (each.gaps for each in status.status(rig.bound).tables)
+    assert "changes could not be read" in gap
+
+
+def test_binary_values_from_pglogical_are_kept_unless_their_type_is_in_doubt(make_rig):
+    sinks = Reconciled(make_rig, "postgres", "history", plugin=PgLogical(binary=True))
+    sinks.rig.sync(f"{T} ALTER TABLE t ADD n int")
+    report = sinks.rig.sync(
+        "UPDATE t SET v = 'c', n = 7 WHERE id = 1; ALTER TABLE t ALTER n TYPE real"
+    )
+    assert sinks.show("history", "t", "id", "v", "n", "_cdc_operation")[:3] == [
+        "1 a - snapshot",
+        "1 c - update",
+        "1 c 7 snapshot",
+    ]
+    assert report["public.t"].gaps
+
+
+@kinds("postgres", "iceberg", "delta", "iceberg-sql")
 def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "history", "soft")
     rig = sinks.rig
@@ -110,9 +165,11 @@ def test_a_purge_is_told_from_a_delete_and_a_new_base_touches_no_equal_row(make_
     assert [row["id"] for row in sinks.rows("soft", "t") if row != before[row["id"]]] == ["22"]
     ends = ["purge", "truncate", "delete", "-", "missing", "purge", "-"]
     assert [each.split()[1] for each in sinks.show("history", "t", "id", "_cdc_ended_by")] == ends
+    assert all("lost in a gap" in each.detail for each in status.status(rig.bound).tables)
     assert_verified(rig)
 
 
+@kinds("delta", "iceberg", "postgres", "iceberg-sql")
 def test_a_mirror_gets_metadata_and_then_soft_deletes(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "mirror")
     rig = sinks.rig
@@ -148,7 +205,7 @@ def test_a_mirror_gets_metadata_and_then_soft_deletes(make_rig, kind):
     assert_verified(rig)
 
 
-@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
+@kinds("postgres", "iceberg")
 def test_repairs_and_backfills_double_nothing(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
@@ -181,7 +238,7 @@ def test_a_table_that_went_back_gets_its_versions_again(make_rig):
     assert sorted(kept, key=str) == sorted(versions, key=str)
 
 
-@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
+@kinds("iceberg", "postgres")
 def test_a_table_is_swapped_rekeyed_and_dropped(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig
@@ -252,7 +309,7 @@ def test_delta_gives_up_a_partition_column_and_keeps_its_versions(make_rig):
     assert sorted((row["id"], row["v"]) for row in rows) == [("1", ""), ("1", "a"), ("2", "b")]
 
 
-@pytest.mark.parametrize("kind", ["iceberg", "postgres"])
+@kinds("postgres", "iceberg")
 def test_a_history_needs_a_key_unless_it_is_append_only(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig

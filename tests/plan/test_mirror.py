@@ -1,4 +1,4 @@
-"""The rows of the decision table in `planning.modes.mirror`, on a real log and with no sink."""
+"""The rows of the decision table in `plan.modes.mirror`, on a real log and with no sink."""
 
 import contextlib
 from dataclasses import replace
@@ -8,6 +8,7 @@ import pytest
 from airflow_provider_pglogical import IcebergSink, Table
 from airflow_provider_pglogical.log.formats import UNKNOWN
 from airflow_provider_pglogical.log.table_log import Span, table_logs
+from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import Action, Goal, TableState
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
@@ -133,3 +134,14 @@ def test_a_repair_goes_by_key_where_it_can(course, table, epoch, action, reason)
     goal = Goal(course.first, repair=(course.base._replace(epoch=epoch), course.first))
     plan = MIRROR.next_step(course.state(course.second, table), goal)
     assert (plan.action, plan.reason, plan.watermark.position) == (action, reason, course.second)
+
+
+@pytest.mark.parametrize(("mode", "is_cut"), [("mirror", False), ("history", True)])
+def test_a_batch_ends_once_a_history_has_many_new_versions(course, monkeypatch, mode, is_cut):
+    monkeypatch.setattr(planner, "BATCH_VERSIONS", 1)
+    sink, table_log = replace(SINK, mode=mode), course.table_logs["public.t"]
+    layout = mode_of(sink).layout(sink, table_log.definition, Table("t"))
+    span = table_log.span(course.base, course.second)
+    plan = TableState(table_log, layout, None).plan(Action.MERGE, span)
+    after_update = course.second.at(span.chunks[-1].chunk.last_lsn + 1)
+    assert planner.batch_end([plan], course.second) == (after_update if is_cut else course.second)
