@@ -1,4 +1,4 @@
-"""What the tests of `append_only`, `where` and generated columns share. None of it needs Spark."""
+"""What the tests of the source share. None of it needs a sink."""
 
 import re
 from collections import Counter

@@ -35,7 +35,6 @@ class Rewriting:
         self._log, self._selection, self._key = log, selection, hash_key
         self._record, self._head = protections.read(log), log.head()
         self._live = {table.relation: table for table in self._head.definitions.values()}
-        self._maskings: dict[int, TableMasking] = {}
         self._files: set[str] = set()
 
     def run(self) -> None:
@@ -73,12 +72,12 @@ class Rewriting:
             namesakes = (each for each in relations.values() if each.name == table.name)
             by_name |= {c.present_name: c.option for each in namesakes for c in each.columns}
             by_attnum = {}
-        settled = live.by_attnum.keys() if live else set()
+        present = live.by_attnum.keys() if live else set()
         if live:
             marks = masking.marked(live)
-            by_attnum = {n: e for n, e in by_attnum.items() if n in marks or n not in settled}
+            by_attnum = {n: e for n, e in by_attnum.items() if n in marks or n not in present}
             by_attnum |= {} if live.misfit or live.problem else marks  # or some are guesses
-        return TableMasking([table], by_attnum, by_name, settled, table.key)
+        return TableMasking([table], by_attnum, by_name, present, table.key)
 
     def _options(self, table: Definition) -> dict[int, str]:
         wanted = self._masking(table)
