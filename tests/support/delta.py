@@ -7,7 +7,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pyarrow as pa
-from deltalake import DeltaTable, Field, QueryBuilder
+from deltalake import DeltaTable, Field, QueryBuilder, write_deltalake
 from pyspark.sql import SparkSession
 
 from dev import services, tools
@@ -31,7 +31,11 @@ _CONF = {
 
 
 def change(schema, statement):
-    """Have delta-rs run a DELETE, an UPDATE or an ADD COLUMN on a table below this folder."""
+    """Have delta-rs run an INSERT, UPDATE, DELETE or ADD COLUMN on a table below this folder."""
+    if insert := re.fullmatch(r"INSERT INTO (\w+) (\(.+?\)) (VALUES .+)", statement):
+        rows = QueryBuilder().execute(f"SELECT * FROM ({insert[3]}) v {insert[2]}").read_all()
+        write_deltalake(schema / insert[1], rows, mode="append", schema_mode="merge")
+        return
     parts = _CHANGE.fullmatch(statement)
     table = DeltaTable(schema / parts["table"])
     if parts["column"]:
@@ -79,4 +83,5 @@ def spark_with_delta(folder):
 
 
 def _run(statement):
-    return SparkSession.active().sql(statement).toArrow()
+    rows = SparkSession.active().sql(statement)
+    return rows.toArrow() if statement.startswith("SELECT") else None

@@ -35,11 +35,14 @@ class DeltaAccess(SinkAccess[DeltaSink], kind="delta"):
     def read_watermarks(self, targets: Collection[str]) -> dict[str, Watermark | None]:
         warehouse = self._warehouse()
 
-        def read(target: str) -> Watermark | watermarks.Doubt | None:
-            return watermarks.find(log := DeltaLog(warehouse, target), log.latest())
+        def read(target: str) -> dict[str, Watermark | None]:
+            found = watermarks.find(log := DeltaLog(warehouse, target), log.latest())
+            if isinstance(found, watermarks.Doubt):  # only a job reads the rows, which tell more
+                return {target: None} if found.went_back else {}
+            return {target: found}
 
-        found = zip(targets, side_by_side(read, targets, _READS_AT_ONCE), strict=True)
-        return {target: mark for target, mark in found if not isinstance(mark, watermarks.Doubt)}
+        marks = side_by_side(read, targets, _READS_AT_ONCE)
+        return {target: mark for each in marks for target, mark in each.items()}
 
     def open_writer(self, tasks: Tasks, log: Log) -> "SinkWriter":
         from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
