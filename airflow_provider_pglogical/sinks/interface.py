@@ -130,9 +130,11 @@ class SinkWriter(abc.ABC):
         After any error or kill, the table has either the old rows and watermark, or the new.
         """
 
-    def end_batch(self) -> dict[str, Exception]:
+    def end_batch(self, failures: Sequence[Exception]) -> dict[str, Exception]:
         """An atomic writer makes its published commits visible and durable here.
 
+        `failures` are the errors of the batch's other commits. If one of those is to be planned
+        again, the rest wait for it, or readers would see a part of a source's transaction.
         Errors are returned, by source table. Every table that is not named has been committed.
         """
         return {}

@@ -150,9 +150,9 @@ class Apply:
         by_name = {plan.table_log.name: plan for plan in plans}
         begun = each_table(by_name, lambda name: self._begin(by_name[name]))
         ready = {name: each for name, each in begun.items() if not isinstance(each, Exception)}
-        outcomes = (
-            begun | writing.write(self._tasks, self._writer, ready) | self._writer.end_batch()
-        )
+        outcomes = begun | writing.write(self._tasks, self._writer, ready)
+        errors = [each for each in outcomes.values() if isinstance(each, Exception)]
+        outcomes |= self._writer.end_batch(errors)
         committed, counts = {}, {}
         for name, outcome in outcomes.items():
             if isinstance(outcome, writing.Written):

@@ -123,7 +123,7 @@ def test_a_table_that_lacks_a_column_of_its_watermark_has_diverged(writing):
     with writing.open() as writer:
         with pytest.raises(DivergedError):
             writing.write(writer, [(4, 4, "d")])
-        writer.end_batch()
+        writer.end_batch([])
         assert writer.watermark(TARGET) == mark
         mark = writing.write(writer, ROWS[:1], replace_rows=True)
     assert writing.committed() == (mark, ROWS[:1])

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from airflow_provider_pglogical import PglogicalError
+from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+from tests.sinks.test_contract import TOASTED
 
 pytestmark = pytest.mark.no_spark
 
@@ -97,3 +99,19 @@ def test_readers_see_whole_source_transactions(rig):
         stop.set()
         watcher.join(30)
     assert seen == {(2, 2), (20000, 20000)}
+
+
+def test_the_other_tables_wait_for_one_that_must_be_loaded_again(rig, monkeypatch):
+    rig.sync(TOASTED + SHOP + ROWS)
+    rig.target("DELETE FROM t WHERE id = 1")
+    seen, end_batch = [], PostgresWriter.end_batch
+
+    def watched(*arguments):
+        errors = end_batch(*arguments)
+        seen.extend(rig.target("SELECT (SELECT max(n) FROM t), (SELECT count(*) FROM orders)"))
+        return errors
+
+    monkeypatch.setattr(PostgresWriter, "end_batch", watched)
+    report = rig.check("BEGIN; UPDATE t SET n = 1; DELETE FROM orders; COMMIT")
+    assert report["public.t"].loaded
+    assert seen == [(0, 2), (1, 0)]

@@ -57,7 +57,7 @@ class Writing:
 
     def publish(self, writer, commit, finished):
         writer.publish(commit, finished)
-        for error in writer.end_batch().values():
+        for error in writer.end_batch([]).values():
             raise error
 
     def batch(self, rows, layout=None):

@@ -109,9 +109,8 @@ class _Table:
         if lookup.matches is None:
             return condition
         places: set[str] = set()  # the partitions of a table have the same ones
-        for batch in self._select(
-            connection, self._values(lookup.tested) | {"": "ctid"}, condition
-        ):
+        values = self._values(lookup.tested) | {"": "ctid"}
+        for batch in self._select(connection, values, condition):
             matching = lookup.matches(batch.select(lookup.tested))
             places.update(batch[""].filter(matching).to_pylist())
         listed = sql.Literal(list(places)).as_string()

@@ -1,8 +1,9 @@
 """The writer of a PostgreSQL sink. One transaction applies a batch's tables and watermarks."""
 
 import contextlib
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import psycopg
 
@@ -50,7 +51,8 @@ class PostgresWriter(SinkWriter):
         self._database, self._job, self._slot = database, uuid.uuid4().hex[:16], head.source.slot
         self._published: list[tuple[Commit, StagedCommit]] = []
         self._moves: dict[str, Moves] = {}  # by target, until its commit begins
-        self._snapshot: str | None = None  # which the scans of this batch share
+        self._snapshot: str | None = None
+        self._exporting = threading.Lock()
         with contextlib.ExitStack() as stack:
             self._connection = connection = stack.enter_context(database.connect())
             self._batch = stack.enter_context(contextlib.ExitStack())
@@ -86,8 +88,7 @@ class PostgresWriter(SinkWriter):
             if old:
                 if not target.exists:
                     raise interface.lost_race(layout.target)
-                self._snapshot = self._snapshot or self._batch.enter_context(self._exported())[1]
-                stored = scanning.stored_rows(self._database, self._snapshot, target, old)
+                stored = scanning.stored_rows(self._database, self._batch_snapshot(), target, old)
             types = {records.value(n): kind for n, kind in target.staging_types(old).items()}
             table = StagingTable.create(self._connection, self._job, types, _keys(layout))
         if not OwnColumns.of(target, old, replace=False):
@@ -99,11 +100,12 @@ class PostgresWriter(SinkWriter):
             finished.edits.analyze(self._connection, _keys(commit.layout))
         self._published.append((commit, finished))
 
-    def end_batch(self) -> dict[str, Exception]:
+    def end_batch(self, failures: Sequence[Exception]) -> dict[str, Exception]:
         published, self._published, self._snapshot = self._published, [], None
         errors: dict[str, Exception] = {}
         try:
             self._batch.close()
+            _require_whole_batch(failures)
             with self._database.connect() as connection, connection.transaction():
                 quiet = _prepare(connection, [commit for commit, _ in published])
                 batch = applying.Batch(connection, self._job, quiet, self._kind)
@@ -113,9 +115,7 @@ class PostgresWriter(SinkWriter):
                             batch.apply(commit, staged)
                     except PglogicalError as error:
                         errors[commit.watermark.table] = error
-                # A table that is about to be loaded again is healthy, so the others wait for it.
-                if any(isinstance(error, DivergedError) for error in errors.values()):
-                    raise LostRaceError("Another table of the batch must be loaded first. Retry.")
+                _require_whole_batch(errors.values())
         except PglogicalError as error:
             errors = {commit.watermark.table: error for commit, _ in published} | errors
         staging.drop_tables(self._connection)
@@ -133,6 +133,12 @@ class PostgresWriter(SinkWriter):
         with self._open:
             staging.drop_tables(self._connection)
 
+    def _batch_snapshot(self) -> str:
+        """The one that a batch's scans share. It is taken after all its watermarks were read."""
+        with self._exporting:
+            self._snapshot = self._snapshot or self._batch.enter_context(self._exported())[1]
+            return self._snapshot
+
     @contextlib.contextmanager
     def _exported(self) -> Iterator[tuple[Connection, str]]:
         """A connection that keeps one snapshot, and the name by which others import that."""
@@ -149,6 +155,12 @@ class PostgresWriter(SinkWriter):
 
 def _keys(layout: Layout) -> list[str]:
     return list(map(records.value, layout.key))
+
+
+def _require_whole_batch(errors: Iterable[Exception]) -> None:
+    """A table that is about to be planned again is healthy, so the others wait for it."""
+    if any(isinstance(error, DivergedError | LostRaceError) for error in errors):
+        raise LostRaceError("Another table of the batch must be planned again first. Retry.")
 
 
 def _prepare(connection: Connection, commits: list[Commit]) -> bool:

@@ -57,18 +57,20 @@ def scan(rows: DataFrame, layout: Layout, spool: SharedSpool, lookup: Lookup) ->
         files = [spool.write(batches)] if (batches := lookup.keys.to_batches()) else []
         wanted = of_files(rows.sparkSession, spool, files, rows.select(*map(quoted, keys)).schema)
         rows = rows.join(F.broadcast(wanted), keys, "left_semi")
-    spooling = partial(_spool_matching, spool, lookup)
-    written = rows.select(*map(quoted, names)).mapInArrow(spooling, "path string, size bigint")
+    # PySpark parses the names of the columns that it hands to Python, so those are numbers.
+    numbered = rows.select(*(F.col(quoted(name)).alias(f"c{n}") for n, name in enumerate(names)))
+    spooling = partial(_spool_matching, spool, lookup, names)
+    written = numbered.mapInArrow(spooling, "path string, size bigint")
     return [
         partial(spool.read, share) for share in shares(SpoolFile(*r) for r in written.collect())
     ]
 
 
 def _spool_matching(
-    spool: SharedSpool, lookup: Lookup, batches: Iterable[pa.RecordBatch]
+    spool: SharedSpool, lookup: Lookup, names: list[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     writer = SpoolWriter(spool)
-    for batch in batches:
+    for batch in (each.rename_columns(names) for each in batches):
         rows = batch.select(lookup.columns)
         if lookup.matches:
             rows = rows.filter(lookup.matches(batch.select(lookup.tested)))
