@@ -142,7 +142,8 @@ class DeltaLog:
         """A month's log has thousands of files, so it is listed only if its pointer is no help."""
         pointer = re.search(rb'"version": ?(\d+)', self.store.get(_LAST_CHECKPOINT) or b"")
         version = int(pointer[1]) if pointer else -1
-        if pointer and (found := self._checkpoint(version, [_name(version, "checkpoint.parquet")])):
+        found = pointer and self._checkpoint(version, [_name(version, "checkpoint.parquet")])
+        if found and found.entry:  # or else the entries after it may be gone too
             return found
         names = self.store.list()
         for version, parts in sorted(checkpoints(names).items(), reverse=True):

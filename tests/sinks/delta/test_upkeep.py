@@ -6,6 +6,9 @@ import time
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
+from airflow_provider_pglogical.kernel.tasks import InProcess
+from airflow_provider_pglogical.log.store import Store
+from airflow_provider_pglogical.sinks.delta.log import DeltaLog
 from airflow_provider_pglogical.sinks.delta.writer import DeltaWriter
 from tests.sinks.delta.test_writer import FEED, VECTORS, folder
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
@@ -79,6 +82,36 @@ def test_a_draft_from_before_an_erasure_is_not_published(rig, monkeypatch):
     monkeypatch.setattr(DeltaWriter, "publish", overtaken)
     assert not rig.check("INSERT INTO t VALUES (10)")["public.t"].loaded
     assert [int(file.stem) for file in sorted(folder(rig).glob("_delta_log/0*.json"))] == [2, 3]
+
+
+def test_a_checkpoint_that_comes_after_an_erasure_hides_no_commit(rig):
+    rig.sync(TOASTED)
+    log = DeltaLog(warehouse := Store(str(rig.folder / "delta")), "public.t")
+    early = log.latest()
+    rig.sync(SWAP)
+    writer = DeltaWriter(InProcess(), warehouse)
+    writer.erase(mark := writer.watermark("public.t"))
+    log.write_checkpoint(early)
+    assert DeltaLog(warehouse, "public.t").latest().version == 2
+    assert DeltaWriter(InProcess(), warehouse).watermark("public.t") == mark
+
+
+def test_files_with_nan_for_a_bound_are_mended_and_notes_tell_of_former_columns(rig):
+    rig.sync(
+        "CREATE TABLE t (id int PRIMARY KEY, gone int, f float8); INSERT INTO t VALUES (1, 1, 1)"
+    )
+    rig.sync("ALTER TABLE t DROP gone")
+    rig.sync("INSERT INTO t VALUES (2, 'NaN'), (3, 2.5)")
+    entry = folder(rig) / f"_delta_log/{2:020}.json"  # to be as Spark wrote it
+    entry.write_text(entry.read_text().replace(r"maxValues\":{", r"maxValues\":{\"f\":\"NaN\","))
+    writer = DeltaWriter(InProcess(), Store(str(rig.folder / "delta")))
+    for _ in range(2):
+        writer.mend("public.t")
+    *_, faulty, mended = delta.entries(folder(rig))
+    assert [each["path"] for each in mended["remove"]] == [faulty["add"][0]["path"]]
+    assert "NaN" not in mended["add"][0]["stats"]
+    assert writer.former_columns("public.t") == {"id", "gone", "f"}
+    assert rig.check() == {}
 
 
 def test_a_retention_that_is_no_period_deletes_nothing(rig):
