@@ -118,7 +118,9 @@ class Bucket:
         ordered, earlier = ev.in_order(ordered), rows.copy()
         later = ~ev.is_first(ordered)
         earlier[ordered[ROW][later]] = ev.previous(ordered[ROW])[later]
-        halves = self.events[self._flags(ev.CARRIES)]
+        carries = self._flags(ev.CARRIES)
+        earlier[tombstones & ~carries] = rows[tombstones & ~carries]  # a later row is another
+        halves = self.events[carries]
         order = np.lexsort((~ev.is_tombstone(halves), halves[ev.ORDINAL], halves[STREAM]))
         old, new = halves[ROW][order].reshape(-1, 2).T
         earlier[new] = old

@@ -22,7 +22,7 @@ class DivergedError(PglogicalError):
 
 
 class Edit(NamedTuple):
-    """Some of a commit's rows. All its removals come before all its additions.
+    """Some of a commit's rows. A commit removes rows first, whichever edits name them.
 
     `remove` has a row for each stored row that goes. That is its `ADDRESS` if the sink's rows are
     `addressed`. Or else it is the row's key, which may repeat or be absent from the table; and

@@ -27,6 +27,12 @@ class Folded(NamedTuple):
 
 
 class Fold(Protocol):
+    """It need not be asked about a key whose only event is an insert: that row is just added."""
+
+    @property
+    def keeps_deleted(self) -> bool:
+        """Whether an inserted key may have a stored row. Then it is asked about inserts too."""
+
     def __call__(self, bucket: Bucket, events: Events) -> Folded: ...
 
 
@@ -62,6 +68,7 @@ class Versions:
     tracked: Sequence[int]  # the attnums in which a change begins a version
     dropped: Sequence[int]  # likewise, but the source no longer has them, so no snapshot does
     untracked: Sequence[int]  # a version has the last values of these
+    keeps_deleted = False  # an ended version stays as it is
 
     def __call__(self, bucket: Bucket, events: Events) -> Folded:
         was_live, tombstone = _was_live(events), ev.is_tombstone(events)

@@ -14,7 +14,7 @@ from airflow_provider_pglogical.kernel import routing, survey, timeline
 from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.clock import Clock
 from airflow_provider_pglogical.kernel.counts import Counts
-from airflow_provider_pglogical.kernel.edit import Edit, Reader, StoredRows
+from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, Reader, StoredRows
 from airflow_provider_pglogical.kernel.events import KEY, MOMENT, ROW
 from airflow_provider_pglogical.kernel.folds import Fold, Folded
 from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs, Role
@@ -98,16 +98,16 @@ class Merge(Work):
     @property
     def _presumes_rows(self) -> bool:
         """A sink that removes rows by key is told the changed keys, whether it has them or not."""
-        knows_rows = self.output.addressed or self.reads_values or self.inputs.removals
-        return not (knows_rows or self.replace)
+        needs_rows = self.output.addressed or self.output.other_columns or self.reads_values
+        return not (needs_rows or self.inputs.removals or self.replace)
 
     @property
     def _questions(self) -> Questions:
         attnums, inputs = self.output.layout.attnums, self.inputs
-        revives = cdc_columns.DELETED in attnums and inputs.keyed  # an insert ends a deleted row
+        outlives = self.fold.keeps_deleted and inputs.keyed
         return Questions(
             contested=not self._meets_all_rows,
-            any_change=bool(self.stored and (inputs.removals or inputs.incomplete or revives)),
+            any_change=bool(self.stored and (inputs.removals or inputs.incomplete or outlives)),
             lacking=self._presumes_rows,
             commits=self.reads_values and cdc_columns.VALID_TO in attnums,
         )
@@ -140,6 +140,9 @@ class Merge(Work):
         # A table that was tampered with may have a key twice. Its row is then written anew.
         twins, events = events[unseen & ev.is_stored(events)], events[~unseen]
         folded = self.fold(bucket, events)
+        if bucket.lost[(events if self.reads_values else folded.added)[ROW]].any():
+            target = self.output.layout.target
+            raise DivergedError(f"{target} lacks a row whose large value is needed.")
         kept = events[ev.is_stored(events) & ~np.isin(events[ROW], folded.removed[ROW])]
         again = kept if self.replace else kept[np.isin(kept[KEY], twins[KEY])]
         removed = np.concatenate([folded.removed[ROW], twins[ROW], again[ROW]])

@@ -109,7 +109,7 @@ class Router(Generic[R]):
             for columns in self.inputs.read(stream, part, counts[stream].skipped.append):
                 counts[stream].count(columns)
                 hashes = self.inputs.hashes(columns, size := len(columns[events.ORDINAL]))
-                meets = self._meets(columns, hashes)
+                meets = self._meets(columns, hashes, np.ones(size, np.bool_))
                 if not is_repair:  # which writes no other keys
                     # One task has nothing to spare, and would write two files.
                     meets |= records.lacks_any(columns, size) | (self.buckets == 1)
@@ -123,16 +123,17 @@ class Router(Generic[R]):
         assert self.stored
         for columns in self.stored.read(reader):
             hashes = self.inputs.hashes(columns, size := len(columns[events.ORDINAL]))
-            meets = self._meets(columns, hashes) & ~is_final(columns, size, keyed=self.inputs.keyed)
+            meets = self._meets(columns, hashes, ~is_final(columns, size, keyed=self.inputs.keyed))
             for own in _chosen(columns | {_HASH: pa.array(hashes)}, meets):
                 contested.add(pa.record_batch(own))
             if self.stored.rewrites:
                 yield from _chosen(columns, ~meets)
 
-    def _meets(self, columns: Columns, hashes: Hashes) -> Mask:
+    def _meets(self, columns: Columns, hashes: Hashes, among: Mask) -> Mask:
+        """Which of some events are not lone."""
         if self.survey.contested is None:
-            return np.ones(len(hashes), np.bool_)
-        meets = self.survey.contested.contains(hashes)
+            return among
+        meets = among & self.survey.contested.contains(hashes)
         if not (self.inputs.keyed or any(r.leaves is not None for r in self.inputs.removals)):
             # Of a batch's equal stored rows, the deletes can take only so many, newest first.
             ordinals = columns[events.ORDINAL].to_numpy()

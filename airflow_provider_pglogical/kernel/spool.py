@@ -74,7 +74,9 @@ class Spool:
 
     def slices(self, *rows: Ints) -> Iterator[slice]:
         """Cut equally long lists of row numbers, so that each slice's values fill about a batch."""
-        totals = np.cumsum(sum(self.sizes[each] for each in rows)) // BATCH_BYTES
+        ordered = np.sort(rows, axis=0)
+        once = np.diff(ordered, axis=0, prepend=-1) != 0  # a row may give several columns
+        totals = (self.sizes[ordered] * once).sum(axis=0).cumsum() // BATCH_BYTES
         edges = [*np.flatnonzero(np.diff(totals, prepend=-1)), len(totals)]
         return (slice(start, stop) for start, stop in pairwise(edges))
 

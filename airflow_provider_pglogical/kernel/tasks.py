@@ -40,6 +40,8 @@ class InProcess:
         consume: Callable[[Iterable[M]], R],
         buckets: int,
     ) -> list[R]:
+        if buckets == 1:  # so that no message waits in memory
+            return [consume(message for item in items for _, message in produce(item))]
         messages: list[list[M]] = [[] for _ in range(buckets)]
         for item in items:
             for bucket, message in produce(item):

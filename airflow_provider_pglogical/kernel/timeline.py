@@ -11,7 +11,6 @@ from airflow_provider_pglogical.kernel import events as ev
 from airflow_provider_pglogical.kernel import matching
 from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.clock import Clock
-from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.kernel.events import (
     KEY,
     MOMENT,
@@ -33,11 +32,7 @@ def of(bucket: Bucket, clock: Clock) -> Events:
     """The bucket's events `in_order`. Without a key, each copy of a row is given one."""
     inputs, events = bucket.inputs, bucket.events
     own = events[events[STREAM] == TIMELINE]
-    if (lost := bucket.lost[own[ROW]]).any() and not inputs.incomplete:
-        raise DivergedError(
-            f"{inputs.decoder.layout.target} lacks a row whose large value is needed."
-        )
-    own = own[~lost]
+    own = own[~bucket.lost[own[ROW]]] if inputs.incomplete else own
     named = events[np.isin(events[STREAM], inputs.numbers(Role.NAMED))]
     arriving = bucket.rows_left(Role.ARRIVING)
     if inputs.numbers(Role.NAMED):

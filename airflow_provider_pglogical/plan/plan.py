@@ -47,7 +47,7 @@ class Removal(NamedTuple):
     lsn: int
     time: datetime = datetime.fromtimestamp(0, UTC)  # a plain mirror does not show it
     ordinal: int | None = None  # among a transaction's changes; or else it follows all up to `lsn`
-    leaves: frozenset[int] | None = None
+    leaves: frozenset[int] | None = None  # whose changes it takes; None for the whole table
     members: tuple[Replay, ...] = ()  # the rows that those leaves had at the watermark
 
 

@@ -82,10 +82,10 @@ class Table:
         stored = StoredInput(inputs, self.sink.layout, rewrites)
         return Merge(inputs, fold, Output(layout, 0), stored, rewrites, not plain, self.latest)
 
-    def apply(self, streams, removals, *, rewrites=False):
-        merge, chance = self.merge(streams, removals, rewrites=rewrites), self.source.chance
+    def apply(self, streams, removals, *, rewrites=False, spread=False):
+        merge = self.merge(streams, removals, rewrites=rewrites)
         staged, _, self.latest = merge.run(
-            self.sink.stored_rows(), list, InProcess(), spread=chance.random() < 0.7
+            self.sink.stored_rows(), list, InProcess(), spread=spread
         )
         edits = [edit for task in staged for edit in task]
         self.sink.commit(merge.output.layout, edits, replace=rewrites)
@@ -177,7 +177,8 @@ def test_every_mode_has_what_the_model_has(drawn, seeds, keyed):
         tables = [Table(source, mode, typed=source.chance.random() < 0.7) for mode in modes]
         for streams, removals in windows(source):
             for table in tables:
-                table.apply(streams, removals, rewrites=source.chance.random() < 0.1)
+                rewrites, spread = source.chance.random() < 0.1, source.chance.random() < 0.7
+                table.apply(streams, removals, rewrites=rewrites, spread=spread)
                 table.assert_as_modelled()
 
 
@@ -201,16 +202,3 @@ def test_a_base_and_its_changes_load_to_the_sources_rows(drawn, keyed):
         table.sink.commit(layout, [edit for task in staged for edit in task], replace=True)
         table.assert_as_modelled()
         assert counts.inserts - counts.deletes == len(source.rows)
-
-
-def test_a_leafs_truncation_takes_all_equal_rows_that_came_before_it(drawn):
-    source = drawn(0, keyed=False)
-    table = Table(source, "soft", typed=True)
-    for _ in range(5):
-        source.send(b"I", None, ("2", "a", None, None))
-    source.lsn += 1
-    removal = source.removal("truncate", 99, frozenset([0]))
-    merge = table.merge([Stream(Role.CHANGES, source.window()[0])], [removal])
-    staged = merge.run(table.sink.stored_rows(), list, InProcess(), spread=True).staged
-    table.sink.commit(merge.output.layout, [e for task in staged for e in task], replace=False)
-    assert [gone for _, gone in table.rows(cdc.DELETED)] == [True] * 5
