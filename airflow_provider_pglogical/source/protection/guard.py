@@ -47,9 +47,8 @@ def protect(
     declared = {entry.name: entry.protections for entry in selection.tables if entry.protections}
     digest = serialization.digest([protected, waiting, declared]) if protected or declared else ""
 
-    obstacles, kept_out = excluded_tables.protect(
-        connection, tables, selection, exclusions, located(record.excluded_tables)
-    )
+    known = located(memory.with_last_exclusions(record.excluded_tables, selection, last))
+    obstacles, kept_out = excluded_tables.protect(connection, tables, selection, exclusions, known)
     for oid, obstacle in obstacles.items():
         found[oid].obstacles.insert(0, obstacle.message)
         found[oid].is_followed &= not obstacle.is_certain

@@ -46,6 +46,18 @@ def with_last_capture(
     return Protected(relations, tuple(sorted(matched)))
 
 
+def with_last_exclusions(
+    record: Protected, selection: Selection, earlier: Iterable[Definition]
+) -> Protected:
+    """Likewise, the tables that `exclude_tables` has under the names that the last capture saw."""
+    relations = {
+        str(table.oid): ProtectedRelation(table.name, excluded_as=table.name)
+        for table in earlier
+        if selection.excludes(TableName.parse(table.name))
+    }
+    return replace(record, relations=relations | record.relations)
+
+
 def _protected(
     table: Definition, selection: Selection, exclusions: bool
 ) -> Iterator[ProtectedColumn]:
