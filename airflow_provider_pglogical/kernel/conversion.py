@@ -91,7 +91,8 @@ class Conversion:
     @cached_property
     def _logged(self) -> pa.Table:
         """The converted fields' values in some of the log's rows."""
-        layout, batches, size = self.decoder.layout, [], 0
+        batches: list[pa.Table] = []
+        layout, size = self.decoder.layout, 0
         converted = [records.value(field.attnum) for field in layout.converted_from(self.old)]
         for part in self.samples:
             if (size := size + part.extent.size) > _SAMPLE_BYTES and batches:

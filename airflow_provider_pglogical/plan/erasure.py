@@ -3,7 +3,7 @@
 Each watermark lists the columns whose clear values the table has ever been given. When one of them
 becomes protected, two steps come before all others:
 
-1. All rows are written again: by the mode's own load or reshape, or in a changelog by `REDACT`.
+1. All rows are written again: by the mode's own next step, or in a changelog by `REDACT`.
 2. In a lake, `ERASE` deletes every earlier version of the table. Until it has, the watermark says
    `is_erasing`, so the next job finishes what a killed one began.
 """
@@ -94,7 +94,7 @@ def _unlisted(mark: Watermark, definition: Definition, options: Table) -> list[C
 
 
 def _held(mark: Watermark, definition: Definition) -> Sequence[ClearColumn]:
-    """Formats 1 and 2 kept no list. A changelog of theirs may have any column in clear."""
+    """A table's clear columns. Formats 1 and 2 kept no list, so theirs are inferred."""
     if mark.clear_columns is not None:
         return mark.clear_columns
     if mode_of(mark.layout).has_source_columns:
@@ -107,7 +107,7 @@ def _held(mark: Watermark, definition: Definition) -> Sequence[ClearColumn]:
 
 
 def _after(plan: Plan, held: Sequence[ClearColumn], options: Table) -> Iterator[ClearColumn]:
-    """`held`, with the names that this plan writes in clear, and an end to the others."""
+    """The clear columns after a plan: those that it writes, and the others with their `until`."""
     latest, previous = plan.table_log.definition, plan.previous
     start = previous.position if previous else plan.table_log.floor.end
     if previous and previous.log_id != plan.watermark.log_id:  # whose positions mean nothing now
@@ -134,13 +134,13 @@ def _after(plan: Plan, held: Sequence[ClearColumn], options: Table) -> Iterator[
 
 
 def _writes_all_rows(plan: Plan) -> bool:
-    """In the layout that the table is to have."""
+    """Whether it writes every row again, in the layout that the table is to have."""
     rewrites = plan.action is Action.MERGE and plan.stored_layout is not None
     return rewrites or plan.action in (Action.LOAD, Action.REDACT)
 
 
 def _without(exposed: Sequence[ClearColumn], state: TableState, mark: Watermark) -> TableState:
-    """A history table keeps a column that the source has dropped, unless it is `withheld`."""
+    """Mark these columns as `withheld`, or a history would keep those that the source dropped."""
     attnums = {column.attnum for column in exposed if column.relation == mark.layout.relation}
     names = {field.name: 0 for field in mark.layout.source_fields if field.attnum in attnums}
     names |= {column.name: 0 for column in exposed}

@@ -14,6 +14,7 @@ from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Layout
@@ -37,6 +38,14 @@ class Layouts(NamedTuple):
 
     usable: dict[str, Layout]
     problems: dict[str, str]  # why each of the others cannot be written
+
+
+class NeededChanges(NamedTuple):
+    """The position from which a sink still needs a table's changes, so the log keeps them."""
+
+    position: Position
+    sink: str
+    table: str
 
 
 def tables_of(log: Log, sink: Sink) -> dict[str, TableLog]:
@@ -165,3 +174,17 @@ def batch_end(plans: Iterable[Plan], end: Position) -> Position:
         if size >= BATCH_BYTES or versions[table] >= BATCH_VERSIONS:
             return min(end, after)
     return end
+
+
+def oldest_needed(
+    log: Log, tables: Mapping[str, TableLog], sinks: Iterable[Sink]
+) -> NeededChanges | None:
+    needed = []
+    for sink in sinks:
+        mode, marks = mode_of(sink), receipts.read(log, sink).watermarks
+        for name, table_log in {**tables, **mode.departed_tables(log, sink)}.items():
+            taken = sink.takes(name, table_log.definition.ancestors)
+            position = mode.needed_from(table_log, marks.get(name)) if taken else None
+            if position is not None and position < table_log.head.end:
+                needed.append(NeededChanges(position, sink.name, name))
+    return min(needed, default=None)

@@ -17,7 +17,7 @@ from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure, RebaseJob
-from airflow_provider_pglogical.plan.pins import oldest_pin
+from airflow_provider_pglogical.plan.planner import oldest_needed
 from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -107,8 +107,8 @@ def _prune(bound: BoundPipeline, report: Maintained) -> None:
 def _try_to_prune(bound: BoundPipeline, report: Maintained) -> None:
     pipeline, log = bound.pipeline, bound.log
     floor, before = log.floor(), datetime.now(UTC) - pipeline.retention
-    pin = oldest_pin(log, table_logs(log), pipeline.sinks)
-    horizon = retention.horizon(log, log.head(), before, pin.position if pin else None)
+    needed = oldest_needed(log, table_logs(log), pipeline.sinks)
+    horizon = retention.horizon(log, log.head(), before, needed.position if needed else None)
     if tables := _to_rebase(log, horizon):
         # Rebasing writes whole tables, so it waits until a seventh of the retention can go at once.
         if log.segment(floor + 1).captured_at > before - pipeline.retention / 7:

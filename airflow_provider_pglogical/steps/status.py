@@ -12,7 +12,7 @@ from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.log.times import time_of
 from airflow_provider_pglogical.plan.modes import mode_of
-from airflow_provider_pglogical.plan.pins import oldest_pin
+from airflow_provider_pglogical.plan.planner import oldest_needed
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
@@ -92,11 +92,12 @@ def status(bound: BoundPipeline) -> Status:
         return Status(pipeline.name, now, slot, max_age_seconds=max_age)
     followed, floor = table_logs(log), log.segment(log.floor())
     held_by = f"the retention of {duration(pipeline.retention)}"
-    pin, before = oldest_pin(log, followed, pipeline.sinks), now - pipeline.retention
-    if pin and retention.horizon(log, head, before, pin.position) != retention.horizon(
+    needed, before = oldest_needed(log, followed, pipeline.sinks), now - pipeline.retention
+    if needed and retention.horizon(log, head, before, needed.position) != retention.horizon(
         log, head, before, None
     ):
-        held_by = f"sink {pin.sink}, which has yet to apply {pin.table} from {pin.position.lsn}"
+        held_by = f"sink {needed.sink}, which has yet to apply {needed.table}"
+        held_by += f" from {needed.position.lsn}"
     snapshots = sorted(snapshot_progress.progress(log).values(), key=lambda each: each.table)
     held_by += "".join(f", and the snapshot of {each.table}" for each in snapshots)
     tables: list[TableStatus] = []

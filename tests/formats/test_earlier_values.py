@@ -11,7 +11,7 @@ from airflow_provider_pglogical.plan.lake_columns import lake_layout
 from airflow_provider_pglogical.plan.modes import mirror
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.steps import check, sync, verify
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.slow
 

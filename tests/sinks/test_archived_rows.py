@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import Table
 from airflow_provider_pglogical.steps import maintain, setup, verify
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.no_spark
 slow = pytest.mark.slow

@@ -13,7 +13,7 @@ from airflow_provider_pglogical.sinks.lake import disk
 from tests.sinks.test_lakes import Killed
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.no_spark
 LAKES = ["iceberg", "iceberg-sql", "delta"]

@@ -14,7 +14,7 @@ from airflow_provider_pglogical.source import catalog
 from airflow_provider_pglogical.steps import verify
 from dev import tools
 from dev.postgres import Server
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
 from airflow_provider_pglogical.steps import verify
-from tests.support.stamped import Reconciled, kinds
+from tests.support.modes import Reconciled, kinds
 
 pytestmark = pytest.mark.no_spark
 

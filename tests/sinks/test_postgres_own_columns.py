@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.no_spark
 

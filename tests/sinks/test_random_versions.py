@@ -12,7 +12,7 @@ import pytest
 from airflow_provider_pglogical.kernel import work
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.steps import maintain, verify
-from tests.support.stamped import Reconciled, as_of, bag, text_rows
+from tests.support.modes import Reconciled, as_of, bag, text_rows
 
 pytestmark = pytest.mark.no_spark
 NAMES = ("id", "n", "big", "day")

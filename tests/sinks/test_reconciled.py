@@ -10,7 +10,7 @@ import pytest
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
 from airflow_provider_pglogical.cli import text
 from airflow_provider_pglogical.steps import maintain, snapshot, status, sync, verify
-from tests.support.stamped import Reconciled, as_of, kinds
+from tests.support.modes import Reconciled, as_of, kinds
 
 pytestmark = [pytest.mark.no_spark, pytest.mark.timeout(900)]
 T = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b');"

@@ -18,7 +18,7 @@ from airflow_provider_pglogical import (
     Table,
 )
 from airflow_provider_pglogical.steps import check, maintain, status, verify
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 pytestmark = pytest.mark.no_spark
 

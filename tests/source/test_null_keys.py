@@ -6,7 +6,7 @@ from airflow_provider_pglogical import PostgresSink
 from dev import tools
 from dev.postgres import Server
 from tests.source.helpers import definition, problems, run
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 TABLE = """
     CREATE TABLE {t} (code text NOT NULL UNIQUE, v text); ALTER TABLE {t} REPLICA IDENTITY FULL;

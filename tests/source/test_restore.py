@@ -8,7 +8,7 @@ from dev import tools
 from dev.postgres import Server
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
 from airflow_provider_pglogical.steps.check import check
 from tests.support.leaks import files_with
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 TABLES = """
     CREATE TABLE t (id int PRIMARY KEY, n int, ssn text DEFAULT 'SECRET'); INSERT INTO t VALUES (1, 0);

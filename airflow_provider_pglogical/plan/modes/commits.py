@@ -1,6 +1,6 @@
 """The kinds of commit that all mirrors and history tables share. Their modes choose among them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from airflow_provider_pglogical.log import cdc_columns, replay
@@ -51,7 +51,7 @@ def follow(state: TableState, span: Span) -> Plan:
     if not span.leaf_events:
         plan = state.plan(Action.MERGE, span)
         return replace(plan, removals=tuple(removals.within(table_log, span)))
-    plan = past_changes(state, span, {e.leaf for e in span.leaf_events if not e.truncation})
+    plan = past_changes(state, span, None, {e.leaf for e in span.leaf_events if not e.truncation})
     ended = [*plan.removals, *([missing_at(state, span.end, frozenset(copied))] if copied else [])]
     return replace(
         plan,
@@ -69,10 +69,10 @@ def reconcile(state: TableState, mark: Watermark, position: Position, reason: st
     table_log, start = state.table_log, max(state.start, state.table_log.floor.end)
     span = table_log.next_span(start, position)
     if span.end.epoch < position.epoch:
-        plan = past_changes(state, span)
+        plan = past_changes(state, span, UNRECONCILED)
     else:
         span = replace(span, end=position)
-        plan = past_changes(state, span, since=state.base.snapshot_position)
+        plan = past_changes(state, span, state.base.snapshot_position)
         ended, pairing = plan.removals, append_only.pairing(state)
         # A truncated partition's rows are missing from the log's too, and would count as archived.
         if pairing and any(each.leaves for each in ended) and state.base.position <= start:
@@ -88,19 +88,21 @@ def reconcile(state: TableState, mark: Watermark, position: Position, reason: st
 
 
 def past_changes(
-    state: TableState, span: Span, leaves: set[int] | None = None, since: Position | None = None
+    state: TableState,
+    span: Span,
+    since: Position | None,
+    leaves: Container[int | None] | None = None,
 ) -> Plan:
-    """Apply what can be read of the changes before a break: the table's, or some partitions'."""
+    """Apply what can be read of the changes before a break: the table's, or these partitions'.
+
+    `since` is as in `TableState.plan`.
+    """
     assert state.watermark
     stored = reshaping.renumbered(state.watermark.layout, state.layout)
     readable, gaps = pending.fitted(state.table_log, span, state.layout, stored, leaves)
-    plan = state.plan(Action.MERGE, readable, since or (UNRECONCILED if leaves is None else None))
-    return replace(
-        plan,
-        watermark=plan.watermark.lacking(gaps),
-        removals=tuple(removals.within(state.table_log, span)),
-        incomplete=True,
-    )
+    plan = state.plan(Action.MERGE, readable, since)
+    ended = tuple(removals.within(state.table_log, span))
+    return replace(plan, watermark=plan.watermark.lacking(gaps), removals=ended, incomplete=True)
 
 
 def rewriting(plan: Plan) -> Plan:

@@ -16,7 +16,10 @@ from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL
 
 UNKNOWN_COLUMN = 0  # in place of an attnum. The columns that such a chunk does not have are NULL.
-_UNWANTED = -1
+_UNWANTED = -1  # likewise, for a column that the layout lacks
+_OTHER_KEY = "changes that were sent under another key are left out"
+_UNKNOWN_KEY = "changes whose columns DDL has left unknown are left out"
+_UNKNOWN_VALUES = "values whose column or type DDL has left unknown are NULL"
 
 
 def fitted(
@@ -26,9 +29,10 @@ def fitted(
     stored: Layout,
     leaves: Container[int | None] | None = None,
 ) -> tuple[Span, list[Break]]:
-    """The span with chunks of this layout, and what it lacks. Only `leaves` may need that.
+    """The span with chunks that can be read in this layout, and the gaps that this leaves.
 
-    `stored` is the layout at the span's start, under the same attnums.
+    `stored` is the layout at the span's start, under the same attnums. With `leaves`, only those
+    partitions had a break.
     """
     chunks, lacking = [], defaultdict(list)
     types = {field.attnum: field.base_oid for field in stored.source_fields}
@@ -43,17 +47,15 @@ def fitted(
             columns = own.definition.columns
             types = {c.attnum: c.base_oid for c in columns if types.get(c.attnum) == c.base_oid}
             own = _with_certain_types(own, types)
-        attnums = own.chunk.attnums
+        attnums = own.chunk.attnums or ()
         if not has_key(own, layout):
-            lacking["changes that were sent under another key are left out"].append(own.chunk)
-        elif not attnums or not set(layout.source_key) <= set(attnums):
-            lacking["changes whose columns DDL has left unknown are left out"].append(own.chunk)
+            lacking[_OTHER_KEY].append(own.chunk)
+        elif not (attnums and set(layout.source_key).issubset(attnums)):
+            lacking[_UNKNOWN_KEY].append(own.chunk)
         else:
             chunks.append(own)
             if UNKNOWN_COLUMN in attnums:
-                lacking["values whose column or type DDL has left unknown are NULL"].append(
-                    own.chunk
-                )
+                lacking[_UNKNOWN_VALUES].append(own.chunk)
     gaps = [_gap(reason, span, those) for reason, those in lacking.items()]
     return replace(span, chunks=tuple(chunks)), gaps
 

@@ -101,32 +101,28 @@ class Reconciled(Mirror):
         return max(position, reached)
 
     def _go_on(self, state: TableState, mark: Watermark, goal: Goal) -> Plan | None:
-        table_log, layout = state.table_log, state.layout
-        if table_log.departed or _is_rekeyed(mark.layout, layout):
-            span = _own_changes(table_log, mark, goal.end if table_log.departed else None)
-            if span:
-                return commits.past_changes(replace(state, layout=mark.layout), span)
-        if table_log.departed:
+        table_log, layout, departed = state.table_log, state.layout, state.table_log.departed
+        ends = departed or _is_rekeyed(mark.layout, layout)
+        if ends and (span := _own_changes(table_log, mark, goal.end if departed else None)):
+            return commits.past_changes(replace(state, layout=mark.layout), span, UNRECONCILED)
+        if departed:
             return None
         old = reshaping.renumbered(mark.layout, layout)
-        obstacle, converted = layout.obstacle(old, table_log.definition), layout.converted_from(old)
-        reason = _why_reconciled(state, mark) or (_RESHAPED if obstacle and converted else None)
-        asked = goal.reload or _why_repaired(table_log, mark, goal)
-        if cause := reason or asked:
-            position = self._load_position(state, goal)
-            plan = commits.reconcile(
-                state, mark, position if reason else max(position, goal.end), cause
-            )
+        converts = bool(layout.converted_from(old))
+        # A sink can add, drop, rename or widen a column in place, but cannot fill it.
+        obstacle = layout.obstacle(old, table_log.definition)
+        rewrites = obstacle or goal.reload or old != mark.layout or old.mode != layout.mode
+        if reason := _why_reconciled(state, mark) or (_RESHAPED if obstacle and converts else None):
+            plan = commits.reconcile(state, mark, self._load_position(state, goal), reason)
+        elif reason := goal.reload or _why_repaired(table_log, mark, goal):
+            position = max(self._load_position(state, goal), goal.end)
+            plan = commits.reconcile(state, mark, position, reason)
         else:
             span = table_log.span(mark.position, max(mark.position, goal.end, table_log.settled))
             if not span and layout == mark.layout:
                 return None
             plan = commits.follow(state, span)
-        # A sink can add, drop, rename or widen a column in place, but cannot fill it.
-        refilled = (
-            obstacle or (cause and converted) or old != mark.layout or layout.mode != old.mode
-        )
-        return commits.rewriting(plan) if refilled or goal.reload else plan
+        return commits.rewriting(plan) if rewrites or (reason and converts) else plan
 
 
 class Metadata(Reconciled):

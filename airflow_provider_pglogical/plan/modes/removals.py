@@ -1,4 +1,4 @@
-"""What takes rows away from a table without naming them."""
+"""Truncations and departing partitions: what takes rows away without naming them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from airflow_provider_pglogical.protocol.messages import to_datetime
 
 
 def within(table_log: TableLog, span: Span) -> list[Removal]:
-    """Its truncations and its partitions' departures, oldest first. Those end no appended row."""
+    """A span's removals, oldest first. An append-only table keeps a departed partition's rows."""
     truncated: dict[Truncation, set[int]] = defaultdict(set)
     removed: dict[tuple[int, datetime], set[int]] = defaultdict(set)
     for event in span.leaf_events:
@@ -31,7 +31,7 @@ def within(table_log: TableLog, span: Span) -> list[Removal]:
 def with_members(
     removals: Collection[Removal], table_log: TableLog, span: Span
 ) -> Iterator[Removal]:
-    """Each with the stored rows that it is the first to end. A sink does not know their leaves."""
+    """Give each the stored rows that it takes, since a sink does not know a row's partition."""
     assert table_log.base
     had_rows = replay.attached_before(table_log, span.leaf_events)
     leaves = replay.Leaves(table_log, max(span.start, table_log.base.position))

@@ -24,7 +24,7 @@ def renumbered(old: Layout, new: Layout) -> Layout:
 
 
 def with_dropped_columns(wanted: Layout, old: Layout, definition: Definition) -> Layout:
-    """A column that was dropped stays. One that is excluded goes, with all its values."""
+    """Keep the columns that the source has dropped, unless they are excluded."""
     names = {field.name.lower() for field in wanted.fields}
 
     def dropped() -> Iterator[Field]:

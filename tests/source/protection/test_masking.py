@@ -11,7 +11,7 @@ from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.steps import inspect, maintain, verify
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 PROTECTED = Table("public.*", hash_columns=["mail", "pin"], exclude_columns=["ssn"])
 COLUMNS = "(id int PRIMARY KEY, mail text, note text, ssn text, pin bigint)"

@@ -7,7 +7,7 @@ from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.check import check
 from tests.sinks.test_table_options import digest
 from tests.support.leaks import files_with, tables_with
-from tests.support.stamped import Reconciled
+from tests.support.modes import Reconciled
 
 OPTIONS = {"hash_columns": ["mail"], "exclude_columns": ["ssn"]}
 COLUMNS = "(id int PRIMARY KEY, mail text DEFAULT 'SECRET', ssn text DEFAULT 'SECRET')"
