@@ -21,6 +21,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
 from dev.lake import iceberg_version
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support.duck import duckdb_with_iceberg
+from tests.support.modes import Reconciled
 
 CHANGES = f"{SWAP} UPDATE t SET n = n + 1 WHERE id % 3 = 0; DELETE FROM t WHERE id = (SELECT max(id) FROM t)"
 TOTALS = "SELECT count(*), sum(id * n), sum(id * length(big)), min(left(big, 1) || id) FROM {}"
@@ -128,3 +129,15 @@ def test_a_node_without_a_fit_pyiceberg_is_told_what_to_install(monkeypatch, mod
     outcome = failure(caught.value)
     assert advice in outcome.message
     assert not outcome.transient
+
+
+@pytest.mark.slow
+def test_the_sql_writer_finds_rows_by_a_composite_key_of_any_name(make_rig):
+    lake = Reconciled(make_rig, "iceberg-sql", "history")
+    lake.rig.sync("""
+        CREATE TABLE t ("a.b`" text, d date, "v.w" numeric(5,2), f float8[], PRIMARY KEY ("a.b`", d));
+        INSERT INTO t VALUES ('x', '2020-01-01', 'NaN', '{1,NaN}'), ('y', '2020-01-01', 1, NULL);
+    """)
+    lake.rig.sync("""UPDATE t SET f = '{2}' WHERE "a.b`" = 'x'""")
+    versions = lake.show("history", "t", "a.b`", "v.w", "_cdc_ended_by")
+    assert versions == ["x NaN update", "x NaN -", "y 1.00 -"]

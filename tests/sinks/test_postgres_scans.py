@@ -72,3 +72,15 @@ def test_staged_rows_that_a_crash_has_taken_are_missed(make_rig):
         with pytest.raises(TransientError, match="staged rows are incomplete"):
             writing.publish(writer, commit, finished)
         assert writer.watermark(commit.layout.target) is None
+
+
+@pytest.mark.slow
+def test_an_unchanged_value_of_250_mb_is_read_back(make_rig):
+    rig = make_rig(sinks=["postgres"])
+    rig.sync("""
+        CREATE TABLE t (id int PRIMARY KEY, n int, v text); ALTER TABLE t ALTER v SET STORAGE EXTERNAL;
+        INSERT INTO t VALUES (1, 0, repeat('0123456789', 25000000));
+    """)
+    assert not rig.sync("UPDATE t SET n = 1")["public.t"].loaded
+    query = "SELECT n, length(v), md5(v) FROM t"
+    assert rig.target(query) == rig.query(query)
