@@ -95,6 +95,11 @@ class JobOperator(PipelineOperator):
             launcher is None or callable(launcher),
             f"launcher is {launcher!r}, but a function that takes a SparkJob is needed.",
         )
+        require(  # or its jobs would quietly run on the worker
+            not hasattr(self, "launch"),
+            f"{type(self).__name__} has a method launch, which is not called. Pass a function as "
+            "launcher=, which gets job.uri and job.context.",
+        )
         self.launcher = launcher
 
     def fail_for_tables(self, context: Context, report: object, failures: Any) -> None:

@@ -10,7 +10,7 @@ import pytest
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 
-from airflow_provider_pglogical import IcebergSink, Pipeline, SparkOptions
+from airflow_provider_pglogical import ApplyOperator, IcebergSink, Pipeline, SparkOptions
 from airflow_provider_pglogical.cli import commands
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.operators.users_launcher import UsersLauncher
@@ -21,6 +21,17 @@ from dev import environments
 from dev.services import SPARK_HOME
 from tests.support.airflow import command
 from tests.test_deployments import WIDE
+
+
+def test_a_subclass_with_its_own_launch_is_told_to_pass_a_launcher():
+    class Managed(ApplyOperator):
+        def launch(self, job_uri, context):
+            pass
+
+    sink = IcebergSink(warehouse="/lake")
+    pipeline = Pipeline(name="p", conn_id="c", tables=["t"], log_uri="/log", sinks=[sink])
+    with pytest.raises(ConfigurationError, match="Pass a function as launcher="):
+        Managed(task_id="apply", pipeline=pipeline, sink="iceberg")
 
 
 def test_an_operator_that_it_returns_is_run_and_can_be_killed():
