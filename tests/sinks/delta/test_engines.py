@@ -91,7 +91,9 @@ def test_we_carry_on_from_sparks_commits_and_maintenance(rig, spark_sql):
     carry_on("DELETE FROM t WHERE id = 4")
     assert not list(folder(rig).glob("r=*"))
 
-    rig.configure(compact_every=None)
+    usual = {"delta.deletedFileRetentionDuration": "interval 7 days"}  # or Spark would not go back
+    rig.configure(tables=[replace(rig.pipeline.tables[0], properties=usual)], compact_every=None)
+    rig.sync("DELETE FROM t WHERE id = 5")
     version = rig.delta("t").version()
     rig.sync("INSERT INTO t (id) VALUES (13)")
     spark_sql(f"RESTORE {name} TO VERSION AS OF {version}")
