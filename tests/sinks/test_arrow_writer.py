@@ -228,6 +228,19 @@ def test_compaction_keeps_the_work_that_a_busy_writer_has_not_spoilt(tmp_path, m
     assert len(list((lake.folder / "data").iterdir())) == 4 + 1
 
 
+def test_mending_rewrites_only_the_old_files_that_may_hide_rows(tmp_path, monkeypatch):
+    lake = Lake(tmp_path)
+    layout = replace(LAYOUT, fields=(*FIELDS[:2], Field(3, "ended", "double")))
+    lake.put([1], ended=1.5, layout=layout)
+    (sound,) = (task.file for task in lake.files())
+    lake.put([2], ended=float("nan"), layout=layout)
+    before = {task.file for task in lake.files()}
+    monkeypatch.setattr(leftovers, "is_tagged", lambda _: False)  # as release 2's files are not
+    lake.writer.mend("public.t")
+    assert before & {task.file for task in lake.files()} == {sound}
+    assert lake.rows() == {1: "a", 2: "a"}
+
+
 def test_a_load_marks_the_files_that_it_replaces_as_deleted(tmp_path):
     lake = Lake(tmp_path)
     lake.put([1, 2])
