@@ -113,15 +113,15 @@ def test_only_an_intact_watermark_asks_for_an_upgrade():
     old = receipt.watermarks["public.t"]
     mark = replace(old, format=FORMAT)
     assert envelope.unseal_watermark(serialization.dumps(old), "t") == old
-    state = watermarks.stamp(mark)[watermarks.STATE]
-    assert watermarks.unstamp(state, "t") == mark
+    state = watermarks.as_properties(mark)[watermarks.STATE]
+    assert watermarks.from_state(state, "t") == mark
     fields = json.loads(envelope.seal_watermark(mark))
     unchecked = serialization.plain(old) | {"format": 7}
     for damaged in (fields | {"format": 7}, fields | {"commit": 99}, unchecked, []):
         with pytest.raises(PglogicalError, match="of t is cut short or altered"):
             envelope.unseal_watermark(json.dumps(damaged), "t")
     with pytest.raises(PglogicalError, match="of t is cut short or altered"):
-        watermarks.unstamp(state[:-3], "t")
+        watermarks.from_state(state[:-3], "t")
     with pytest.raises(PglogicalError, match="Upgrade"):
         envelope.unseal_watermark(envelope.seal_watermark(replace(mark, format=FORMAT + 1)), "t")
 

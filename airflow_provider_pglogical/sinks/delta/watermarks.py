@@ -14,7 +14,7 @@ from typing import NamedTuple
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks.delta.log import DeltaLog, Fields, Snapshot, subject_of
-from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, as_properties, from_state
 
 APP_ID = "airflow-provider-pglogical"  # its transaction version is the watermark's commit number
 _PREFIX, _COPY = "pglogical ", "_pglogical_watermark"
@@ -39,7 +39,7 @@ class _Copy(NamedTuple):
 
 def note(watermark: Watermark) -> Fields:
     """For a commit's `commitInfo`."""
-    return {"userMetadata": _PREFIX + stamp(watermark)[STATE]}
+    return {"userMetadata": _PREFIX + as_properties(watermark)[STATE]}
 
 
 def notes(log: DeltaLog, table: Snapshot) -> list[Watermark]:
@@ -73,7 +73,10 @@ def find(log: DeltaLog, table: Snapshot) -> Watermark | Doubt | None:
 
 def keep(log: DeltaLog, table: Snapshot, watermark: Watermark) -> Watermark:
     """Write the copy. If that fails, the next look at the table does it."""
-    copy = stamp(watermark) | {"version": table.version, "contents": _contents(table, watermark)}
+    copy = as_properties(watermark) | {
+        "version": table.version,
+        "contents": _contents(table, watermark),
+    }
     with contextlib.suppress(TransientError):
         log.store.put(_COPY, json.dumps(copy).encode())
     return watermark
@@ -82,11 +85,11 @@ def keep(log: DeltaLog, table: Snapshot, watermark: Watermark) -> Watermark:
 def _read_copy(log: DeltaLog, table: Snapshot) -> _Copy | None:
     with contextlib.suppress(ValueError, KeyError):
         copy = json.loads(log.store.get(_COPY) or b"")
-        return _Copy(unstamp(copy[STATE], log.table.uri), copy["version"], copy["contents"])
+        return _Copy(from_state(copy[STATE], log.table.uri), copy["version"], copy["contents"])
     if STATE not in (old := table.properties):
         return None
     version = int(old[_OLD_VERSION]) + 1 if _OLD_VERSION in old else None  # that of their change
-    return _Copy(unstamp(old[STATE], log.table.uri), version, old.get(_OLD_ROWS))
+    return _Copy(from_state(old[STATE], log.table.uri), version, old.get(_OLD_ROWS))
 
 
 def _contents(table: Snapshot, watermark: Watermark) -> str:
@@ -109,7 +112,9 @@ def _history(log: DeltaLog, table: Snapshot) -> Iterator[tuple[int, Fields]]:
 
 def _noted(info: Fields, log: DeltaLog) -> Watermark | None:
     text = str(info.get("userMetadata"))
-    return unstamp(text.removeprefix(_PREFIX), log.table.uri) if text.startswith(_PREFIX) else None
+    return (
+        from_state(text.removeprefix(_PREFIX), log.table.uri) if text.startswith(_PREFIX) else None
+    )
 
 
 def _replaces_rows(info: Fields) -> bool:

@@ -15,7 +15,7 @@ from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.lake import rollback
-from airflow_provider_pglogical.sinks.lake.watermarks import STATE, stamp, unstamp
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, as_properties, from_state
 
 HISTORY_RATIO = "pglogical.history.max-size-ratio"  # of files that only old snapshots need
 DEFAULTS = {  # the properties of a new table
@@ -37,18 +37,18 @@ class Ancestor(NamedTuple):
     parent_id: int | None
     operation: str | None
     millis: int
-    stamp: str | None
+    state: str | None  # its own watermark, as it is stored
 
 
 def copy(watermark: Watermark, snapshot_id: int | None) -> dict[str, str]:
     """The properties that say that this snapshot has this watermark."""
     when = {_SNAPSHOT: str(snapshot_id), _COPIED_AT: str(time.time_ns() // 1_000_000)}
-    return stamp(watermark) | when
+    return as_properties(watermark) | when
 
 
 def copied(properties: Mapping[str, str], table: str) -> Watermark | None:
     """The watermark in a table's properties."""
-    return unstamp(properties[STATE], table) if STATE in properties else None
+    return from_state(properties[STATE], table) if STATE in properties else None
 
 
 def is_copied(properties: Mapping[str, str], snapshot_id: int | None) -> bool:
@@ -100,11 +100,11 @@ def from_history(
     """
     last_copy, copy_of = copied(properties, table), properties.get(_SNAPSHOT, "")
     at, later = str(snapshot_id), []
-    while at != copy_of and at in snapshots and not snapshots[at].stamp:
+    while at != copy_of and at in snapshots and not snapshots[at].state:
         later.append(snapshots[at])
         at = str(snapshots[at].parent_id)
-    own_stamp = snapshots[at].stamp if at != copy_of and at in snapshots else None
-    watermark = unstamp(own_stamp, table) if own_stamp else last_copy
+    own_state = snapshots[at].state if at != copy_of and at in snapshots else None
+    watermark = from_state(own_state, table) if own_state else last_copy
     if not last_copy or not watermark:
         return watermark
     # Such a branch may have been published.

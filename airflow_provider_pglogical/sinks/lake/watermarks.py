@@ -9,13 +9,13 @@ from airflow_provider_pglogical.log.formats import Watermark
 STATE = "pglogical.state"
 
 
-def stamp(watermark: Watermark) -> dict[str, str]:
+def as_properties(watermark: Watermark) -> dict[str, str]:
     # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
     state = zlib.compress(envelope.seal_watermark(watermark)).hex()
     return {"pglogical.watermark": str(watermark.position), STATE: state}
 
 
-def unstamp(state: str, table: str) -> Watermark:
+def from_state(state: str, table: str) -> Watermark:
     try:
         data = zlib.decompress(bytes.fromhex(state))
     except (ValueError, zlib.error):

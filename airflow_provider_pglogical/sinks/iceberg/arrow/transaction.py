@@ -22,7 +22,7 @@ from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake import leftovers
 from airflow_provider_pglogical.sinks.lake.files import FileChanges
-from airflow_provider_pglogical.sinks.lake.watermarks import stamp
+from airflow_provider_pglogical.sinks.lake.watermarks import as_properties
 
 
 class Transaction:
@@ -65,7 +65,7 @@ class Transaction:
     def stage(self, changes: FileChanges, watermark: Watermark, *, same_rows: bool = False) -> Any:
         """Write a snapshot."""
         writer = SnapshotWriter(self.metadata, self.listing, self.io, self.tag)
-        snapshot = writer.write(changes, stamp(watermark), same_rows=same_rows)
+        snapshot = writer.write(changes, as_properties(watermark), same_rows=same_rows)
         main = self.metadata.refs.get(MAIN_BRANCH)
         retention = main.model_dump(exclude={"snapshot_id", "snapshot_ref_type"}) if main else {}
         move = u.SetSnapshotRefUpdate(

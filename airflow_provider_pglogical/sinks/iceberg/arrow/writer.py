@@ -29,7 +29,12 @@ from airflow_provider_pglogical.sinks.interface import (
 )
 from airflow_provider_pglogical.sinks.lake import compaction, disk, folders
 from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
-from airflow_provider_pglogical.sinks.lake.watermarks import STATE, clear_names, stamp, unstamp
+from airflow_provider_pglogical.sinks.lake.watermarks import (
+    STATE,
+    as_properties,
+    clear_names,
+    from_state,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +132,7 @@ class ArrowWriter(SinkWriter):
         # The files may keep a dropped column long after its snapshots have expired.
         ever = {field.name for schema in metadata.schemas for field in schema.fields}
         dropped = ever - {field.name for field in metadata.schema().fields}
-        return dropped | clear_names(unstamp(state, target) for state in states if state)
+        return dropped | clear_names(from_state(state, target) for state in states if state)
 
     def erase(self, watermark: Watermark) -> None:
         target = watermark.layout.target
@@ -137,7 +142,7 @@ class ArrowWriter(SinkWriter):
             erasure.warn_of_kept_snapshots(target)
             return
         # An older orphan cannot belong to a commit that may still succeed.
-        state, snapshots = stamp(watermark)[STATE], transaction.metadata.snapshots
+        state, snapshots = as_properties(watermark)[STATE], transaction.metadata.snapshots
         own = [each for each in snapshots if each.summary and each.summary[STATE] == state]
         rewritten_at = min(io.written_at(each.manifest_list) for each in own or snapshots)
         # Manifests keep the bounds of the files that their snapshot removed, until the next one.

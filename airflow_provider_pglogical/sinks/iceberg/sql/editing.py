@@ -13,7 +13,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.text import literal, quoted
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake.edits import rescued_names
-from airflow_provider_pglogical.sinks.lake.watermarks import stamp
+from airflow_provider_pglogical.sinks.lake.watermarks import as_properties
 
 _ROW, _COPIES = "_cdc_row", "_cdc_copies"
 _EXACT_TIME = "'yyyy-MM-dd HH:mm:ss.SSSSSS'"
@@ -57,7 +57,7 @@ def first_rows(table: IcebergTable, layout: Layout, edits: Spooled) -> DataFrame
 
 def writer_of(rows: DataFrame, name: str, watermark: Watermark) -> DataFrameWriterV2:
     """Its snapshot gets the watermark."""
-    summary = {f"snapshot-property.{key}": text for key, text in stamp(watermark).items()}
+    summary = {f"snapshot-property.{key}": text for key, text in as_properties(watermark).items()}
     # Older tables lack the property that turns fanout off.
     return rows.writeTo(name).options(**summary).option("fanout-enabled", "false")
 

@@ -21,7 +21,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql import frames
 from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
 from airflow_provider_pglogical.sinks.iceberg.sql.text import condition, literal, quoted
 from airflow_provider_pglogical.sinks.interface import lost_race
-from airflow_provider_pglogical.sinks.lake.watermarks import STATE, unstamp
+from airflow_provider_pglogical.sinks.lake.watermarks import STATE, from_state
 
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
 ALL_EARLIER = (
@@ -179,7 +179,7 @@ class IcebergTable:
         """The watermarks of all its snapshots."""
         snapshots = self.spark.table(f"{self.name}.snapshots")
         states = snapshots.select(F.try_element_at("summary", F.lit(STATE))).collect()
-        return [unstamp(state, self.name) for (state,) in states if state]
+        return [from_state(state, self.name) for (state,) in states if state]
 
     def manifest_list(self, snapshot: int | None) -> str:
         snapshots = self.spark.table(f"{self.name}.snapshots")

@@ -36,7 +36,7 @@ from airflow_provider_pglogical.sinks.interface import (
 )
 from airflow_provider_pglogical.sinks.lake import disk, folders
 from airflow_provider_pglogical.sinks.lake.locking import locked
-from airflow_provider_pglogical.sinks.lake.watermarks import clear_names, stamp
+from airflow_provider_pglogical.sinks.lake.watermarks import as_properties, clear_names
 
 
 class SqlWriter(SinkWriter):
@@ -144,7 +144,7 @@ class SqlWriter(SinkWriter):
         rows = editing.first_rows(table, commit.layout, edits)
         writer = editing.writer_of(rows, table.name, commit.watermark).using("iceberg")
         properties = ({} if replace else marks.DEFAULTS) | bounds.properties(commit.layout)
-        properties |= {**commit.options.properties} | stamp(commit.watermark)
+        properties |= {**commit.options.properties} | as_properties(commit.watermark)
         for key, value in properties.items():
             writer = writer.tableProperty(key, value)
         if commit.layout.partition_by:
