@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.kernel import lake_types, money, nested, printing, records
+from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.kernel.edit import BATCH_BYTES
+from airflow_provider_pglogical.kernel.values import lake_types, money, nested, printing
 from airflow_provider_pglogical.log import data_files, hashing, masks
 from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.documents import DamagedError

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import matching, nearest, records, routing, survey
+from airflow_provider_pglogical.kernel import matching, records, routing, survey
 from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.decoder import Decoder
 from airflow_provider_pglogical.kernel.edit import StoredRows
@@ -18,6 +18,7 @@ from airflow_provider_pglogical.kernel.inputs import Inputs, Role, Stream
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.kernel.stored import StoredInput
 from airflow_provider_pglogical.kernel.tasks import Tasks
+from airflow_provider_pglogical.kernel.values import nearest
 from airflow_provider_pglogical.kernel.work import run_alone
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.replay import Replay

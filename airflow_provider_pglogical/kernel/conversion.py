@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import lake_types, money, printing, records
+from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.kernel.decoder import Decoder, Part
 from airflow_provider_pglogical.kernel.records import Columns
+from airflow_provider_pglogical.kernel.values import lake_types, money, printing
 from airflow_provider_pglogical.log.currency import Currency
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.log.layout import Field, Layout

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
-from airflow_provider_pglogical.kernel import casts, events, lake_types, records
+from airflow_provider_pglogical.kernel import events, records
 from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.records import Columns
+from airflow_provider_pglogical.kernel.values import casts, lake_types
 from airflow_provider_pglogical.log import data_files, hashing, masks
 from airflow_provider_pglogical.log.currency import Currency
 from airflow_provider_pglogical.log.definition import Column, Definition

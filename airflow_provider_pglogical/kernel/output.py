@@ -13,8 +13,8 @@ from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.edit import ADDRESS
 from airflow_provider_pglogical.kernel.events import MOMENT, OPERATION, ROW, TIME, Events, Operation
 from airflow_provider_pglogical.kernel.folds import Folded
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
 from airflow_provider_pglogical.kernel.records import Columns
+from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.protocol.arrays import Ints

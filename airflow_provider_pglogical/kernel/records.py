@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import nested
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
+from airflow_provider_pglogical.kernel.values import nested
+from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log.layout import RESCUED, Field, Layout
 from airflow_provider_pglogical.protocol import arrays
 

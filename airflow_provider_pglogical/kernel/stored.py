@@ -14,8 +14,8 @@ from airflow_provider_pglogical.kernel.edit import ADDRESS, Lookup, Reader
 from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs, Role
 from airflow_provider_pglogical.kernel.key_set import KeySet
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
 from airflow_provider_pglogical.kernel.records import Columns
+from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import RESCUED, Layout
 from airflow_provider_pglogical.protocol import arrays

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import psycopg
 import pytest
 
-from airflow_provider_pglogical.kernel import casts, lake_types, printing
+from airflow_provider_pglogical.kernel.values import casts, lake_types, printing
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.log.layout import lake_type, numeric_digits
 from airflow_provider_pglogical.protocol import arrays

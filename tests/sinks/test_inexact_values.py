@@ -7,7 +7,7 @@ import pytest
 from pyiceberg.expressions import GreaterThan, LessThan
 
 from airflow_provider_pglogical import PglogicalError, Table
-from airflow_provider_pglogical.kernel import lake_types
+from airflow_provider_pglogical.kernel.values import lake_types
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
 from airflow_provider_pglogical.steps import check, verify

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from airflow_provider_pglogical import Table
-from airflow_provider_pglogical.kernel import lake_types
+from airflow_provider_pglogical.kernel.values import lake_types
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import oids
 from tests.support.airflow import environment, write_file

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_pglogical import IcebergSink, PgLogical, PgOutput, Table
-from airflow_provider_pglogical.kernel import money
+from airflow_provider_pglogical.kernel.values import money
 from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.source import catalog
 from airflow_provider_pglogical.steps import verify

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PglogicalError, PgOutput, Table
-from airflow_provider_pglogical.kernel import lake_types
+from airflow_provider_pglogical.kernel.values import lake_types
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, oids
 

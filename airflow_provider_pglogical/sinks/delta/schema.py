@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
 from airflow_provider_pglogical.kernel.records import RESCUED_TYPE, column_types
+from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log.layout import RESCUED, Layout
 from airflow_provider_pglogical.sinks.delta import features, watermarks
 from airflow_provider_pglogical.sinks.delta.log import Action, Fields, Snapshot

@@ -8,8 +8,8 @@ import pyarrow as pa
 from psycopg import sql
 
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.kernel import lake_types
 from airflow_provider_pglogical.kernel.edit import DivergedError, Lookup, Reader, StoredRows
+from airflow_provider_pglogical.kernel.values import lake_types
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import (

@@ -22,8 +22,8 @@ from pyiceberg.typedef import Record
 from pyiceberg.utils.decimal import decimal_to_unscaled
 from pyroaring import BitMap64
 
-from airflow_provider_pglogical.kernel.lake_types import arrow_type
 from airflow_provider_pglogical.kernel.records import column_types
+from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import money, nearest
+from airflow_provider_pglogical.kernel.values import money, nearest
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.protocol import arrays, binary, oids
 

@@ -10,7 +10,7 @@ from decimal import ROUND_HALF_UP, Decimal
 
 import pyarrow as pa
 
-from airflow_provider_pglogical.kernel.printing import each_element
+from airflow_provider_pglogical.kernel.values.printing import each_element
 from airflow_provider_pglogical.log.currency import Currency
 
 _LOGGED = Currency()

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_pglogical.kernel import money, nearest, printing
+from airflow_provider_pglogical.kernel.values import money, nearest, printing
 from airflow_provider_pglogical.log.currency import Currency
 from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.log.layout import numeric_digits

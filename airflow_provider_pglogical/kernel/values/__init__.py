@@ -1,0 +1,1 @@
+"""From PostgreSQL's text to the values of a sink, and back."""
