@@ -13,7 +13,7 @@ from airflow_provider_pglogical.steps import sync, verify
 from dev import environments, services
 from dev.lake import iceberg_table
 from dev.postgres import Server
-from tests.source import test_masking as masking
+from tests.source.protection import test_masking as masking
 from tests.source.test_recovery import ATTACH, PARTED
 from tests.support import oracle, releases
 from tests.support.airflow import command, environment
