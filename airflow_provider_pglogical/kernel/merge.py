@@ -144,6 +144,8 @@ class Merge(Work):
             target = self.output.layout.target
             raise DivergedError(f"{target} lacks a row whose large value is needed.")
         kept = events[ev.is_stored(events) & ~np.isin(events[ROW], folded.removed[ROW])]
+        if not (self.reads_values or self.replace):  # only the keys of those rows were read
+            twins = twins[~np.isin(twins[KEY], kept[KEY])]
         again = kept if self.replace else kept[np.isin(kept[KEY], twins[KEY])]
         removed = np.concatenate([folded.removed[ROW], twins[ROW], again[ROW]])
 

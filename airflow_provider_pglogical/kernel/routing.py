@@ -79,12 +79,9 @@ class Router(Generic[R]):
         contested.close()
         for batch in contested:
             numbers = self._home(batch[_HASH].to_numpy()) % self.buckets
-            order, batch = (
-                np.argsort(numbers.astype(np.uint16), kind="stable"),
-                batch.drop_columns(_HASH),
-            )
+            order = np.argsort(numbers.astype(np.uint16), kind="stable")
             for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-                yield int(numbers[rows[0]]), batch.take(rows)
+                yield int(numbers[rows[0]]), batch.drop_columns(_HASH).take(rows)
 
     def _receive(self, messages: Iterable[pa.RecordBatch | Routed[R]]) -> Routed[R]:
         done: list[Routed[R]] = []
@@ -177,10 +174,8 @@ def bucket_count(inputs: Inputs, survey: Survey, stored: StoredRows | None) -> i
     """For work that is spread over many tasks. `stored` counts if all its rows will meet."""
     count, size = sum(part.extent.rows for _, part in inputs.parts), inputs.size
     if survey.contested is not None:  # with a row before each change
-        size, count = (
-            size * min(2 * survey.contested.count, count) // max(count, 1),
-            2 * survey.contested.count,
-        )
+        meeting = 2 * survey.contested.count
+        count, size = meeting, size * min(meeting, count) // max(count, 1)
     elif stored:
         count, size = count + stored.count, size + stored.size
     return min(max(size // task_bytes(size), count // BUCKET_EVENTS, 1) + 1, _MOST_BUCKETS)

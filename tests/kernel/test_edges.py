@@ -1,5 +1,6 @@
 """Cases that random histories seldom or never draw."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pytest
 
 from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.kernel.inputs import Role, Stream
+from airflow_provider_pglogical.kernel.key_set import KeySet
 from airflow_provider_pglogical.kernel.tasks import InProcess
 from airflow_provider_pglogical.log import cdc_columns as cdc
 from airflow_provider_pglogical.log.store import Store
@@ -67,3 +69,17 @@ def test_a_changed_row_keeps_the_values_of_other_peoples_columns(table_of, addre
     merge = table.merge(changes(table, (b"U", None, ("2", "b", None, "other"))), [])
     (edits,) = merge.run(stored, list, InProcess(), spread=False).staged
     assert [edit.add["note"].to_pylist() for edit in edits if edit.add] == [["theirs"]]
+
+
+@pytest.mark.parametrize("mode", ["mirror", "soft", "history"])
+def test_a_key_that_a_table_has_twice_loses_no_value(table_of, mode, monkeypatch):
+    table, other = table_of(mode), ("4", "c", None, "large")
+    table.apply(changes(table, (b"I", None, ROW), (b"I", None, other)), [])
+    table.sink.table = pa.concat_tables([table.sink.table] * 2)
+    # A Bloom filter may take any key for one of its own.
+    monkeypatch.setattr(KeySet, "contains", lambda _, hashes: hashes == hashes)
+    monkeypatch.setattr(KeySet, "add", lambda keys, *_: setattr(keys, "count", 1))
+    table.apply(changes(table, (b"U", None, LACKING)), [])
+    rows = Counter(row[:4] for (row,) in table.rows())
+    assert rows.pop(("2", "b", None, "large")) == 1
+    assert rows.keys() - {ROW} == {other}
