@@ -11,7 +11,7 @@ from dev.lake import iceberg_table
 from tests.soak.workload import TABLES
 from tests.support import oracle
 
-# Delta and the history table cost Spark jobs for each table, so they take only some.
+# One of each shape: large values, partitions, and no key.
 IN_DELTA = ["documents", "events", "pgbench_history"]
 WITH_HISTORY = ["documents", "events"]
 
