@@ -1,4 +1,4 @@
-"""One PostgreSQL server, one Spark session and one Airflow home serve all tests."""
+"""One PostgreSQL server, one Spark session and one Airflow home serve all of a process's tests."""
 
 import atexit
 import contextlib
@@ -25,12 +25,24 @@ os.environ |= standalone.environment(HOME, HOME / "dags") | {
     "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# In these folders, a sink only shows what the log has kept.
+_WITHOUT_SPARK = ("config", "kernel", "log", "plan", "protocol", "source")
 os.fsync = lambda descriptor: None  # tests end processes, and never the machine
 pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-spark", action="store_true", help="run jobs' tasks in this process")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has a process for each core. Only one of them starts a Spark session."""
+    for item in items:
+        if item.path.relative_to(Path(__file__).parent).parts[0] in _WITHOUT_SPARK:
+            item.add_marker(pytest.mark.no_spark)
+        else:
+            item.add_marker(pytest.mark.xdist_group("spark"))
 
 
 @pytest.fixture(scope="session")

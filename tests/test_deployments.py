@@ -189,7 +189,7 @@ def test_a_store_without_create_if_absent_is_refused_and_one_that_is_down_is_ret
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "region": "us-east-1"}
         store = Store("s3://lake/log", options | {"access_key_id": "a", "secret_access_key": "b"})
         try:
-            with pytest.raises(PglogicalError, match="needs create-if-absent"):
+            with pytest.raises(PglogicalError, match="need create-if-absent"):
                 store.require_create_if_absent()
         finally:
             server.shutdown()

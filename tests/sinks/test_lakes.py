@@ -9,8 +9,8 @@ from pyiceberg.table import StaticTable
 from airflow_provider_pglogical import IcebergSink, PglogicalError, Table
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
+from airflow_provider_pglogical.sinks.iceberg.sql import editing
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
 from airflow_provider_pglogical.sinks.lake import compaction
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
@@ -123,8 +123,8 @@ def test_a_job_that_dies_within_a_commit_leaves_no_branch(
 @pytest.mark.parametrize(
     ("step", "replaces"),
     [
-        ("_edit", False),
-        *(pytest.param("_stamped", r, marks=pytest.mark.slow) for r in (False, True)),
+        ("apply", False),
+        *(pytest.param("writer_of", r, marks=pytest.mark.slow) for r in (False, True)),
     ],
 )
 def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypatch, step, replaces):
@@ -134,14 +134,14 @@ def test_in_a_jdbc_catalog_a_stale_job_leaves_newer_work_in_place(rig, monkeypat
         rig.configure(tables=[Table("t", column_types={"n": "bigint"}, partition_by=["n"])])
     first = rig.capture(SWAP)
     rig.capture("UPDATE t SET n = 7 WHERE id < 3")
-    real = getattr(SqlWriter, step)
+    real = getattr(editing, step)
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(SqlWriter, step, real)
+        monkeypatch.setattr(editing, step, real)
         rig.apply()
         return real(*arguments, **options)
 
-    monkeypatch.setattr(SqlWriter, step, overtaken)
+    monkeypatch.setattr(editing, step, overtaken)
     assert rig.apply(end=first.end.lsn).tables == {}
     table = jdbc_table(rig, "t")
     with rig.connect() as source:
