@@ -19,7 +19,7 @@ class _Contest:
         self.rig, self.changes = rig, changes
         rig.source.script(ORDERS)
         self.log = rig.prepared("log")
-        self.pipelines = {sink: rig.prepared(sink, sink) for sink in _SINKS}
+        self.pipelines = {sink: rig.prepared(sink, sink) for sink in (*_SINKS, "delta")}
         peers.prepare(rig, *slots)
         rig.source.script(f"CALL load_orders({changes})")
         self.end = rig.settle()
@@ -48,6 +48,8 @@ def run(bench: Bench) -> None:
         for sink, (rival, race) in rivals.items():
             took[_SINKS[sink]] = contest.sync(sink)
             _beside(f"{_SINKS[sink]}, {changes:,} changes", took[_SINKS[sink]], rival, race)
+        delta, iceberg = contest.sync("delta"), took[_SINKS["iceberg"]]
+        row(f"`sync` into Delta, {changes:,} changes", delta, "Into Iceberg", iceberg)
         _beside(
             f"Capture, {changes:,} changes",
             took["Capture"],
