@@ -65,11 +65,13 @@ class IcebergTable:
 
     def stored_rows(self, rows: DataFrame, layout: Layout, spool: SharedSpool) -> StoredRows:
         """Some reading of the table, for the kernel."""
-        files = self.spark.table(f"{self.name}.data_files")
-        ((count, size),) = files.agg(F.sum("record_count"), F.sum("file_size_in_bytes")).collect()
+        # The tables of files cannot be read beside some earlier partitionings.
+        summaries = self.spark.table(f"{self.name}.snapshots").orderBy(F.desc("committed_at"))
+        totals = next((row.summary for row in summaries.head(1)), {})
+        count, size = (int(totals.get(key, 0)) for key in ("total-records", "total-files-size"))
         others = [name for name in rows.columns if name not in records.column_types(layout)]
         scan = partial(frames.scan, rows, layout, spool)
-        return StoredRows(scan, count or 0, size or 0, other_columns=others)
+        return StoredRows(scan, count, size, other_columns=others)
 
     def location(self) -> str:
         rows = self.spark.sql(f"DESCRIBE TABLE EXTENDED {self.name}").collect()
