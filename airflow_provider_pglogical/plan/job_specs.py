@@ -28,17 +28,17 @@ class Secrets:
     storage: dict[str, Any] = field(default_factory=dict)  # obstore's options for the log
     databases: dict[str, dict[str, Any]] = field(default_factory=dict)  # libpq's, by conn_id
     catalog: dict[str, str] = field(default_factory=dict)  # more properties of a lake's catalog
-    renewal: CredentialRefresh | None = None  # of `databases`
+    refresh: CredentialRefresh | None = None  # of `databases`
     hash_key: str | None = None
     warehouse: dict[str, Any] | None = None  # obstore's options, if a sink has its own
 
     def database(self, conn_id: str) -> Database:
-        first, renewal = self.databases.get(conn_id, {}), self.renewal
-        if renewal is None:
+        first, refresh = self.databases.get(conn_id, {}), self.refresh
+        if refresh is None:
             return Database.fixed(conn_id, first)
-        store = self.store(renewal.log_uri)
-        login = partial(renewal.login, store, conn_id, first)
-        return Database(conn_id, login, renew=partial(renewal.ask, store))
+        store = self.store(refresh.log_uri)
+        login = partial(refresh.login, store, conn_id, first)
+        return Database(conn_id, login, renew=partial(refresh.ask, store))
 
     def store(self, uri: str) -> Store:
         return Store(uri, self.storage)

@@ -61,8 +61,8 @@ def _refreshing(
     if not secrets.databases:
         yield secrets
         return
-    renewal = CredentialRefresh.new(log.store.uri, folder)
-    with renewal.answering(
+    refresh = CredentialRefresh.new(log.store.uri, folder)
+    with refresh.answering(
         log.store, lambda: {each: connections.postgres(each) for each in secrets.databases}
     ):
-        yield replace(secrets, renewal=renewal)
+        yield replace(secrets, refresh=refresh)

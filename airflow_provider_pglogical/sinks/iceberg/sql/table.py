@@ -67,7 +67,7 @@ class IcebergTable:
         """Some reading of the table, for the kernel."""
         # The tables of files cannot be read beside some earlier partitionings.
         summaries = self.spark.table(f"{self.name}.snapshots").orderBy(F.desc("committed_at"))
-        totals = next((row.summary for row in summaries.head(1)), {})
+        totals: dict[str, str] = next((row.summary for row in summaries.head(1)), {})
         count, size = (int(totals.get(key, 0)) for key in ("total-records", "total-files-size"))
         others = [name for name in rows.columns if name not in records.column_types(layout)]
         scan = partial(frames.scan, rows, layout, spool)
