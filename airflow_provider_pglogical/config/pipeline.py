@@ -131,6 +131,7 @@ class Pipeline:
     :param spark_conn_id: A ``spark`` or ``spark_connect`` connection. By default, jobs run in a
         local Spark on the worker.
     :param spark: Settings of the Spark jobs.
+    :param commit_interval: How often a continuous run stores a window, and writes it to the sinks.
     :param retention: How long the log keeps changes, and so how far back a backfill can go.
     :param compact_every: How many commits a lake table takes between compactions. ``None`` leaves
         compaction and expiry to you.
@@ -162,6 +163,7 @@ class Pipeline:
     storage_conn_id: str | None = None
     spark_conn_id: str | None = None
     spark: SparkOptions = field(default_factory=SparkOptions)
+    commit_interval: Duration = timedelta(seconds=5)
     retention: Duration = timedelta(days=7)
     compact_every: Count | None = 24
     snapshot_connections: Count = 4

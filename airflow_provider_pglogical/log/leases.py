@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Self
 
 from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
@@ -26,6 +27,45 @@ class Lease:
 
     holder: str
     renewed_at: datetime
+    rank: tuple[datetime, ...] = ()  # of a `RunLease`, which the highest gets
+
+    @property
+    def is_alive(self) -> bool:
+        age = datetime.now(UTC) - self.renewed_at
+        return age < TERM and not clock.in_the_future(self.renewed_at)
+
+
+class RunLease:
+    """A continuous task's lease, which the same task of a later run takes over.
+
+    Take it only when ready to work, since its last holder then stops.
+    """
+
+    def __init__(self, log: Log, name: str, run_at: datetime) -> None:
+        self._log, self._path, self._holder = log, _path(name), uuid.uuid4().hex
+        self._rank = run_at, datetime.now(UTC)  # so a retry takes over from a try that was killed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with contextlib.suppress(TransientError):  # it expires anyway
+            if (lease := self._read()) and lease.holder == self._holder:
+                self._log.store.delete([self._path])
+
+    def take(self) -> bool:
+        """Take or renew the lease. False if a later task has it, and is alive."""
+        lease, now = self._read(), datetime.now(UTC)
+        if lease and lease.is_alive:
+            if lease.rank > self._rank:
+                return False
+            if lease.holder == self._holder and now - lease.renewed_at < TERM / _RENEWALS_PER_TERM:
+                return True
+        self._log.put(self._path, Lease(self._holder, now, self._rank))
+        return True
+
+    def _read(self) -> Lease | None:
+        return self._log.read_replaceable(Lease, self._path)
 
 
 class Leases:
@@ -37,9 +77,7 @@ class Leases:
     def is_taken(self, name: str) -> bool:
         """Whether another job holds this lease, and is alive."""
         lease = self._log.read_replaceable(Lease, self._path(name))
-        if lease is None or lease.holder == self._holder or clock.in_the_future(lease.renewed_at):
-            return False
-        return datetime.now(UTC) - lease.renewed_at < TERM
+        return lease is not None and lease.holder != self._holder and lease.is_alive
 
     @contextlib.contextmanager
     def holding(self, names: Collection[str]) -> Iterator[set[str]]:
@@ -69,4 +107,8 @@ class Leases:
         return True
 
     def _path(self, name: str) -> str:
-        return f"runs/{serialization.digest(['lease', self._sink, name])}.json"
+        return _path(self._sink, name)
+
+
+def _path(*names: str) -> str:
+    return f"runs/{serialization.digest(['lease', *names])}.json"
