@@ -1,11 +1,15 @@
 """Consume the slot up to the present, or up to an LSN."""
 
 import logging
+import threading
+import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.log.definition import DISCARDED
+from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.capture import Bounds, Capture
 
@@ -48,3 +52,18 @@ def capture(bound: BoundPipeline, bounds: Bounds | None = None) -> Captured:
             logger.warning("%s: %s %s", name, definition.problem, DISCARDED)
     end = segments[-1].end if segments else start
     return Captured(start, end, len(segments), capturer.now - start.lsn, dict(+changes))
+
+
+def capture_continuously(bound: BoundPipeline, run_at: datetime, stop: threading.Event) -> Captured:
+    """Store a window each `commit_interval`, until `stop` is set or a later run takes over."""
+    start = end = bound.log.head().end
+    windows, lag, changes = 0, None, Counter[str]()
+    interval = bound.pipeline.commit_interval.total_seconds()
+    with RunLease(bound.log, "capture", run_at) as lease:
+        while not stop.is_set() and lease.take():
+            done = capture(bound)
+            end, windows = done.end, windows + done.windows
+            lag = done.lag_bytes if lag is None else lag
+            changes.update(done.changes)
+            stop.wait(interval - time.time() % interval)
+    return Captured(start, end, windows, lag or 0, dict(changes))
