@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 
 from benchmarks import (
+    age,
     aging,
     first_load,
     flink_cdc,
@@ -26,6 +27,7 @@ from benchmarks.sizes import SIZES
 
 DEFAULT: dict[str, Callable[[Bench], None]] = {
     "throughput": throughput.run,
+    "age": age.run,
     "load": first_load.run,
     "modes": modes.run,
     "rewrite": modes.run_rewrite,

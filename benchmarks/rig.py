@@ -23,7 +23,10 @@ from benchmarks.report import Figure
 from benchmarks.sizes import Sizes
 from dev import services, standalone
 from dev.postgres import Server
+from dev.process import Guarded
 from dev.spark import InProcess, local_session
+
+SINK_TITLES = {"iceberg": "Iceberg", "delta": "Delta", "postgres": "PostgreSQL"}
 
 
 class Bench(contextlib.ExitStack):
@@ -132,6 +135,11 @@ class Rig:
     def sync(self, pipeline: Pipeline) -> Figure:
         """Time the whole command, as a user runs it."""
         return timing.run(["airflow", "pglogical", "sync", self._file(pipeline)], self.env).figure
+
+    def syncing(self, pipeline: Pipeline) -> contextlib.closing[Guarded]:
+        """Run that command continuously, for as long as the block lasts."""
+        command = ["airflow", "pglogical", "sync", self._file(pipeline), "--continuous"]
+        return contextlib.closing(Guarded(command, self.folder / "sync.log", env=self.env))
 
     def steps(self, pipeline: Pipeline, *steps: str) -> Figure:
         """Time only these steps, in a new process that has Airflow loaded as a task has."""

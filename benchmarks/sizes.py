@@ -16,6 +16,7 @@ class Sizes:
     day_windows: int = 288
     compared_windows: int = 24  # one round of compaction, at its default
     segments: int = 10_000
+    sampled_seconds: int = 45
     warm_ups: int = 5
     repeats: int = 3
 
@@ -36,6 +37,7 @@ SIZES = {
         day_windows=4,
         compared_windows=3,
         segments=20,
+        sampled_seconds=5,
         warm_ups=1,
         repeats=1,
     ),
