@@ -21,7 +21,7 @@ from airflow_provider_pglogical.plan import job_specs
 from airflow_provider_pglogical.postgres.connection import Connection, Database
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.spark.launchers.launcher import Launcher, for_pipeline
-from airflow_provider_pglogical.spark.launchers.running import run_job
+from airflow_provider_pglogical.spark.launchers.running import Directing, run_job
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -102,11 +102,17 @@ class BoundPipeline:
                 f"Use object storage, or write file://{here[0]} if every node mounts it."
             )
 
-    def run(self, job: job_specs.Job, result: type[T], sink: Sink | None = None) -> T:
+    def run(
+        self,
+        job: job_specs.Job,
+        result: type[T],
+        sink: Sink | None = None,
+        directing: Directing | None = None,
+    ) -> T:
         """Run a Spark job, and return its report."""
         self.check_placement()
         secrets = self.secrets(job, sink)
-        report = run_job(job, sink, secrets, self.log, self.launcher, self.connections)
+        report = run_job(job, sink, secrets, self.log, self.launcher, self.connections, directing)
         return serialization.restore(result, report)
 
     def kill_job(self) -> None:

@@ -30,7 +30,8 @@ _NAMES = {
     "declarations": r"\d{12}\.json",
     "definitions": indexing.SHARED_NAME,
     "indexes": indexing.SHARED_NAME,
-    "jobs": r"[0-9a-f]{32}/((job|result)\.json|login-request|logins|[0-9a-f]{32}\.rows)",
+    "jobs": r"[0-9a-f]{32}/((job|result|instructions)\.json|ready|login-request|logins"
+    r"|[0-9a-f]{32}\.rows)",
     "protections": r"(relations|masked)\.json",
     "receipts": r"[a-z0-9_]+\.json",
     "runs": r"[0-9a-f]{20}\.json",

@@ -44,6 +44,12 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return {"uri": self.uri, "options": self.options, "top": self.top}
 
+    def renew(self, options: dict[str, Any]) -> None:
+        """Use these options from now on, here and in the copies that are sent to executors."""
+        if options != self.options:
+            object.__setattr__(self, "options", options)
+            vars(self).pop("_clients", None)
+
     def below(self, folder: str) -> "Store":
         """A folder's files. They share this store's connections, which are slow to make."""
         top = None if self._folder else self.top or self

@@ -1,8 +1,9 @@
-"""How a running job gets newer database logins from the task that started it.
+"""How a running job gets newer credentials from the task that started it.
 
 Tokens expire and passwords rotate, and only the task can ask Airflow. A Spark node whose login is
-refused leaves a request in the job's folder, and the task answers there. The answer is encrypted
-with a key that travels with the job's secrets, and is never stored.
+refused leaves a request in the job's folder, and the task answers there. A continuous job also gets
+all its secrets anew with its instructions. Both are encrypted with a key that travels with the
+job's first secrets, and is never stored.
 """
 
 import json
@@ -38,13 +39,19 @@ class CredentialRefresh:
     def new(cls, log_uri: str, folder: str) -> Self:
         return cls(log_uri, folder, Fernet.generate_key().decode())
 
+    def encrypt(self, data: bytes) -> bytes:
+        return Fernet(self.key).encrypt(data)
+
+    def decrypt(self, token: bytes | str) -> bytes:
+        return Fernet(self.key).decrypt(token)
+
     # On Spark's nodes
 
     def login(self, store: Store, conn_id: str, first: dict[str, Any]) -> dict[str, Any]:
         """The newest login that the task has given."""
         if (answer := store.get(f"{self.folder}/{_ANSWER}")) is None:
             return first
-        logins: _Logins = json.loads(Fernet(self.key).decrypt(answer))
+        logins: _Logins = json.loads(self.decrypt(answer))
         return logins[conn_id]
 
     def ask(self, store: Store) -> None:
@@ -67,8 +74,9 @@ class CredentialRefresh:
             try:
                 if (request := store.get(f"{self.folder}/{_REQUEST}")) != answered:
                     logger.info("The job's login was refused, so it is given a new one")
-                    encrypted = Fernet(self.key).encrypt(json.dumps(logins()).encode())
-                    store.put(f"{self.folder}/{_ANSWER}", encrypted)
+                    store.put(
+                        f"{self.folder}/{_ANSWER}", self.encrypt(json.dumps(logins()).encode())
+                    )
                     answered = request
             except Exception as error:
                 logger.warning("Could not renew the job's logins: %s", error)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.sinks.sink import Sink
@@ -28,7 +29,7 @@ class Secrets:
     storage: dict[str, Any] = field(default_factory=dict)  # obstore's options for the log
     databases: dict[str, dict[str, Any]] = field(default_factory=dict)  # libpq's, by conn_id
     catalog: dict[str, str] = field(default_factory=dict)  # more properties of a lake's catalog
-    refresh: CredentialRefresh | None = None  # of `databases`
+    refresh: CredentialRefresh | None = None
     hash_key: str | None = None
     warehouse: dict[str, Any] | None = None  # obstore's options, if a sink has its own
 
@@ -42,6 +43,16 @@ class Secrets:
 
     def store(self, uri: str) -> Store:
         return Store(uri, self.storage)
+
+    def encrypt(self, newer: "Secrets") -> str:
+        """Newer secrets, in a form that only the job which has these can read."""
+        assert self.refresh
+        return self.refresh.encrypt(serialization.dumps(newer)).decode()
+
+    def renewed(self, encrypted: str) -> "Secrets":
+        assert self.refresh
+        newer = serialization.loads(Secrets, self.refresh.decrypt(encrypted))
+        return replace(newer, refresh=self.refresh)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,14 @@ class ApplyJob(Tagged):
     reload: bool = False  # whole tables
     compacts: bool = True  # false where the user has taken compaction over
     kind: str = field(default="apply", init=False)
+
+
+@dataclass(frozen=True)
+class ContinuousJob(Tagged):
+    """Apply each window as it arrives. `plan.instructions` says to which sink, and for how long."""
+
+    interval_seconds: float  # between windows
+    kind: str = field(default="continuous", init=False)
 
 
 @dataclass(frozen=True)
@@ -98,7 +117,7 @@ class CompactJob(Tagged):
     kind: str = field(default="compact", init=False)
 
 
-Job = ApplyJob | SnapshotJob | RebaseJob | VerifyJob | CompactJob
+Job = ApplyJob | ContinuousJob | SnapshotJob | RebaseJob | VerifyJob | CompactJob
 
 
 @dataclass(frozen=True)
@@ -173,6 +192,9 @@ class ApplyReport:
 
     tables: dict[str, TableReport] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
+
+    def add(self, name: str, later: TableReport) -> None:
+        self.tables.setdefault(name, TableReport(later.watermark)).add(later)
 
 
 @dataclass(frozen=True)

@@ -54,16 +54,35 @@ class Apply:
         self._diverged: dict[str, str] = {}  # how each differs from what its watermark says
         self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
+        self._turns = Turns(Leases(log, job.sink.name), atomic=writer.atomic)
+        self._level = logging.INFO  # of the line about an ordinary commit
 
     def run(self) -> ApplyReport:
-        turns = Turns(Leases(self._log, self._job.sink.name), atomic=self._writer.atomic)
-        while plans := self._plan():
-            with turns.taken(plans) as ours:
+        while theirs := self._write_all():
+            self._turns.wait_for(theirs)
+        return self._report
+
+    def run_batch(self, report: ApplyReport) -> bool:
+        """As one of a continuous job's many. It waits for no other job, and says if it is done.
+
+        It adds to `report`, and leaves alone the tables that have failed there.
+        """
+        self._report, self._level = report, logging.DEBUG
+        return not self._write_all()
+
+    def _write_all(self) -> set[str]:
+        """Write until all that is left is under other jobs' leases, and return those."""
+        left: set[str] = set()
+        while not left and (plans := self._plan()):
+            with self._turns.taken(plans) as (ours, theirs):
                 if ours:
                     self._commit(ours)
+                else:
+                    left = theirs
         errors = {name: each.message for name, each in self._report.failures.items()}
-        receipts.record(self._log, self._job.sink, errors=errors, checked_at=self._audit.checked_at)
-        return self._report
+        checked_at = None if left else self._audit.checked_at
+        receipts.record(self._log, self._job.sink, errors=errors, checked_at=checked_at)
+        return left
 
     def _plan(self) -> list[Plan]:
         """The next batch. Receipts say which tables to open, and the sink says where they stand."""
@@ -165,7 +184,8 @@ class Apply:
     def _begin(self, plan: Plan) -> tuple[Commit, Work]:
         name, mark = plan.table_log.name, plan.watermark
         reason = f", because {plan.reason}" if plan.reason else ""
-        logger.info("%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
+        level = logging.INFO if reason else self._level
+        logger.log(level, "%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
         work = work_of(plan, options, self._hash_key)
         commit = Commit(
@@ -247,5 +267,5 @@ class Apply:
             report.truncates = len({each for span in plan.spans for each in span.truncations})
             rescued = {f.name: counts.rescued[f.attnum] for f in plan.watermark.layout.fields}
             report.rescued = {column: count for column, count in rescued.items() if count}
-        self._report.tables.setdefault(name, TableReport(report.watermark)).add(report)
+        self._report.add(name, report)
         return report

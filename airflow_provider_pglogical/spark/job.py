@@ -18,11 +18,13 @@ from airflow_provider_pglogical.kernel.tasks import Tasks, packed
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import job_specs, job_warnings
 from airflow_provider_pglogical.plan.failures import failure
+from airflow_provider_pglogical.plan.instructions import JobFolder
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.interface import SinkWriter
 from airflow_provider_pglogical.spark import compact, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
+from airflow_provider_pglogical.spark.continuous import ContinuousApply
 from airflow_provider_pglogical.spark.tasks import SparkTasks
 
 logger = logging.getLogger("airflow_provider_pglogical")
@@ -46,14 +48,16 @@ def run_on(open_tasks: Callable[[], Tasks], job_uri: str, secrets: job_specs.Sec
     value, failed = None, None
     with job_warnings.collected() as warnings:
         try:
-            value = _dispatch(open_tasks(), log, description.job, secrets)
+            value = _dispatch(open_tasks(), log, path.rpartition("/")[0], description.job, secrets)
         except Exception as error:
             failed = failure(error)
     log.put(job_specs.result_path(path), job_specs.Result(value, failed, tuple(warnings)))
     return not (failed or getattr(value, "failures", None))
 
 
-def _dispatch(tasks: Tasks, log: Log, job: job_specs.Job, secrets: job_specs.Secrets) -> Any:
+def _dispatch(
+    tasks: Tasks, log: Log, folder: str, job: job_specs.Job, secrets: job_specs.Secrets
+) -> Any:
     def writer_of(sink: Sink) -> SinkWriter:
         return access_to(sink, log.store.uri, secrets).open_writer(tasks, log)
 
@@ -70,6 +74,8 @@ def _dispatch(tasks: Tasks, log: Log, job: job_specs.Job, secrets: job_specs.Sec
         case job_specs.ApplyJob():
             with writer_of(job.sink) as writer:
                 return Apply(tasks, log, job, writer, secrets.hash_key).run()
+        case job_specs.ContinuousJob():
+            return ContinuousApply(tasks, JobFolder(log, folder), job, secrets).run()
         case job_specs.CompactJob():
             with writer_of(job.sink) as writer:
                 return compact.run(log, job, writer)

@@ -23,15 +23,16 @@ class Turns:
     atomic: bool  # the sink commits all its tables at once, so one lease stands for all
 
     @contextlib.contextmanager
-    def taken(self, plans: list[Plan]) -> Iterator[list[Plan]]:
-        """Give the plans that no other job is at. With none, it waits before the next are made."""
+    def taken(self, plans: list[Plan]) -> Iterator[tuple[list[Plan], set[str]]]:
+        """Give the plans that no other job is at, and the leases that keep the rest."""
         long = {self._lease(plan) for plan in plans if plan.size >= LONG_BYTES}
         with self.leases.holding(long) as theirs:
-            ours = [plan for plan in plans if self._lease(plan) not in theirs]
-            yield ours
-        if not ours:
-            logger.info("Another job is writing %s, so this one waits", ", ".join(sorted(theirs)))
-            wait_until(lambda: not all(map(self.leases.is_taken, theirs)), _PATIENCE_SECONDS)
+            yield [plan for plan in plans if self._lease(plan) not in theirs], theirs
+
+    def wait_for(self, theirs: set[str]) -> None:
+        """Wait until one of these leases is free."""
+        logger.info("Another job is writing %s, so this one waits", ", ".join(sorted(theirs)))
+        wait_until(lambda: not all(map(self.leases.is_taken, theirs)), _PATIENCE_SECONDS)
 
     def _lease(self, plan: Plan) -> str:
         return "the sink" if self.atomic else plan.table_log.name

@@ -3,12 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from threading import Event
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
-from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.log.log import Log
@@ -38,6 +39,15 @@ class Applied:
     waiting: list[str]  # for a base
     failures: dict[str, Failure]
 
+    def after(self, earlier: "Applied | None") -> "Applied":
+        """With the counts of the step before it."""
+        if earlier is None:
+            return self
+        both = ApplyReport(dict(earlier.tables))
+        for name, table in self.tables.items():
+            both.add(name, table)
+        return replace(self, start=earlier.start, tables=both.tables)
+
 
 def describe(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> ApplyJob:
     """The job that meets a request, with its range resolved to positions."""
@@ -54,17 +64,22 @@ def describe(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Apply
     )
 
 
-def apply(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Applied:
+def as_declared(bound: BoundPipeline, sink: Sink) -> Sink:
+    """The sink of this name in the newest declaration."""
     bound.obey_newest_declaration()
     require(
         any(each.name == sink.name for each in bound.pipeline.sinks),
         f"Sink {sink.name} has been removed from the pipeline since this run was made. "
         "Start a new run.",
     )
-    sink = bound.pipeline.sink(sink.name)
+    return bound.pipeline.sink(sink.name)
+
+
+def apply(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Applied:
+    sink = as_declared(bound, sink)
     job = describe(bound, sink, request)
     logger.info("Sink %s: %s", sink.name, ranges.purpose(bound.log, request, job.start, job.end))
-    with _noting_failure(bound.log, sink):
+    with noting_failure(bound.log, sink):
         audit(bound, job)
         earlier = [_run(bound, each) for each in taken_out.last_jobs(bound.log, job)]
         applied = _run(bound, job)
@@ -75,13 +90,15 @@ def apply(bound: BoundPipeline, sink: Sink, request: ranges.Request) -> Applied:
 
 
 @contextlib.contextmanager
-def _noting_failure(log: Log, sink: Sink) -> Iterator[None]:
+def noting_failure(log: Log, sink: Sink, unless: Event | None = None) -> Iterator[None]:
     """Keep in the receipt, for `status`, whether the last apply failed as a whole."""
     try:
         yield
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Airflow's timeout is no `Exception`
+        if unless and unless.is_set() and isinstance(error, TransientError):
+            raise
         # Spark's output and other programs' errors may hold secrets, which the log must not.
         ours = isinstance(error, PglogicalError)
         cause = str(error).splitlines()[0] if ours else f"It ended with {type(error).__name__}."
@@ -96,7 +113,7 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     sink = job.sink
     receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
     layouts, problems = planner.ready(job, tables, bound.hash_key())
-    mode, goal = mode_of(sink), planner.goal_of(job)
+    goal = planner.goal_of(job)
     if receipts.to_look_at(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
         erasure.next_step(job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal)
         for name, layout in layouts.items()
@@ -106,6 +123,12 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
         logger.info("Sink %s has nothing to %s", sink.name, "repair" if job.repair else "apply")
         receipts.record(bound.log, sink, errors=problems)
         report = ApplyReport(failures={name: Failure(text) for name, text in problems.items()})
+    return concluded(bound, job, report)
+
+
+def concluded(bound: BoundPipeline, job: ApplyJob, report: ApplyReport) -> Applied:
+    """Log what a job did, and give that as the step's result."""
+    mode, tables = mode_of(job.sink), planner.tables_of(bound.log, job.sink)
     chosen = (name for name in job.tables or tables if name in tables)
     waiting = [name for name in chosen if not mode.is_ready(tables[name])]
     for name in waiting:

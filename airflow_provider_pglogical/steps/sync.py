@@ -14,6 +14,7 @@ from airflow_provider_pglogical.plan.ranges import Request, require_repairable
 from airflow_provider_pglogical.steps import setup, snapshot
 from airflow_provider_pglogical.steps.apply import Applied, apply
 from airflow_provider_pglogical.steps.capture import capture
+from airflow_provider_pglogical.steps.early_apply import applying_meanwhile
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.negotiate import negotiate
 
@@ -21,12 +22,14 @@ from airflow_provider_pglogical.steps.negotiate import negotiate
 def sync(bound: BoundPipeline) -> dict[str, Applied]:
     setup.create(bound)
     negotiate(bound)
-    capture(bound)
+    with applying_meanwhile(bound) as early:
+        capture(bound)
     try:
         failures = snapshot.take_missing(bound).failures
     except PglogicalError as error:
         failures = {"snapshot": failure(error)}
-    return _finish(bound, failures)
+    applied = _finish(bound, failures)
+    return {name: each.after(early.get(name)) for name, each in applied.items()}
 
 
 def resnapshot(bound: BoundPipeline, tables: Sequence[str] = ()) -> dict[str, Applied]:

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,9 @@ from airflow_provider_pglogical.spark.launchers.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
+# What a task does while its continuous job runs, given the job's folder and first secrets.
+Directing = Callable[[str, Secrets], AbstractContextManager[None]]
+
 
 def run_job(
     job: Job,
@@ -26,18 +30,22 @@ def run_job(
     log: Log,
     launcher: Launcher,
     connections: Connections,
+    directing: Directing | None = None,
 ) -> Any:
     """Return the job's report as plain data, or raise its failure."""
     folder = f"jobs/{uuid.uuid4().hex}"
     path, crash = f"{folder}/job.json", None
+    if secrets.databases or directing:
+        secrets = replace(secrets, refresh=CredentialRefresh.new(log.store.uri, folder))
     log.put(path, job_specs.Description(job))
     try:
         try:
             with (
                 job_warnings.collected() as logged,
-                _refreshing(secrets, log, folder, connections) as refreshable,
+                _answering_logins(secrets, log, connections),
+                directing(folder, secrets) if directing else contextlib.nullcontext(),
             ):
-                launcher.launch(f"{log.store.uri}/{path}", refreshable, sink)
+                launcher.launch(f"{log.store.uri}/{path}", secrets, sink)
         except Exception as error:  # a job that has failed may still have said why
             crash = error
         result = log.read(job_specs.Result, job_specs.result_path(path))
@@ -53,16 +61,12 @@ def run_job(
     return result.value
 
 
-@contextlib.contextmanager
-def _refreshing(
-    secrets: Secrets, log: Log, folder: str, connections: Connections
-) -> Iterator[Secrets]:
+def _answering_logins(
+    secrets: Secrets, log: Log, connections: Connections
+) -> AbstractContextManager[None]:
     """Give a job newer database logins, whenever it asks."""
-    if not secrets.databases:
-        yield secrets
-        return
-    refresh = CredentialRefresh.new(log.store.uri, folder)
-    with refresh.answering(
+    if not (secrets.databases and secrets.refresh):
+        return contextlib.nullcontext()
+    return secrets.refresh.answering(
         log.store, lambda: {each: connections.postgres(each) for each in secrets.databases}
-    ):
-        yield replace(secrets, refresh=refresh)
+    )
