@@ -35,6 +35,7 @@ class Receipt:
     checked_at: datetime | None = None  # when all its tables were last looked at; None if suspect
     went_back: tuple[str, ...] = ()  # mirrors that no longer have what `watermarks` says
     totals: dict[str, dict[str, int]] = field(default_factory=dict)  # counts of all jobs, by table
+    versioned: str = ""  # a digest of the watermarks for which a lake's versions were published
 
 
 def read(log: Log, sink: Sink) -> Receipt:
@@ -52,6 +53,7 @@ def record(
     compacted: Mapping[str, Compaction] = {},
     counts: Mapping[str, Mapping[str, int]] = {},
     checked_at: datetime | None = None,
+    versioned: str | None = None,
 ) -> None:
     """Add what a job has seen or done to a sink's receipt.
 
@@ -72,6 +74,7 @@ def record(
         errors={**state, **errors},
         compacted={**old.compacted, **compacted},
         checked_at=checked_at or old.checked_at,
+        versioned=old.versioned if versioned is None else versioned,
         went_back=tuple(name for name in old.went_back if name not in newer),
         totals=old.totals
         | {name: Counter(old.totals.get(name)) + Counter(more) for name, more in counts.items()},

@@ -13,7 +13,7 @@ import abc
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -54,6 +54,13 @@ class Commit:
     @property
     def layout(self) -> Layout:
         return self.watermark.layout
+
+
+class Version(NamedTuple):
+    """A state of a lake table that readers can ask for."""
+
+    number: int  # an Iceberg snapshot's id, or a Delta version
+    watermark: Watermark
 
 
 class Draft(abc.ABC):
@@ -162,10 +169,15 @@ class SinkWriter(abc.ABC):
     def clean_up_commit(self, watermark: Watermark) -> None:  # noqa: B027
         """Remove what the job that committed this watermark may have left. Errors are ignored."""
 
-    def compact(self, target: str) -> None:  # noqa: B027
+    def version(self, target: str) -> Version | None:
+        """A lake table's present version, with the watermark of that very one."""
+        return None
+
+    def compact(self, target: str, named: int | None = None) -> None:  # noqa: B027
         """Merge a table's small files, and delete those that it no longer needs.
 
-        It changes neither rows nor watermark, and is safe beside writes.
+        It changes neither rows nor watermark, and is safe beside writes. The version that the
+        table of versions has `named` stays readable.
         """
 
     def mend(self, target: str) -> None:  # noqa: B027

@@ -25,6 +25,7 @@ from airflow_provider_pglogical.spark import writing
 from airflow_provider_pglogical.spark.audit import Audit
 from airflow_provider_pglogical.spark.each_table import each_table
 from airflow_provider_pglogical.spark.taking_turns import Turns
+from airflow_provider_pglogical.spark.versions import Versions
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class Apply:
         self._diverged: dict[str, str] = {}  # how each differs from what its watermark says
         self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
+        self._versions = Versions(log, job.sink, writer)
         self._turns = Turns(Leases(log, job.sink.name), atomic=writer.atomic)
         self._level = logging.INFO  # of the line about an ordinary commit
 
@@ -79,9 +81,16 @@ class Apply:
                     self._commit(ours)
                 else:
                     left = theirs
+        self._versions.publish()
         errors = {name: each.message for name, each in self._report.failures.items()}
         checked_at = None if left else self._audit.checked_at
-        receipts.record(self._log, self._job.sink, errors=errors, checked_at=checked_at)
+        receipts.record(
+            self._log,
+            self._job.sink,
+            errors=errors,
+            checked_at=checked_at,
+            versioned=self._versions.settled,
+        )
         return left
 
     def _plan(self) -> list[Plan]:

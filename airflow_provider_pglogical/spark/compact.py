@@ -9,20 +9,35 @@ from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure
 from airflow_provider_pglogical.sinks.interface import SinkWriter
 from airflow_provider_pglogical.spark.each_table import each_table
+from airflow_provider_pglogical.spark.versions import Versions
 
 
 def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
     receipt = receipts.read(log, job.sink)
     marks, mended = receipt.watermarks, {n for n, last in receipt.compacted.items() if last.mended}
 
+    versions = Versions(log, job.sink, writer)
+    named = versions.named()
+
+    def compact(name: str) -> None:
+        target = marks[name].layout.target if name in marks else name
+        writer.compact(target, named.get(target))
+
     def maintain(name: str) -> None:
         if marks[name].has_old_files and name not in mended:
             writer.mend(marks[name].layout.target)
         if not job.only_mends:
-            writer.compact(marks[name].layout.target)
+            compact(name)
 
     outcomes = each_table(job.tables, maintain)
+    versions.publish(compacted=job.tables)
+    before, named = named, versions.named()
+    if versions.target and not job.only_mends:
+        # What the last set kept can expire now.
+        freed = {target for target in before if before[target] != named.get(target)}
+        again = [n for n in job.tables if not outcomes[n] and marks[n].layout.target in freed]
+        outcomes |= each_table([*again, versions.target], compact)
     now = datetime.now(UTC)
-    done = {n: Compaction(marks[n].commit, now, mended=True) for n in outcomes if not outcomes[n]}
+    done = {n: Compaction(marks[n].commit, now, mended=True) for n in job.tables if not outcomes[n]}
     receipts.record(log, job.sink, compacted=done)
     return {name: failure(error) for name, error in outcomes.items() if error}

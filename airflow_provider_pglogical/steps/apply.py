@@ -13,7 +13,7 @@ from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.plan import erasure, planner, ranges, taken_out
+from airflow_provider_pglogical.plan import erasure, planner, ranges, taken_out, versions
 from airflow_provider_pglogical.plan.job_specs import (
     ApplyJob,
     ApplyReport,
@@ -114,9 +114,16 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
     layouts, problems = planner.ready(job, tables, bound.hash_key())
     goal = planner.goal_of(job)
-    if receipts.to_look_at(receipt, layouts.keys(), whole_sink=job.tables is None) or any(
-        erasure.next_step(job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal)
-        for name, layout in layouts.items()
+    doubted = receipts.to_look_at(receipt, layouts.keys(), whole_sink=job.tables is None)
+    if (
+        doubted
+        or versions.are_due(sink, receipt, tables)
+        or any(
+            erasure.next_step(
+                job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal
+            )
+            for name, layout in layouts.items()
+        )
     ):
         report = bound.run(job, ApplyReport, sink)
     else:

@@ -180,13 +180,17 @@ class Rig:
             return self.delta(table, schema).to_pyarrow_table(engine="datafusion")
         return self.iceberg(table, schema).scan().to_arrow()
 
-    def lake_sql(self, *statements):
+    def lake_session(self):
         session = self.spark().newSession()
         session.conf.set("spark.sql.catalog.lake", "org.apache.iceberg.spark.SparkCatalog")
         lake = next(sink for sink in self.pipeline.sinks if isinstance(sink, IcebergSink))
         for key, value in lake.properties.items():
             session.conf.set(f"spark.sql.catalog.lake.{key}", value)
         session.sql("USE lake.public")
+        return session
+
+    def lake_sql(self, *statements):
+        session = self.lake_session()
         return [session.sql(statement).collect() for statement in statements][-1]
 
     def tamper(self, *statements):

@@ -86,6 +86,14 @@ class DeltaLog:
         self._known = latest
         return latest
 
+    def at(self, version: int) -> Snapshot:
+        """The table as it was. It has no files if its log has been cleaned away."""
+        earlier = {
+            at: parts for at, parts in checkpoints(self.store.list()).items() if at <= version
+        }
+        start = self._checkpoint(max(earlier), earlier[max(earlier)]) if earlier else None
+        return self._advanced(start or Snapshot(), version)
+
     def entry(self, version: int) -> list[Action] | None:
         """None if it has been cleaned away, or is yet to come."""
         entry = self.store.get(_name(version))
@@ -126,10 +134,10 @@ class DeltaLog:
         self.store.put(_LAST_CHECKPOINT, json.dumps(pointer).encode())
         self._known = replace(snapshot, checkpoint=snapshot.version)
 
-    def _advanced(self, start: Snapshot) -> Snapshot:
+    def _advanced(self, start: Snapshot, stop: int | None = None) -> Snapshot:
         version, entry = start.version, start.entry
         actions: list[Action] = []
-        while (following := self.store.get(_name(version + 1))) is not None:
+        while version != stop and (following := self.store.get(_name(version + 1))) is not None:
             version, entry = version + 1, following
             actions += self._parse(entry, version)
         return (

@@ -27,20 +27,23 @@ _OURS = re.compile(
 _PERIOD = re.compile(r"(\d+) +((?:micro|milli)?second|minute|hour|day|week)s? *")
 
 
-def delete_expired(log: DeltaLog) -> None:
-    """As the table's retention properties say."""
+def delete_expired(log: DeltaLog, named: int | None) -> None:
+    """As the table's retention properties say. The version that is `named` stays readable."""
     written, table, now = log.table.list(), log.latest(), datetime.now(UTC)
     retention = _period(table, "delta.deletedFileRetentionDuration", "7 days")
     since = (now - retention).timestamp() * 1000
     recent = _paths(
         each for each in table.all("remove") if each.get("deletionTimestamp", 0) > since
     )
+    named = table.version if named is None else named
+    if named < table.version:
+        recent |= _paths(log.at(named).all("add"))
     old = {path for path, time in written.items() if time < now - max(retention, _UNDER_WAY)}
     delete_unused(log, table, (old | _paths(table.all("remove"))) & written.keys() - recent)
     if table.properties.get("delta.enableExpiredLogCleanup", "true").lower() == "true":
         oldest = now - _period(table, "delta.logRetentionDuration", "30 days")
         expired = checkpoints(name for name, time in log.store.list().items() if time < oldest)
-        delete_log_before(log, max(expired, default=0))
+        delete_log_before(log, max((at for at in expired if at <= named), default=0))
 
 
 def delete_unused(log: DeltaLog, table: Snapshot, paths: set[str]) -> None:

@@ -97,12 +97,16 @@ class DeltaWriter(SinkWriter):
             raise interface.never_written(target)
         yield watermark, files.stored_rows(self._log(target).table, table, watermark.layout)
 
-    def compact(self, target: str) -> None:
+    def version(self, target: str) -> interface.Version | None:
+        table, watermark = self._latest(target)
+        return interface.Version(table.version, watermark) if watermark else None
+
+    def compact(self, target: str, named: int | None = None) -> None:
         if self.watermark(target):
             folders.require_own(self._log(target).table.uri, folders.DELTA)
             with contextlib.suppress(LostRaceError):  # it is left to the next compaction
                 self._rewrite(target, compaction.groups)
-            vacuum.delete_expired(self._log(target))
+            vacuum.delete_expired(self._log(target), named)
 
     def mend(self, target: str) -> None:
         """Spark made NaN a file's maximum, and readers that compare with it skip that file."""

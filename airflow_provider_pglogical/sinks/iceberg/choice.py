@@ -17,7 +17,7 @@ from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.iceberg.sql import session
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
-from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter
+from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter, Version
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -111,8 +111,11 @@ class AutoWriter(SinkWriter):
     def clean_up_commit(self, watermark: Watermark) -> None:
         self._by_either(watermark.layout.target, lambda writer: writer.clean_up_commit(watermark))
 
-    def compact(self, target: str) -> None:
-        self._by_either(target, lambda writer: writer.compact(target))
+    def version(self, target: str) -> Version | None:
+        return self._by_either(target, lambda writer: writer.version(target))
+
+    def compact(self, target: str, named: int | None = None) -> None:
+        self._by_either(target, lambda writer: writer.compact(target, named))
 
     def mend(self, target: str) -> None:
         self._by_either(target, lambda writer: writer.mend(target))

@@ -14,6 +14,7 @@ from airflow_provider_pglogical.config.sinks.iceberg_properties import table_obs
 from airflow_provider_pglogical.kernel.edit import Lookup, StoredRows
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, draft, mending
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Catalog, Table, Version
@@ -109,13 +110,18 @@ class ArrowWriter(SinkWriter):
             )
             opened.table.publish(staged)
 
-    def compact(self, target: str) -> None:
+    def version(self, target: str) -> interface.Version | None:
+        if not ((opened := self._open(target)) and opened.snapshot_id and opened.watermark):
+            return None
+        return interface.Version(opened.snapshot_id, opened.watermark)
+
+    def compact(self, target: str, named: int | None = None) -> None:
         if opened := self._open(target):
             folders.require_own(opened.version.location, folders.ICEBERG)
         try:
             self._merge_files(target)
         finally:
-            self._expire(target)
+            self._expire(target, named)
 
     @_again_after_lost_race
     def mend(self, target: str) -> None:
@@ -196,13 +202,13 @@ class ArrowWriter(SinkWriter):
         return len(valid) == len(results)
 
     @_again_after_lost_race
-    def _expire(self, target: str) -> None:
+    def _expire(self, target: str, named: int | None) -> None:
         if not ((opened := self._open(target)) and opened.watermark):
             return
         transaction = Transaction(opened.version)
         if not cleanup.is_allowed(before := transaction.metadata, opened.version.location):
             return
-        if expired := cleanup.expired(before):
+        if expired := [each for each in cleanup.expired(before) if each != named]:
             opened.table.publish(transaction.stage_expiry(opened.watermark, expired))
             opened = self._open(target) or opened
         after, long_ago = Transaction(opened.version).metadata, time.time() - cleanup.ORPHAN_SECONDS

@@ -27,6 +27,7 @@ from airflow_provider_pglogical.sinks.lake.watermarks import STATE, from_state
 ALL_EARLIER = (
     "older_than => TIMESTAMP '9999-01-01', retain_last => 1, clean_expired_metadata => true"
 )
+_KEPT = "pglogical_published"
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,16 @@ class IcebergTable:
 
     def drop_branch(self, name: str) -> None:
         self.alter(f"DROP BRANCH IF EXISTS {name}")
+
+    def expire_snapshots(self, kept: int | None) -> None:
+        """By the table's properties. Only a tag makes Java keep a snapshot beyond those."""
+        snapshots = self.spark.table(f"{self.name}.snapshots")
+        if kept and not snapshots.where(f"snapshot_id = {kept}").isEmpty():
+            self.alter(f"CREATE OR REPLACE TAG {_KEPT} AS OF VERSION {kept} RETAIN 1 DAYS")
+        try:
+            self.call("expire_snapshots")
+        finally:
+            self.alter(f"DROP TAG IF EXISTS {_KEPT}")
 
     def drop_other_refs(self) -> list[str]:
         """Drop every tag and branch but `main`, and return their names."""

@@ -30,6 +30,7 @@ from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
     SinkWriter,
+    Version,
     foreign_rows,
     lost_race,
     never_written,
@@ -163,7 +164,13 @@ class SqlWriter(SinkWriter):
         with self._changing(table := self._table(watermark.layout.target)):
             table.drop_branches(watermark)
 
-    def compact(self, target: str) -> None:
+    def version(self, target: str) -> Version | None:
+        state = self._table(target).state()
+        if not (state and state.snapshot and state.watermark):
+            return None
+        return Version(state.snapshot, state.watermark)
+
+    def compact(self, target: str, named: int | None = None) -> None:
         table = self._table(target)
         with self._changing(table) as flush:
             if not (state := table.completed_state()) or not state.watermark:
@@ -175,7 +182,7 @@ class SqlWriter(SinkWriter):
             table.completed_state()  # while the ancestors are there to show it
             flush()
             if state.may_delete_files:
-                table.call("expire_snapshots")
+                table.expire_snapshots(named)
                 in_cloud = location.startswith(("s3", "gs:", "abfs")) and bool(
                     self._sink.clouds or self._sink.catalog_type == "rest"
                 )
