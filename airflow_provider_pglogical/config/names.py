@@ -94,6 +94,9 @@ class TablePattern(NamedTuple):
     def whole_schemas(self) -> bool:
         return self.table == _ANY
 
+    def in_schema(self, schema: str) -> "TablePattern":
+        return self._replace(schema=schema)
+
     def matches_schema(self, schema: str) -> bool:
         if self.one_schema:
             return schema == self.schema

@@ -34,6 +34,9 @@ class Table:
     :param untracked_columns: Columns that a history table changes in place, without a new version.
     :param append_only: Copy only its inserts. It then needs no key and no replica identity.
     :param where: An SQL condition, by which the source filters its rows (15+).
+    :param merge_into: The one table that gets its rows, with those of other schemas and pipelines:
+        ``tenant_*.orders`` into ``saas.orders``. A ``*`` takes what the table's own name has in its
+        place: ``tenant_*.*`` into ``saas.*``. See ``docs/tenants.md``.
     """
 
     name: str
@@ -47,6 +50,7 @@ class Table:
     untracked_columns: Sequence[str] = ()
     append_only: bool = False
     where: str | None = None
+    merge_into: str | None = None
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -58,11 +62,14 @@ class Table:
                 TablePattern.parse(self.rename_to).wildcards == wildcards,
                 f"{self.name} cannot be renamed to {self.rename_to}. Give both names the same "
                 "number of *, as in tenant_*.orders and raw.orders_*, so that each table has a "
-                "name of its own.",
+                "name of its own. For one table with the rows of all, use merge_into.",
             )
+        if self.merge_into is not None:
+            self._check_merge(TablePattern.parse(self.merge_into))
         self.partitioning()
+        is_one_table = self.merge_into and self.pattern.one_table_per_schema
         require(
-            not (self.is_pattern and self.column_types),
+            is_one_table or not (self.is_pattern and self.column_types),
             f"{self.name} has column_types, which needs one table. Add a Table(...) for it.",
         )
         types = {
@@ -76,6 +83,19 @@ class Table:
                 f"Column {column!r} of {self.name} is hashed, and so is a string. Take it out of "
                 "column_types.",
             )
+
+    def _check_merge(self, merged: TablePattern) -> None:
+        require(
+            self.rename_to is None,
+            f"{self.name} has both rename_to and merge_into. Leave out rename_to, since merge_into "
+            "names the table.",
+        )
+        require(
+            merged.one_schema and merged.wildcards == self.pattern.in_schema("").wildcards,
+            f"{self.name} cannot be merged into {self.merge_into}, which takes one table of each "
+            "schema. Give it no * before the dot, and as many after it as the tables' name has "
+            "there, as in tenant_*.* and saas.*.",
+        )
 
     @cached_property
     def pattern(self) -> TablePattern:
@@ -95,13 +115,14 @@ class Table:
         return self.pattern.matches(other.pattern) and not other.pattern.matches(self.pattern)
 
     def target(self, name: TableName) -> TableName:
-        """What `rename_to` makes of a source table's name."""
-        if self.rename_to is None:
+        """What `rename_to` or `merge_into` makes of a source table's name."""
+        if (to := self.rename_to or self.merge_into) is None:
             return name
-        target = self.pattern.renamed(name, TablePattern.parse(self.rename_to))
+        pattern = self.pattern.in_schema(name.schema) if self.merge_into else self.pattern
+        target = pattern.renamed(name, TablePattern.parse(to))
         require(
             all(target),
-            f"Renaming {self.name} to {self.rename_to} leaves {name} without a name. Add a "
+            f"Renaming {self.name} to {to} leaves {name} without a name. Add a "
             "Table(...) for that table.",
         )
         return target
@@ -137,9 +158,18 @@ class Selection:
             if any(pattern.matches(table) for pattern in self.excluded_patterns):
                 return None
             if entries := self._matching(table):
-                best = min(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
-                return best if table == name else replace(best, rename_to=None)
+                best = _narrowest(entries)
+                return best if table == name else replace(best, rename_to=None, merge_into=None)
         return None
+
+    def naming(self, name: TableName) -> Table | None:
+        """The entry that renames or merges a table. A narrower one that does neither is no bar to
+        merging, so one tenant can have options of its own."""
+        entries = self._matching(name)
+        if not any(entry.merge_into for entry in entries):
+            best = _narrowest(entries) if entries else None
+            return best if best and best.rename_to else None
+        return _narrowest([entry for entry in entries if entry.merge_into or entry.rename_to])
 
     def options_of(self, name: str, ancestors: Collection[str] = ()) -> Table:
         """The options of a table that the log has, which may have left the selection since."""
@@ -195,6 +225,10 @@ class Selection:
     @cached_property
     def _with_wildcards(self) -> list[Table]:
         return [table for table in self.tables if table.is_pattern]
+
+
+def _narrowest(entries: Sequence[Table]) -> Table:
+    return min(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
 
 
 def as_tables(entries: Sequence[str | Table]) -> tuple[Table, ...]:

@@ -5,6 +5,7 @@ They are fields of a layout like any other, under attnums that no source column 
 
 FIRST = 10_001
 OPERATION, TIME, LSN, SYNCED_AT, DELETED, VALID_TO, ENDED_BY = range(FIRST, FIRST + 7)
+PIPELINE, SCHEMA = range(FIRST + 7, FIRST + 9)
 
 METADATA = {
     OPERATION: "_cdc_operation",
@@ -20,9 +21,10 @@ HISTORY = {
     OPERATION: "_cdc_operation",
     ENDED_BY: "_cdc_ended_by",
 }
+MEMBER = {PIPELINE: "_cdc_pipeline", SCHEMA: "_cdc_schema"}  # whose a merged table's row is
 # In a lake, and in PostgreSQL.
 TYPES = {
-    **dict.fromkeys((OPERATION, ENDED_BY), ("string", "text")),
+    **dict.fromkeys((OPERATION, ENDED_BY, *MEMBER), ("string", "text")),
     **dict.fromkeys((TIME, SYNCED_AT, VALID_TO), ("timestamp", "timestamp with time zone")),
     LSN: ("bigint", "pg_lsn"),
     DELETED: ("boolean", "boolean"),

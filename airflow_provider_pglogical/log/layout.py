@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.currency import Currency
@@ -10,6 +11,7 @@ from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.protocol import oids
 
 RESCUED = "_cdc_rescued"
+_MEMBER = re.compile(r'((?:[^" ]|"[^"]*")+) \((.+)\)', re.DOTALL)
 _LAKE_TYPES = {
     oids.BOOL: "boolean",
     oids.INT2: "int",
@@ -42,11 +44,26 @@ class Field:
     shape: str = dataclasses.field(default="", compare=False)  # as in `Column`, in PostgreSQL
 
 
+class Place(NamedTuple):
+    """Where rows go in a sink: a table, or one member's part of a merged table."""
+
+    table: str
+    member: str | None = None  # its schema in the source
+
+    def __str__(self) -> str:
+        return self.table if self.member is None else f"{self.table} ({self.member})"
+
+    @classmethod
+    def parse(cls, target: str) -> "Place":
+        found = _MEMBER.fullmatch(target) if target.endswith(")") else None
+        return cls(*found.groups()) if found else cls(target)
+
+
 @dataclass(frozen=True)
 class Layout:
     """A sink table's name and columns. Each watermark stores the layout that its rows have."""
 
-    target: str
+    target: str  # a `Place`
     fields: tuple[Field, ...]
     key: tuple[int, ...]
     typed: bool  # false where values travel as PostgreSQL's text
@@ -67,6 +84,20 @@ class Layout:
         mode = self.mode or ("changelog" if self.changelog else "mirror")
         object.__setattr__(self, "mode", mode)
         object.__setattr__(self, "changelog", mode == "changelog")
+
+    @property
+    def table(self) -> str:
+        """The sink's table that has its rows, and perhaps those of other members."""
+        return Place.parse(self.target).table
+
+    @property
+    def member(self) -> str | None:
+        return Place.parse(self.target).member
+
+    @property
+    def first_key(self) -> Field | None:
+        """The first key column that tells apart the rows of one source table."""
+        return next((f for f in self.key_fields if f.attnum not in cdc_columns.MEMBER), None)
 
     @property
     def key_fields(self) -> list[Field]:
@@ -129,6 +160,10 @@ class Layout:
             retyped = was and self.typed and was.type != field.type
             if was and retyped and not (was.natural and wider(was.type, field.type)):
                 return f"column {field.name!r} changed from {was.type} to {field.type}"
+        names = {field.attnum: field.name for field in self.fields}
+        for was in old.source_fields if self.member else ():  # other members may still have it
+            if names.get(was.attnum) != was.name:
+                return f"column {was.name!r} was dropped or renamed"
         if self.key != old.key:
             return "its key changed"
         return "its partition_by changed" if self.partition_by != old.partition_by else None

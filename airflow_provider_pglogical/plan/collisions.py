@@ -7,23 +7,29 @@ from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.plan.options import options_of
+from airflow_provider_pglogical.log.layout import Place
+from airflow_provider_pglogical.plan.options import target_of
 
 
 def problem(sink: Sink, selection: Selection, rivals: Sequence[Definition], target: str) -> str:
     """A name is renamed, then put in the sink's namespace, and then spelt as the sink needs it."""
 
-    def names(owner: Sink) -> dict[str, str | None]:
-        return {each.name: options_of(owner, selection, each).rename_to for each in rivals}
+    def names(owner: Sink) -> dict[str, TableName]:
+        return {e.name: target_of(owner, selection, TableName.parse(e.name))[0] for e in rivals}
 
+    if Place.parse(target).member:
+        return (
+            f"{_listed(each.name for each in rivals)} would all be {target} in sink {sink.name}, "
+            "but a merged table takes one table of each schema. Change a merge_into."
+        )
     renamed, placed = names(replace(sink, namespace=None)), names(sink)
     distinct = [len(rivals), len(set(renamed.values())), len(set(placed.values())), 1]
     last = TableName.parse(rivals[-1].name)
     other = last._replace(table=f"{last.schema}_{last.table}")
     example = f"Table({str(last)!r}, rename_to={str(other)!r})"
     causes = [
-        f"rename_to gives that name to {_listed(n for n, to in renamed.items() if n != to)}, and "
-        "tables are never merged. Change that rename_to"
+        f"rename_to gives that name to {_listed(n for n, to in renamed.items() if n != str(to))}, and "
+        "only merge_into merges tables. Change that rename_to"
         f"{_where(sink)}, or leave one of the tables out.",
         f"Its namespace={sink.namespace!r} puts their schemas into one. Leave out namespace=, or "
         f"change the name after the dot, as with {example}{_where(sink)}.",

@@ -12,12 +12,21 @@ from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.log import hashing
 from airflow_provider_pglogical.log.definition import Column, Definition
-from airflow_provider_pglogical.log.layout import Field, Layout, lake_type
+from airflow_provider_pglogical.log.layout import Field, Layout, Place, lake_type
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.protocol import oids
 
 # SQL's names for types that the catalog knows by others.
 _ALIASES = {"decimal": "numeric", "int": "int4", "float": "float8", "char": "bpchar"}
+
+
+def target_of(sink: Sink, selection: Selection, name: TableName) -> tuple[TableName, bool]:
+    """A table's name in a sink, before its mode has added to that, and whether it is merged."""
+    entry = sink.picked.naming(name) or selection.naming(name)
+    target = entry.target(name) if entry else name
+    if sink.namespace:
+        target = target._replace(schema=TableName.parse(f"{sink.namespace}.t").schema)
+    return target, bool(entry and entry.merge_into)
 
 
 def options_of(sink: Sink, selection: Selection, definition: Definition) -> Table:
@@ -33,18 +42,19 @@ def options_of(sink: Sink, selection: Selection, definition: Definition) -> Tabl
     }
     # The log may have hashes that no entry asks for any more, until its next capture.
     lists[HASH] += [c.name for c in definition.mirrored if c.hashed and c.name not in lists[HASH]]
-    target = (own if own and own.rename_to else shared).target(name)
-    if sink.namespace:
-        target = target._replace(schema=TableName.parse(f"{sink.namespace}.t").schema)
+    target, merges = target_of(sink, selection, name)
     types = {
         **_mapped_types(selection, definition),
         **shared.column_types,
         **(own.column_types if own else {}),
     }
     withheld = {*lists["hash_columns"], *lists["exclude_columns"]}
+    if merges:  # a migration may not have reached this member
+        withheld |= types.keys() - {column.name for column in definition.mirrored}
     return Table(
         definition.name,
-        rename_to=str(target),
+        rename_to=None if merges else str(target),
+        merge_into=str(target) if merges else None,
         column_types={column: kind for column, kind in types.items() if column not in withheld},
         partition_by=(own or shared).partition_by,
         properties={**shared.properties, **(own.properties if own else {})},
@@ -69,10 +79,12 @@ def layout_of(
         if column.name not in options.exclude_columns
     ]
     layout = mode.layout(sink, replace(definition, columns=tuple(seen)), options)
-    entries = sink.picked.entries(TableName.parse(definition.name), definition.ancestors)
+    schema, _ = source = TableName.parse(definition.name)
+    entries = sink.picked.entries(source, definition.ancestors)
     withheld = [*options.hash_columns, *(name for e in entries for name in e.exclude_columns)]
     layout = replace(
         layout,
+        target=str(Place(layout.target, schema if options.merge_into else None)),
         relation=definition.relation if withheld else layout.relation,
         hash_key_id=(hashing.key_id(hash_key) or definition.hash_key_id) if hashed else "",
         withheld={name: attnums.get(name, 0) for name in withheld},

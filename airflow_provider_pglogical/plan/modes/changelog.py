@@ -57,6 +57,8 @@ class Changelog(Mode):
         table_log, previous = state.table_log, state.watermark
         mark, gap = state.of_this_log(previous), table_log.entry.last_gap
         start = state.start
+        if previous and previous.layout.target != state.layout.target:  # a receipt of another table
+            return self.next_step(replace(state, watermark=None), goal)
         span = table_log.next_span(start, max(start, goal.end))
         if mark and _has_last_gap(table_log, mark) and table_log.kept_since(start) and not span:
             return None

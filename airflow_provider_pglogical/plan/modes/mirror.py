@@ -4,6 +4,7 @@
 
 | The table in the sink                                             | Step                    |
 |-------------------------------------------------------------------|-------------------------|
+| Is a merged table's member that the source has dropped            | Purge (`departure`)     |
 | Is to be reloaded: by a repair without a start, or as it diverged | Load                    |
 | Cannot go on from its watermark (`why_not_continued`)             | Load                    |
 | Has a layout that cannot be changed in place (`Layout.obstacle`)  | Load                    |
@@ -35,7 +36,7 @@ from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.plan import lake_columns
 from airflow_provider_pglogical.plan.lake_columns import lake_layout
-from airflow_provider_pglogical.plan.modes import append_only, commits, reshaping
+from airflow_provider_pglogical.plan.modes import append_only, commits, departure, reshaping
 from airflow_provider_pglogical.plan.modes.mode import Mode
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -67,6 +68,8 @@ class Mirror(Mode):
 
     def next_step(self, state: TableState, goal: Goal) -> Plan | None:
         mark, definition = state.watermark, state.table_log.definition
+        if state.table_log.departed and self.rebuildable:
+            return departure.purge(state, goal)
         if mark is None:
             why = "no longer has it" if state.of_this_log(state.receipt) else "does not have it yet"
             return commits.load(state, self._load_position(state, goal), f"the sink {why}")
@@ -82,6 +85,9 @@ class Mirror(Mode):
             return self._go_on(state, mark, goal)
         plan = commits.reconcile(state, mark, self._load_position(state, goal), reason)
         return commits.rewriting(replace(plan, action=Action.LOAD) if plan.arriving else plan)
+
+    def is_ready(self, table_log: TableLog) -> bool:
+        return table_log.departed or table_log.is_whole
 
     def complete_until(self, table_log: TableLog, mark: Watermark) -> Position:
         return table_log.next_change(mark.position) if _on_base(table_log, mark) else mark.position

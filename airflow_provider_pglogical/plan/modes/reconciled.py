@@ -27,7 +27,7 @@ from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import UNRECONCILED, Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.table_log import Span, TableLog
-from airflow_provider_pglogical.plan.modes import commits, pending, reshaping
+from airflow_provider_pglogical.plan.modes import commits, departure, pending, reshaping
 from airflow_provider_pglogical.plan.modes.mirror import Mirror, why_not_continued
 from airflow_provider_pglogical.plan.plan import Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -58,11 +58,8 @@ class Reconciled(Mirror):
     def next_step(self, state: TableState, goal: Goal) -> Plan | None:
         mark = state.watermark
         if state.table_log.departed and (mark is None or mark.layout.mode == "mirror"):
-            return None
+            return departure.purge(state, goal)
         return super().next_step(state, goal)
-
-    def is_ready(self, table_log: TableLog) -> bool:
-        return table_log.departed or table_log.is_whole
 
     def needed_from(self, table_log: TableLog, mark: Watermark | None) -> Position | None:
         if mark is None or mark.log_id != table_log.log.identity.id:
@@ -106,7 +103,7 @@ class Reconciled(Mirror):
         if ends and (span := _own_changes(table_log, mark, goal.end if departed else None)):
             return commits.past_changes(replace(state, layout=mark.layout), span, UNRECONCILED)
         if departed:
-            return None
+            return departure.purge(state, goal)
         old = reshaping.renumbered(mark.layout, layout)
         converts = bool(layout.converted_from(old))
         # A sink can add, drop, rename or widen a column in place, but cannot fill it.
@@ -161,7 +158,9 @@ class History(Reconciled):
                 f"of sink {sink.name}."
             )
         schema, table = options.target(TableName.parse(definition.name))
-        renamed = replace(options, rename_to=str(TableName(schema, f"{table}_history")))
+        renamed = replace(
+            options, rename_to=str(TableName(schema, f"{table}_history")), merge_into=None
+        )
         layout = super().layout(sink, definition, renamed)
         return replace(
             layout, key=(*layout.key, cdc_columns.TIME, cdc_columns.LSN) if layout.key else ()
