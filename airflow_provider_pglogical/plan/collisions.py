@@ -27,8 +27,9 @@ def problem(sink: Sink, selection: Selection, rivals: Sequence[Definition], targ
     last = TableName.parse(rivals[-1].name)
     other = last._replace(table=f"{last.schema}_{last.table}")
     example = f"Table({str(last)!r}, rename_to={str(other)!r})"
+    moved = (name for name, to in renamed.items() if name != str(to))
     causes = [
-        f"rename_to gives that name to {_listed(n for n, to in renamed.items() if n != str(to))}, and "
+        f"rename_to gives that name to {_listed(moved)}, and "
         "only merge_into merges tables. Change that rename_to"
         f"{_where(sink)}, or leave one of the tables out.",
         f"Its namespace={sink.namespace!r} puts their schemas into one. Leave out namespace=, or "

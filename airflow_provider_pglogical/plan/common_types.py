@@ -85,7 +85,7 @@ def _limits(kind: str, name: str = "") -> tuple[int, ...] | None:
 
 
 def _built_in(field: Field) -> str:
-    """Each tenant has its own copy of a user-defined type, so those meet as what they are made of."""
+    """Each tenant has its own copy of a user-defined type, so those meet as their parts."""
 
     def name(shape: Shape) -> str:
         match shape.kind:
