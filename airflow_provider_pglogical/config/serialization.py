@@ -9,12 +9,12 @@ import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, core_schema, from_json
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
@@ -22,7 +22,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN, Position
 T = TypeVar("T")
 NEVER_STORED = {"exclude": True}  # metadata for a dataclass field that has a default
 _adapter = functools.cache(TypeAdapter[Any])
-_first_seen = functools.lru_cache(maxsize=4096)(str)
+_PLAIN = frozenset({str, int, bool, float, type(None)})
 
 
 class Tagged:
@@ -70,24 +70,33 @@ def stored_as(name: str) -> dict[str, str]:
 
 def plain(value: Any) -> Any:
     """Turn a value into what `json` and XCom take."""
-    if isinstance(value, LSN | Position):
-        return str(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        fields = (f for f in dataclasses.fields(value) if "exclude" not in f.metadata)
-        return {f.metadata.get("alias", f.name): plain(getattr(value, f.name)) for f in fields}
-    return [plain(item) for item in value]
+    return value if type(value) in _PLAIN else _writer(type(value))(value)
+
+
+@functools.cache
+def _writer(kind: type) -> Callable[[Any], Any]:
+    if issubclass(kind, LSN | Position):
+        return str
+    if issubclass(kind, str | int | float):
+        return lambda value: value
+    if issubclass(kind, datetime):
+        return kind.isoformat
+    if issubclass(kind, Mapping):
+        return lambda value: {key: plain(item) for key, item in value.items()}
+    if not dataclasses.is_dataclass(kind):
+        return lambda value: list(map(plain, value))
+    fields = (each for each in dataclasses.fields(kind) if "exclude" not in each.metadata)
+    names = {each.metadata.get("alias", each.name): each.name for each in fields}
+    return lambda value: {
+        stored: item if type(item := getattr(value, name)) in _PLAIN else plain(item)
+        for stored, name in names.items()
+    }
 
 
 def restore(kind: type[T], value: Any) -> T:
     """The inverse of `plain`. Unknown fields are skipped and absent ones take their default."""
     try:
-        return cast(T, _adapter(cast(Any, kind)).validate_python(_sharing_strings(value)))
+        return cast(T, _adapter(cast(Any, kind)).validate_python(value))
     except ValidationError as error:
         first = error.errors()[0]  # the error's own text would quote the value, which may be secret
         raise ConfigurationError(
@@ -97,15 +106,9 @@ def restore(kind: type[T], value: Any) -> T:
         ) from None
 
 
-def _sharing_strings(value: Any) -> Any:
-    """A week of manifests repeats the same names and paths, so equal ones become one object."""
-    if type(value) is str:
-        return _first_seen(value)
-    if type(value) is dict:
-        return {_first_seen(key): _sharing_strings(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_sharing_strings(item) for item in value]
-    return value
+def parse(data: bytes | str) -> Any:
+    """JSON as plain data. Manifests repeat their names and paths, so equal ones are one object."""
+    return from_json(data, cache_strings=True)
 
 
 def dumps(value: Any) -> bytes:
@@ -113,7 +116,7 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(kind: type[T], data: bytes | str) -> T:
-    return restore(kind, json.loads(data))
+    return restore(kind, parse(data))
 
 
 def digest(value: Any) -> str:

@@ -27,9 +27,11 @@ def hashes(columns: Columns, names: Iterable[str], size: int, *, as_key: bool) -
         total *= _ODD
         if name in columns:
             values = _comparable(columns[name], as_key=as_key)
-            filled = values.fill_null(0 if pa.types.is_integer(values.type) else b"")
-            own = hash_array(filled.to_numpy(zero_copy_only=False), categorize=False)
-            total += (own + _ODD) * arrays.mask(values.is_valid())
+            valid = arrays.mask(values.is_valid()) if values.null_count else True
+            if values.null_count:
+                values = values.fill_null(0 if pa.types.is_integer(values.type) else b"")
+            own = hash_array(values.to_numpy(zero_copy_only=False), categorize=False)
+            total += (own + _ODD) * valid
     return total
 
 

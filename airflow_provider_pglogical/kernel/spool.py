@@ -4,7 +4,9 @@ import functools
 import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +24,11 @@ class Spool:
 
     def __init__(self) -> None:
         self.types: dict[str, pa.DataType] = {}
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it has no name, and ends with us)
         self._waiting: list[pa.Table] = []
         self._waiting_bytes = 0
-        self._places: list[tuple[int, int]] = []
-        self._sizes = [np.zeros(0, np.int64)]
+        self._places: list[tuple[int, int]] = []  # of the batches in the file
+        self._only: pa.RecordBatch | None = None  # so that few rows need no file
+        self._starts = [0]
 
     def add(self, batch: pa.RecordBatch) -> None:
         if len(batch):
@@ -37,21 +39,27 @@ class Spool:
 
     def close(self) -> None:
         """End the writing. Only then can it be read."""
-        with self._file as file:
-            self._write()
-            file.flush()
-            self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if self._places else None
-        self._starts = np.cumsum(list(map(len, self._sizes)))
-        self.sizes = np.concatenate(self._sizes)  # of each row, in bytes
-        self._sizes.clear()
+        if self._waiting and not self._places:
+            self._only = self._combined()
+        elif self._places:
+            with self._file as file:
+                self._write()
+                file.flush()
+                self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return self._starts[-1]
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        for number in range(len(self._places)):
+        for number in range(len(self._starts) - 1):
             yield self._batch(number)
             self._release()
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """Of each row, in bytes."""
+        parts = (functools.reduce(np.add, map(_sizes, batch.columns)) for batch in self)
+        return np.concatenate([np.zeros(0, np.int64), *parts])
 
     def take(self, names: Iterable[str], rows: Ints) -> Columns:
         """Those of these columns that any batch has, of at least one row."""
@@ -80,26 +88,36 @@ class Spool:
         edges = [*np.flatnonzero(np.diff(totals, prepend=-1)), len(totals)]
         return (slice(start, stop) for start, stop in pairwise(edges))
 
-    def _write(self) -> None:
-        if not self._waiting:
-            return
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()  # it has no name, and ends with us
+
+    def _combined(self) -> pa.RecordBatch:
+        """The waiting rows, as the next batch."""
         table = pa.concat_tables(self._waiting, promote_options="default")
-        self._waiting, self._waiting_bytes, start = [], 0, self._file.tell()
+        self._waiting, self._waiting_bytes = [], 0
         (batch,) = table.combine_chunks().to_batches()
-        with pa.ipc.new_stream(self._file, batch.schema) as writer:
-            writer.write_batch(batch)
-        self._places.append((start, self._file.tell()))
-        self._sizes.append(functools.reduce(np.add, map(_sizes, batch.columns)))
+        self._starts.append(len(self) + len(batch))
         self.types |= zip(batch.schema.names, batch.schema.types, strict=True)
+        return batch
+
+    def _write(self) -> None:
+        if self._waiting:
+            batch, start = self._combined(), self._file.tell()
+            with pa.ipc.new_stream(self._file, batch.schema) as writer:
+                writer.write_batch(batch)
+            self._places.append((start, self._file.tell()))
 
     def _batch(self, number: int) -> pa.RecordBatch:
+        if self._only is not None:
+            return self._only
         start, stop = self._places[number]
         return pa.ipc.open_stream(pa.py_buffer(self._map)[start:stop]).read_next_batch()
 
     def _release(self) -> None:
         """Or the pages that were read would count as the process's memory."""
-        assert self._map
-        self._map.madvise(mmap.MADV_DONTNEED)
+        if self._places:
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def _sizes(column: pa.Array) -> Ints:

@@ -31,22 +31,28 @@ class Documents:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._read_before: dict[tuple[str, object], object] = {}
+        self._last: dict[str, tuple[bytes, object]] = {}
 
     def read(self, kind: type[T], path: str) -> T | None:
         opened = self.open(path)
         return serialization.restore(kind, opened.body) if opened else None
 
     def open(self, path: str) -> envelope.Opened | None:
-        if (data := self.store.get(path)) is None:
-            return None
+        return None if (data := self.store.get(path)) is None else self._opened(path, data)
+
+    def _opened(self, path: str, data: bytes) -> envelope.Opened:
         if opened := envelope.unseal(data, f"{self.store.uri}/{path}"):
             return opened
         raise damaged(self.store, path, "cut short or altered")
 
     def read_replaceable(self, kind: type[T], path: str) -> T | None:
         """For a document that the pipeline makes again if it is absent."""
+        data = self.store.get(path)
+        return None if data is None else self._replaceable(kind, path, data)
+
+    def _replaceable(self, kind: type[T], path: str, data: bytes) -> T | None:
         try:
-            return self.read(kind, path)
+            return serialization.restore(kind, self._opened(path, data).body)
         except DamagedError:
             logger.warning("Ignoring %s/%s, which is damaged", self.store.uri, path)
             return None
@@ -57,8 +63,18 @@ class Documents:
             self._read_before[path, version] = self.read_replaceable(kind, path)
         return cast(T | None, self._read_before[path, version])
 
+    def read_often(self, kind: type[T], path: str) -> T | None:
+        """`read_replaceable`, but the last document again if the file has not changed."""
+        if (data := self.store.get(path)) is None:
+            return None
+        if (last := self._last.get(path)) is None or last[0] != data:
+            last = self._last[path] = data, self._replaceable(kind, path, data)
+        return cast(T | None, last[1])
+
     def put(self, path: str, document: object) -> None:
-        self.store.put(path, envelope.seal(document))
+        self.store.put(path, data := envelope.seal(document))
+        if path in self._last:
+            self._last[path] = data, document
 
     def create(self, path: str, document: object) -> bool:
         return self.store.create(path, envelope.seal(document))

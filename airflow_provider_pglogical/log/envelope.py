@@ -30,7 +30,7 @@ def seal(document: object) -> bytes:
     text = json.dumps(body).encode()
     envelope: dict[str, Any] = {"format": FORMAT, "crc32": _checksum(text, FORMAT)}
     if len(text) > _PLAIN_BYTES:
-        envelope["zlib"] = base64.b64encode(zlib.compress(text)).decode()
+        envelope["zlib"] = base64.b64encode(zlib.compress(text, level=3)).decode()
     else:
         envelope["body"] = body
     return json.dumps(envelope, separators=(",", ":")).encode()
@@ -39,10 +39,10 @@ def seal(document: object) -> bytes:
 def unseal(data: bytes, what: str) -> Opened | None:
     """None if it is not as it was written."""
     try:
-        envelope = json.loads(data)
+        envelope = serialization.parse(data)
         if "zlib" in envelope:
             text = zlib.decompress(base64.b64decode(envelope["zlib"]))
-            body = json.loads(text)
+            body = serialization.parse(text)
         else:
             body = envelope["body"]
             text = json.dumps(body).encode()
@@ -63,7 +63,7 @@ def seal_watermark(watermark: Watermark) -> bytes:
 def unseal_watermark(data: bytes | str, table: str) -> Watermark:
     """Raises if it is not as it was written."""
     try:
-        fields = {**json.loads(data)}
+        fields = {**serialization.parse(data)}
         if "crc32" in fields or fields["format"] not in _UNCHECKED_VERSIONS:
             stored = fields.pop("crc32")
             if stored != _fields_checksum(fields):

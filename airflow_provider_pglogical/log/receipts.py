@@ -41,7 +41,7 @@ class Receipt:
 def read(log: Log, sink: Sink) -> Receipt:
     """A sink's receipt. It is empty if there is none, or if the sink now points elsewhere."""
     destination = serialization.digest([sink.kind, sink.mode, sink.address])
-    stored = log.read_replaceable(Receipt, _path(sink))
+    stored = log.read_often(Receipt, _path(sink))
     return stored if stored and stored.destination == destination else Receipt(destination)
 
 

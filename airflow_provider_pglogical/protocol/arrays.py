@@ -53,4 +53,5 @@ def among(kinds: npt.NDArray[Any], allowed: bytes) -> Mask:
 
 def mask(flags: pa.BooleanArray) -> Mask:
     """Null counts as false."""
-    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
+    filled = flags.fill_null(False) if flags.null_count else flags
+    return np.asarray(filled.to_numpy(zero_copy_only=False))

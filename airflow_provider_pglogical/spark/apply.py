@@ -55,6 +55,7 @@ class Apply:
         self._diverged: dict[str, str] = {}  # how each differs from what its watermark says
         self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
+        self._at_rest: dict[str, object] = {}  # all that was known of each when it needed nothing
         self._versions = Versions(log, job.sink, writer)
         self._turns = Turns(Leases(log, job.sink.name), atomic=writer.atomic)
         self._level = logging.INFO  # of the line about an ordinary commit
@@ -64,12 +65,14 @@ class Apply:
             self._turns.wait_for(theirs)
         return self._report
 
-    def run_batch(self, report: ApplyReport) -> bool:
+    def run_batch(self, end: Position, report: ApplyReport) -> bool:
         """As one of a continuous job's many. It waits for no other job, and says if it is done.
 
         It adds to `report`, and leaves alone the tables that have failed there.
         """
-        self._report, self._level = report, logging.DEBUG
+        self._end, self._report, self._level = end, report, logging.DEBUG
+        self._audit = Audit(self._log, self._job)
+        self._setbacks.clear()
         return not self._write_all()
 
     def _write_all(self) -> set[str]:
@@ -104,11 +107,7 @@ class Apply:
             marks = (each.receipt.position for each in expected.values() if each.receipt)
             self._end = max([self._end, *bases, *marks])
         doubted = self._audit.doubted(receipt, expected)
-        due = [
-            name
-            for name, state in expected.items()
-            if name in doubted or self._step(state, self._end)
-        ]
+        due = [name for name, state in expected.items() if name in doubted or self._is_due(state)]
         opened = self._open(due, expected, receipt.watermarks)
         if self._audit.finds_rollback(opened):
             return self._plan()
@@ -134,6 +133,25 @@ class Apply:
             for name, layout in layouts.items()
             if name not in self._report.failures
         }
+
+    def _is_due(self, state: TableState) -> bool:
+        """Whether it has a next step. One that had none is planned again only after a change."""
+        table_log, name = state.table_log, state.table_log.name
+        link = table_log.head.link(name)
+        facts = (
+            *(state.layout, state.receipt, self._diverged.get(name), table_log.floor.number),
+            *(
+                table_log.entry,
+                table_log.departed,
+                table_log.stored_bases,
+                table_log.head.end.epoch,
+            ),
+        )
+        if self._at_rest.get(name) == facts and not (link and link.end > self._end):
+            return False
+        is_due = self._step(state, self._end) is not None
+        self._at_rest[name] = facts if self._end >= table_log.head.end and not is_due else None
+        return is_due
 
     def _open(
         self, names: list[str], expected: dict[str, TableState], receipt: Mapping[str, Watermark]

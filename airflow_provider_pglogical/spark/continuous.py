@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.plan import instructions, taken_out
 from airflow_provider_pglogical.plan.instructions import Instructions, JobFolder
-from airflow_provider_pglogical.plan.job_specs import ApplyJob, ApplyReport, ContinuousJob, Secrets
+from airflow_provider_pglogical.plan.job_specs import ApplyReport, ContinuousJob, Secrets
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.interface import SinkWriter
 from airflow_provider_pglogical.spark.apply import Apply
@@ -30,7 +31,8 @@ class ContinuousApply:
         self._interval, self._first_secrets = job.interval_seconds, secrets
         self._report = ApplyReport()
         self._opened = contextlib.ExitStack()
-        self._open_for: object = None
+        self._open_for: object = None  # what the writer was opened for
+        self._made_for: object = None  # what `_batch` was made for, beside that
         self._taken_out: object = None  # of the head whose taken-out tables have been applied
         self._retry_at: float | None = None
         self._warm_at = 0.0
@@ -65,32 +67,34 @@ class ContinuousApply:
             yield told, self._log.head()
 
     def _apply(self, told: Instructions, head: Manifest) -> None:
-        job = told.job if told.is_last else replace(told.job, end=head.end)
-        self._open(job, told.secrets)
+        job, secrets = told.job, self._first_secrets.renewed(told.secrets)
+        end = job.end if told.is_last else head.end
+        if (wanted := (job.sink, secrets)) != self._open_for:
+            self._open(job.sink, secrets)
+            self._open_for = wanted
+        if (job.selection, job.tables) != self._made_for:
+            self._made_for = job.selection, job.tables
+            self._batch = Apply(self._tasks, self._log, job, self._writer, secrets.hash_key)
         is_last_try = told.is_last and job.tables is None
         if self._retry_at and (is_last_try or self._retry_at <= time.monotonic()):
             self._report.failures, self._retry_at = {}, None
-        earlier = (
-            [*taken_out.last_jobs(self._log, job)] if head.taken_out != self._taken_out else []
-        )
-        for each in (*earlier, job):
-            apply = Apply(self._tasks, self._log, each, self._writer, self._secrets.hash_key)
-            is_done = apply.run_batch(self._report)
-            if not is_done or self._report.failures:
-                self._retry_at = self._retry_at or time.monotonic() + RETRY_SECONDS
+        is_done = True
+        if head.taken_out != self._taken_out:
+            for last in taken_out.last_jobs(self._log, replace(job, end=end)):
+                apply = Apply(self._tasks, self._log, last, self._writer, secrets.hash_key)
+                is_done &= apply.run_batch(last.end, self._report)
+        is_done &= self._batch.run_batch(end, self._report)
+        if self._report.failures or not is_done:
+            self._retry_at = self._retry_at or time.monotonic() + RETRY_SECONDS
         self._taken_out = None if self._retry_at else head.taken_out
 
-    def _open(self, job: ApplyJob, encrypted: str) -> None:
-        """Have a writer for the sink as it is declared now, with the newest secrets."""
-        self._secrets = self._first_secrets.renewed(encrypted)
-        if (wanted := (job.sink, self._secrets)) != self._open_for:
-            self._opened.close()
-            self._log.store.renew(self._secrets.storage)
-            access = access_to(job.sink, self._log.store.uri, self._secrets)
-            self._writer: SinkWriter = self._opened.enter_context(
-                access.open_writer(self._tasks, self._log)
-            )
-            self._open_for, self._report.failures = wanted, {}
+    def _open(self, sink: Sink, secrets: Secrets) -> None:
+        """Replace the writer, since the sink is declared otherwise or has newer secrets."""
+        self._opened.close()
+        self._log.store.renew(secrets.storage)
+        writer = access_to(sink, self._log.store.uri, secrets).open_writer(self._tasks, self._log)
+        self._writer: SinkWriter = self._opened.enter_context(writer)
+        self._made_for = None
 
     def _keep_warm(self) -> None:
         """Have Python workers running, with the kernel imported, before a window needs them."""
