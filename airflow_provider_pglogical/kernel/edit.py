@@ -37,8 +37,8 @@ class Edit(NamedTuple):
 class Lookup:
     """Which stored rows the kernel needs, and which of their columns.
 
-    A scan may give other rows too. So every field but `columns` is a way to save work, and a sink
-    uses those that suit it.
+    A scan may give other rows too. So every field but `columns` and `deleted` is a way to save
+    work, and a sink uses those that suit it.
     """
 
     columns: Sequence[str]
@@ -48,6 +48,8 @@ class Lookup:
     null_column: str | None = None  # the wanted rows have NULL here; `matches` tests that too
     keys: pa.Table | None = None  # their values in these columns of the key, if they are few
     bounds: tuple[Any, Any] | None = None  # of their first key column, in the order of its type
+    # Of `addressed` rows: in place of the live ones, those that their files still hold in vain.
+    deleted: bool = False
 
 
 Reader = Callable[[], Iterable[pa.RecordBatch]]  # can be pickled; one task's share of a scan

@@ -13,6 +13,7 @@ import abc
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pyarrow as pa
@@ -50,6 +51,7 @@ class Commit:
     replace: bool = False  # the edits add all the table's rows, and remove none
     converted: Sequence[Field] = ()  # these have values that were of another type before
     compacts: bool = True  # a writer may merge small files after it
+    erases: bool = False  # it only removes rows, and no file that it leaves may hold them
 
     @property
     def layout(self) -> Layout:
@@ -61,6 +63,14 @@ class Version(NamedTuple):
 
     number: int  # an Iceberg snapshot's id, or a Delta version
     watermark: Watermark
+
+
+class EarlierVersions(NamedTuple):
+    """What readers of a lake table can go back to."""
+
+    times: Sequence[datetime]  # of each version
+    refs: Sequence[str] = ()  # its tags and branches
+    are_shared: bool = False  # so their files are not ours to delete
 
 
 class Draft(abc.ABC):
@@ -186,6 +196,9 @@ class SinkWriter(abc.ABC):
     def former_columns(self, target: str) -> set[str]:
         """The columns that a lake table has had in clear, as far as its earlier versions show."""
         return set()
+
+    def earlier_versions(self, target: str) -> EarlierVersions:
+        return EarlierVersions(())
 
     def erase(self, watermark: Watermark) -> None:  # noqa: B027
         """Delete every earlier version of a lake table that is at this watermark, with its files.

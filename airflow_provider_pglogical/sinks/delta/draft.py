@@ -72,7 +72,7 @@ class DeltaDraft(Draft):
                 "go or change. Set delta.appendOnly to false in Table(properties=...)."
             )
         actions = [*altering, *files.actions(changes, data_change=True)]
-        if self._has_feed and not (commit.replace or self._files.outdated):
+        if self._has_feed and not (commit.replace or commit.erases or self._files.outdated):
             actions += change_feed.write(self._files, live, staged, tasks)
         return actions
 

@@ -20,6 +20,7 @@ from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.delta import features, files, vacuum, watermarks
 from airflow_provider_pglogical.sinks.delta.draft import DeltaDraft
 from airflow_provider_pglogical.sinks.delta.log import (
+    VERSIONED,
     Action,
     DeltaLog,
     Fields,
@@ -114,6 +115,11 @@ class DeltaWriter(SinkWriter):
 
     def former_columns(self, target: str) -> set[str]:
         return clear_names(watermarks.notes(log := self._log(target), log.latest()))
+
+    def earlier_versions(self, target: str) -> interface.EarlierVersions:
+        log = self._log(target).store.list().items()
+        entries = (at for name, at in log if VERSIONED.fullmatch(name) and name.endswith(".json"))
+        return interface.EarlierVersions(list(entries))
 
     def erase(self, watermark: Watermark) -> None:
         log = self._log(target := watermark.layout.target)

@@ -17,7 +17,13 @@ from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.iceberg.sql import session
 from airflow_provider_pglogical.sinks.iceberg.sql.writer import SqlWriter
-from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter, Version
+from airflow_provider_pglogical.sinks.interface import (
+    Commit,
+    Draft,
+    EarlierVersions,
+    SinkWriter,
+    Version,
+)
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -122,6 +128,9 @@ class AutoWriter(SinkWriter):
 
     def former_columns(self, target: str) -> set[str]:
         return self._by_either(target, lambda writer: writer.former_columns(target))
+
+    def earlier_versions(self, target: str) -> EarlierVersions:
+        return self._by_either(target, lambda writer: writer.earlier_versions(target))
 
     def erase(self, watermark: Watermark) -> None:
         self._by_either(watermark.layout.target, lambda writer: writer.erase(watermark))

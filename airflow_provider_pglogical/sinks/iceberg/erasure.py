@@ -8,9 +8,16 @@ from airflow_provider_pglogical.sinks.iceberg import marks
 logger = logging.getLogger(__name__)
 
 
+def of_users(refs: Collection[str]) -> list[str]:
+    """These tags and branches, but for the SQL writer's own."""
+    return sorted(set(refs) - marks.branch_commits(refs).keys())
+
+
 def warn_of_dropped_refs(table: str, refs: Collection[str]) -> None:
-    if theirs := ", ".join(sorted(set(refs) - marks.branch_commits(refs).keys())):
-        logger.warning("%s has lost the tags and branches that had clear values: %s", table, theirs)
+    if theirs := ", ".join(of_users(refs)):
+        logger.warning(
+            "%s has lost the tags and branches of its earlier versions: %s", table, theirs
+        )
 
 
 def warn_of_kept_snapshots(table: str) -> None:

@@ -72,13 +72,15 @@ def finish(
     if not (removed or every_file):
         return added
     touched = [(f, removed[n]) for n, f in scan.numbered(live) if n in removed or every_file]
+    shares = packed(touched, lambda each: each[0].size, TASK_BYTES)
+    if commit.erases:
+        return FileChanges.joined([added, *tasks.each(shares, partial(_erase, files))])
     # Starting tasks takes longer than writing a few deletes.
     is_light = (
         len(touched) <= 64 and sum(len(at) for f, at in touched if len(at) < f.rows) < 1 << 21
     )
     if is_light and not (every_file or files.copy_on_write):
         return FileChanges.joined([added, _remove(files, names, touched)])
-    shares = packed(touched, lambda each: each[0].size, TASK_BYTES)
     return FileChanges.joined([added, *tasks.each(shares, partial(_remove, files, names))])
 
 
@@ -148,6 +150,12 @@ def _remove(
         elif positions:
             changes.deletes.append((file, files.write_deletes(file, positions)))
     return changes
+
+
+def _erase(files: TableFiles, touched: Sequence[tuple[DataFile, BitMap64]]) -> FileChanges:
+    """Each file is written again, even if the rows at these positions are deleted already."""
+    added = (new for file, at in touched for new in write(files, _remaining(files, file, at, None)))
+    return FileChanges(list(added), [file for file, _ in touched])
 
 
 def _has_rescued(files: TableFiles, file: DataFile, names: _Names) -> bool:

@@ -36,7 +36,8 @@ def readers(
 ) -> list[Reader]:
     """`StoredRows.scan` for these files, which are all that a table of this layout has."""
     skip = _Skip.of(lookup, layout, files.schema)
-    wanted = (each for each in numbered(live) if not skip(partial(files.statistics, each[1])))
+    holding = (each for each in numbered(live) if each[1].deleted or not lookup.deleted)
+    wanted = (each for each in holding if not skip(partial(files.statistics, each[1])))
     tasks = packed(wanted, lambda each: each[1].size, TASK_BYTES)
     return [partial(_addressed, files, task, lookup, skip) for task in tasks]
 
@@ -95,9 +96,9 @@ def _read(files: TableFiles, file: DataFile, lookup: Lookup, skip: _Skip) -> _Ro
             start, stop = stop, stop + opened.footer.row_group(group).num_rows
             if skip(partial(opened.statistics, group)):
                 continue
-            gone = deleted[slice(*deleted.searchsorted([start, stop]))]
-            alive = np.delete(np.arange(stop - start), gone - start)
-            for at, columns in _matching(opened, group, alive, lookup):
+            gone = deleted[slice(*deleted.searchsorted([start, stop]))] - start
+            wanted = gone if lookup.deleted else np.delete(np.arange(stop - start), gone)
+            for at, columns in _matching(opened, group, wanted, lookup):
                 yield start + at, columns
 
 

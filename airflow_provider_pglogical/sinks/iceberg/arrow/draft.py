@@ -1,7 +1,7 @@
 """The steps of a commit that run in tasks. The driver parses no manifest of a small table."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Finished(NamedTuple):
 
     staged: Any
     is_crowded: bool  # the table's small files should be merged at once
+    discard: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class IcebergDraft(Draft):
         files, listing = transaction.files, transaction.listing
         changes = finish(files, listing, staged, self.commit, tasks)
         is_crowded = compaction.is_crowded(files, listing, self.commit)
-        return Finished(transaction.stage(changes, watermark), is_crowded)
+        return Finished(transaction.stage(changes, watermark), is_crowded, self.discard)
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):

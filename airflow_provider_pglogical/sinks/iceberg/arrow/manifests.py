@@ -123,7 +123,8 @@ class SnapshotWriter:
         full = int(properties.get("commit.manifest.target-size-bytes", 8 << 20)) // 2
         carried: dict[_Group, list[m.ManifestEntry]] = defaultdict(list)
         for manifest in old:
-            small = merge and manifest.manifest_length < full
+            # An entry of a deleted file has its bounds, which may be values that were erased.
+            small = merge and (manifest.manifest_length < full or manifest.deleted_files_count)
             entries = self._parent.entries[manifest] if small or removed else []
             if not (small or any(entry.data_file in removed for entry in entries)):
                 yield manifest

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -85,7 +86,11 @@ class ArrowWriter(SinkWriter):
         return draft.IcebergDraft(opened.version.for_task(), opened.outline, commit)
 
     def publish(self, commit: Commit, finished: draft.Finished) -> None:
-        self._catalog.table(target := commit.layout.target).publish(finished.staged)
+        try:
+            self._catalog.table(target := commit.layout.target).publish(finished.staged)
+        except LostRaceError:
+            finished.discard()  # its files may have rows that the winner has erased
+            raise
         if finished.is_crowded:  # between its own commits, a busy writer is not in its own way
             try:
                 self._merge_files(target)
@@ -139,6 +144,15 @@ class ArrowWriter(SinkWriter):
         ever = {field.name for schema in metadata.schemas for field in schema.fields}
         dropped = ever - {field.name for field in metadata.schema().fields}
         return dropped | clear_names(from_state(state, target) for state in states if state)
+
+    def earlier_versions(self, target: str) -> interface.EarlierVersions:
+        if not ((opened := self._open(target)) and (metadata := opened.version.metadata())):
+            return interface.EarlierVersions(())
+        return interface.EarlierVersions(
+            [datetime.fromtimestamp(each.timestamp_ms / 1000, UTC) for each in metadata.snapshots],
+            erasure.of_users(metadata.refs.keys() - {MAIN_BRANCH}),
+            are_shared=not cleanup.is_allowed(metadata, opened.version.location),
+        )
 
     def erase(self, watermark: Watermark) -> None:
         target = watermark.layout.target

@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,11 @@ from airflow_provider_pglogical.sinks.lake.watermarks import STATE, from_state
 # The arguments with which `expire_snapshots` leaves only the current snapshot, schema and spec.
 ALL_EARLIER = (
     "older_than => TIMESTAMP '9999-01-01', retain_last => 1, clean_expired_metadata => true"
+)
+# Those with which `rewrite_data_files` takes the files that hold deleted rows, and no others.
+WORN = (
+    "options => map('delete-file-threshold', '1', 'min-file-size-bytes', '0', "
+    "'remove-dangling-deletes', 'true')"
 )
 _KEPT = "pglogical_published"
 
@@ -183,10 +189,18 @@ class IcebergTable:
 
     def drop_other_refs(self) -> list[str]:
         """Drop every tag and branch but `main`, and return their names."""
+        for name, kind in (refs := self.other_refs()).items():
+            self.alter(f"DROP {kind} IF EXISTS {quoted(name)}")
+        return list(refs)
+
+    def other_refs(self) -> dict[str, str]:
+        """Whether each but `main` is a TAG or a BRANCH."""
         refs = self.spark.table(f"{self.name}.refs").where("name <> 'main'").collect()
-        for ref in refs:
-            self.alter(f"DROP {ref.type} IF EXISTS {quoted(ref.name)}")
-        return [ref.name for ref in refs]
+        return {ref.name: ref.type for ref in refs}
+
+    def snapshot_times(self) -> list[datetime]:
+        times = self.spark.table(f"{self.name}.snapshots").select(F.unix_millis("committed_at"))
+        return [datetime.fromtimestamp(millis / 1000, UTC) for (millis,) in times.collect()]
 
     def watermarks(self) -> list[Watermark]:
         """The watermarks of all its snapshots."""

@@ -25,10 +25,16 @@ from airflow_provider_pglogical.sinks.iceberg.sql import (
 )
 from airflow_provider_pglogical.sinks.iceberg.sql.draft import Spooled, SqlDraft
 from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
-from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable, State
+from airflow_provider_pglogical.sinks.iceberg.sql.table import (
+    ALL_EARLIER,
+    WORN,
+    IcebergTable,
+    State,
+)
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
 from airflow_provider_pglogical.sinks.interface import (
     Commit,
+    EarlierVersions,
     SinkWriter,
     Version,
     foreign_rows,
@@ -202,6 +208,12 @@ class SqlWriter(SinkWriter):
     def former_columns(self, target: str) -> set[str]:
         return clear_names(self._table(target).watermarks())
 
+    def earlier_versions(self, target: str) -> EarlierVersions:
+        if not (state := (table := self._table(target)).state()):
+            return EarlierVersions(())
+        refs = erasure.of_users(table.other_refs())
+        return EarlierVersions(table.snapshot_times(), refs, not state.may_delete_files)
+
     def erase(self, watermark: Watermark) -> None:
         table = self._table(target := watermark.layout.target)
         if not (state := table.state()) or state.watermark != watermark:
@@ -216,6 +228,9 @@ class SqlWriter(SinkWriter):
         with self._changing(table):  # first, since an earlier partitioning may be in the way
             erasure.warn_of_dropped_refs(target, table.drop_other_refs())
             table.call("expire_snapshots", ALL_EARLIER)
+            # SQL cannot tell which files hold which deleted rows.
+            partitions.despite_old_specs(table, lambda: table.call("rewrite_data_files", WORN))
+            table.completed_state()
         # Manifests keep the bounds of the files that their snapshot removed, until the next one.
         nothing = Spooled(SharedSpool(self._store))
         self.publish(Commit(watermark, watermark, Table(watermark.table)), nothing)
