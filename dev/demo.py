@@ -84,11 +84,11 @@ def run_ui(server: Server, env: dict[str, str], minutes: int) -> None:
     with contextlib.ExitStack() as stack:
         with console.status("Starting Airflow"):
             ui = stack.enter_context(
-                standalone.Standalone(env | {"SHOP_SCHEDULE": "* * * * *"}, server)
+                standalone.Standalone(env | {"SHOP_SCHEDULE": "*/5 * * * *"}, server)
             )
-            ui.unpause("shop_cdc")
+            ui.unpause("shop_continuous")
         stack.enter_context(server.pgbench("shop", "-R", 5, "-f", HERE / "shop_traffic.sql"))
-        console.print(f"Open {ui.url}/dags/shop_cdc/plugin/pglogical", soft_wrap=True)
+        console.print(f"Open {ui.url}/dags/shop_continuous/plugin/pglogical", soft_wrap=True)
         console.print(f"Log in as admin, with the password {ui.passwords['admin']}")
         console.print(f"Everything stops on Ctrl-C, or in {minutes} minutes.")
         with contextlib.suppress(KeyboardInterrupt):

@@ -13,7 +13,8 @@ from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from pyspark.sql.connect.client import SparkConnectClient
 
-from airflow_provider_pglogical.operators.dates import pinned_at, previous_tick
+from airflow_provider_pglogical.hooks.timetables import next_tick, previous_tick
+from airflow_provider_pglogical.operators.dates import pinned_at
 from airflow_provider_pglogical.spark.launchers.connect_sessions import limit_retries
 from airflow_provider_pglogical.spark.launchers.spark_submit import SubmitHook
 from tests.support.airflow import dag_run
@@ -44,9 +45,10 @@ def test_a_connect_client_takes_our_retry_policy():
         assert [policy.max_retries for policy in client.get_retry_policies()] == [5]
 
 
-def test_timetables_still_look_back():
+def test_timetables_still_look_back_and_ahead():
     crons = sdk.MultipleCronTriggerTimetable("0 12 * * *", "0 9 * * *", timezone="UTC")
     assert previous_tick(crons, TICK) == TICK - timedelta(hours=3)
+    assert next_tick(crons, TICK) == TICK + timedelta(hours=21)
 
 
 def test_only_a_run_of_a_versioned_bundle_can_be_older_than_its_file(tmp_path):

@@ -16,7 +16,10 @@ _SINK = Arg(("--sink",), metavar="NAME", help="Only this sink")
 _EDGE = "An LSN, or a time such as '2026-01-31 12:00' (UTC unless it has an offset)"
 
 _COMMANDS = {
-    "sync": ("Run all steps once, up to now", []),
+    "sync": (
+        "Run all steps once, up to now",
+        [_flag("--continuous", "Go on, each commit interval, until Ctrl-C or SIGTERM")],
+    ),
     "check": ("List every problem with its fix; changes nothing", []),
     "status": (
         "Show how old each table's data is, and what is wrong",

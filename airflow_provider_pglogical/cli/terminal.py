@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
@@ -18,8 +19,10 @@ from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipe
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.log import snapshot_progress
+from airflow_provider_pglogical.threads import in_background
 from airflow_provider_pglogical.wording import with_file
 
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
 _console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
 
 
@@ -58,6 +61,30 @@ def command(run: Callable[[BoundPipeline, Namespace], None]) -> Callable[[Namesp
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     return framed
+
+
+@contextlib.contextmanager
+def until_signalled() -> Iterator[threading.Event]:
+    """An event that the first signal sets. A second one interrupts the command."""
+    stop = threading.Event()
+
+    def handle(handler: Callable[..., object]) -> None:
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, handler)
+
+    def end() -> None:
+        stop.set()
+        _console.print("Finishing the work under way. Another signal ends it at once.")
+
+    def on_signal(*_: object) -> None:
+        handle(signal.default_int_handler)
+        in_background(end)  # this thread may be holding the event's lock, or the console's
+
+    handle(on_signal)
+    try:
+        yield stop
+    finally:
+        handle(signal.default_int_handler)
 
 
 @contextlib.contextmanager

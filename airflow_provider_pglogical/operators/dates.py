@@ -1,6 +1,7 @@
 """The times that a run covers."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 from airflow.sdk import Context
 
@@ -25,8 +26,7 @@ def pinned_at(context: Context) -> datetime | None:
 
     Airflow has no public API for this. `tests/test_private_apis.py` pins what is used instead.
     """
-    run, instance = context["dag_run"], context["ti"]
-    bundle = getattr(instance, "bundle_instance", None)  # absent under `dag.test()`
+    run, instance, bundle = context["dag_run"], context["ti"], _bundle(context)
     if not (bundle and bundle.version):
         return None
     # A backfill's `run_after` is long past, but its code is that of the moment when it was made.
@@ -35,3 +35,12 @@ def pinned_at(context: Context) -> datetime | None:
     if run.run_type == "backfill" and as_made:
         return datetime.fromtimestamp((instance.id.int >> 80) / 1000, UTC)
     return run.run_after
+
+
+def is_test(context: Context) -> bool:
+    """Whether this is `airflow dags test`, which runs one task at a time."""
+    return _bundle(context) is None
+
+
+def _bundle(context: Context) -> Any:
+    return getattr(context["ti"], "bundle_instance", None)

@@ -3,8 +3,10 @@
 import contextlib
 import importlib.util
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from airflow.sdk import Context
@@ -17,6 +19,7 @@ from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.operators import metrics
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.threads import meanwhile
@@ -28,12 +31,18 @@ ERRORS = (Exception, AirflowTaskTimeout)  # Airflow's timeout is no `Exception`
 _WINDOWS = 48
 _CAUSE_LENGTH = 4000
 _SECONDS_BETWEEN_UPDATES = 30.0
+_SECONDS_BETWEEN_LIVE_UPDATES = 5.0
+_LIVE_SHARE = 0.1  # of the time, which the status of very many tables would exceed
 
 
-def status(context: Context, bound: BoundPipeline, *, windows: bool = False) -> None:
+def status(
+    context: Context, bound: BoundPipeline, *, windows: bool = False, live: bool = False
+) -> None:
     with _only_logged():
         present = statuses.status(bound)
         _gauge(bound.pipeline, present)
+        if live:  # or else capture tells what it was beforehand
+            metrics.gauge(bound.pipeline, "slot.lag_bytes", present.slot.lag_bytes)
         _push(context, STATUS_KEY, present)
     with _only_logged():
         # These come from the log, so they outlive the XCom of a task that is cleared.
@@ -50,6 +59,27 @@ def status_meanwhile(
     return meanwhile(
         lambda: status(context, replace(bound)), every=_SECONDS_BETWEEN_UPDATES, join=60
     )
+
+
+@contextlib.contextmanager
+def live_status(context: Context, bound: BoundPipeline, run_at: datetime) -> Iterator[None]:
+    """Keep the status up to date in a continuous run. Of all its tasks, one at a time does."""
+    own, due = replace(bound), 0.0
+
+    def update() -> None:
+        nonlocal due
+        with _only_logged():
+            if lease.take() and time.monotonic() >= due:
+                began = time.monotonic()
+                status(context, own, windows=True, live=True)
+                cost = (time.monotonic() - began) / _LIVE_SHARE
+                due = time.monotonic() + min(cost, _SECONDS_BETWEEN_UPDATES)
+
+    with (
+        RunLease(own.log, "status", run_at) as lease,
+        meanwhile(update, every=_SECONDS_BETWEEN_LIVE_UPDATES, join=1),
+    ):
+        yield
 
 
 def failure(context: Context, error: BaseException) -> None:
@@ -81,6 +111,8 @@ def lineage(bound: BoundPipeline, step: str, sink: str | None, report: object) -
 
 def _gauge(pipeline: Pipeline, status: statuses.Status) -> None:
     metrics.gauge(pipeline, "slot.retained_bytes", status.slot.retained_bytes)
+    metrics.gauge(pipeline, "stopped_tables", sum(t.state == "stopped" for t in status.tables))
+    metrics.gauge(pipeline, "failed_sinks", len(status.failed_sinks))
     if status.complete_at:
         age = status.at - status.complete_at
         metrics.gauge(pipeline, "age_seconds", int(age.total_seconds()))

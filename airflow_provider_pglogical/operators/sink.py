@@ -15,6 +15,7 @@ from airflow_provider_pglogical.operators.step_operator import JobOperator
 if TYPE_CHECKING:
     from airflow_provider_pglogical.bound_pipeline import BoundPipeline
     from airflow_provider_pglogical.plan.ranges import Request
+    from airflow_provider_pglogical.steps.apply import Applied
 
 
 class ApplyOperator(JobOperator):
@@ -59,9 +60,8 @@ class ApplyOperator(JobOperator):
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
         from airflow_provider_pglogical.plan.job_specs import COUNTS
-        from airflow_provider_pglogical.steps.apply import apply
 
-        report = apply(bound, self.pipeline.sink(self.sink), self._request(context))
+        report = self._work(bound, context)
         for count in COUNTS:
             total = sum(table.counts[count] for table in report.tables.values())
             metrics.count(self.pipeline, f"apply.{self.sink}.{count}", total)
@@ -69,6 +69,11 @@ class ApplyOperator(JobOperator):
         span = {"start": str(report.start), "end": str(report.end)}
         assets.announce(context, bound.log, self.pipeline, bound.pipeline.sink(self.sink), span)
         return report
+
+    def _work(self, bound: "BoundPipeline", context: Context) -> "Applied":
+        from airflow_provider_pglogical.steps.apply import apply
+
+        return apply(bound, self.pipeline.sink(self.sink), self._request(context))
 
     def _request(self, context: Context) -> "Request":
         from airflow_provider_pglogical.plan.ranges import Request

@@ -12,6 +12,8 @@ from airflow_provider_pglogical.protocol.lsn import LSN
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+    from airflow_provider_pglogical.steps.capture import Captured
+    from airflow_provider_pglogical.steps.snapshot import SnapshotReport
 
 
 class CreateSlotOperator(PipelineOperator):
@@ -84,14 +86,17 @@ class CaptureOperator(PipelineOperator):
         self.end_lsn, self.max_changes, self.max_bytes = end_lsn, max_changes, max_bytes
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
+        report = self._work(bound, context)
+        metrics.gauge(self.pipeline, "slot.lag_bytes", report.lag_bytes)
+        metrics.count(self.pipeline, "capture.changes", sum(report.changes.values()))
+        return report
+
+    def _work(self, bound: "BoundPipeline", context: Context) -> "Captured":
         from airflow_provider_pglogical.source.capture import Bounds
         from airflow_provider_pglogical.steps.capture import capture
 
         end_lsn = LSN.parse(self.end_lsn) if self.end_lsn else None
-        report = capture(bound, Bounds(end_lsn, self.max_changes, self.max_bytes))
-        metrics.gauge(self.pipeline, "slot.lag_bytes", report.lag_bytes)
-        metrics.count(self.pipeline, "capture.changes", sum(report.changes.values()))
-        return report
+        return capture(bound, Bounds(end_lsn, self.max_changes, self.max_bytes))
 
 
 class SnapshotOperator(JobOperator):
@@ -116,15 +121,18 @@ class SnapshotOperator(JobOperator):
         trigger_form.offer(self, "resnapshot")
 
     def run_step(self, bound: "BoundPipeline", context: Context) -> object:
+        report = self._work(bound, context)
+        metrics.count(self.pipeline, "snapshot.rows", sum(report.rows.values()))
+        self.fail_for_tables(context, report, report.failures)
+        return report
+
+    def _work(self, bound: "BoundPipeline", context: Context) -> "SnapshotReport":
         from airflow_provider_pglogical.operators.reporting import status_meanwhile
         from airflow_provider_pglogical.steps.snapshot import take_missing
 
         again = trigger_form.names(self.resnapshot or trigger_form.given(context, "resnapshot"))
         with status_meanwhile(context, bound):
-            report = take_missing(bound, again)
-        metrics.count(self.pipeline, "snapshot.rows", sum(report.rows.values()))
-        self.fail_for_tables(context, report, report.failures)
-        return report
+            return take_missing(bound, again)
 
 
 class DropSlotOperator(PipelineOperator):

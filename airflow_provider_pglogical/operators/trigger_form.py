@@ -71,6 +71,12 @@ def given(context: Context, name: str) -> Any:
     return context.get("params", {}).get(name)
 
 
+def is_filled_in(context: Context) -> bool:
+    """Whether this run was asked for anything in the form."""
+    values = (given(context, name) for name in _FIELDS)
+    return any(names(each) if isinstance(each, list) else each for each in values)
+
+
 def names(value: Any) -> tuple[str, ...]:
     """A list from a form, a template or a DAG: blank lines are no names, and a string is one."""
     texts = (str(item).strip() for item in ([value] if isinstance(value, str) else value or ()))

@@ -1,14 +1,20 @@
 """Give a base to each table that lacks one, and a copy to each partition that does."""
 
+import logging
+import threading
+import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.log import bases, resnapshots
+from airflow_provider_pglogical.log import bases, resnapshots, snapshot_failures, snapshot_progress
 from airflow_provider_pglogical.log.data_files import Attempt
-from airflow_provider_pglogical.log.formats import Base
+from airflow_provider_pglogical.log.formats import Base, Manifest
+from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.plan.job_specs import Failure, SnapshotJob
@@ -22,9 +28,13 @@ from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
 from airflow_provider_pglogical.source.snapshot.snapshotter import Need, Snapshotter
 from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.capture import capture
+from airflow_provider_pglogical.wording import counted
+
+logger = logging.getLogger(__name__)
 
 ALL = "*"
 _TAKES = 3
+_LOOK_SECONDS, _RETRY_SECONDS, _ROUTINE_SECONDS = 5, 10, 60
 
 
 @dataclass
@@ -52,6 +62,78 @@ def take_missing(bound: BoundPipeline, again: Sequence[str] = ()) -> SnapshotRep
             Rewriting(log, bound.pipeline.selection, snapshotter.hash_key).run()
     refused = {name: Failure(why) for name, why in log.head().refused.items()}
     return SnapshotReport(dict(snapshotter.rows), elsewhere, _failures(snapshotter) | refused)
+
+
+def snapshot_continuously(
+    bound: BoundPipeline, run_at: datetime, stop: threading.Event
+) -> SnapshotReport:
+    """Take bases as tables come to need them, until `stop` is set or a later run takes over.
+
+    A copy that is under way is finished first. The failures are those that last until the end.
+    """
+    pause = min(bound.pipeline.commit_interval.total_seconds(), _LOOK_SECONDS)
+    watch = _Watch(bound)
+    with RunLease(bound.log, "snapshot", run_at) as lease:
+        while not stop.is_set():
+            try:
+                if not lease.take():
+                    break
+                watch.look()
+            except TransientError as error:
+                logger.warning("Snapshots are tried again in a moment. %s", error)
+                stop.wait(_RETRY_SECONDS)
+            stop.wait(pause)
+    return watch.report
+
+
+class _Watch:
+    """Tells from the log alone when a table needs a snapshot, and only then goes to the source."""
+
+    def __init__(self, bound: BoundPipeline) -> None:
+        self._bound, self.report = bound, SnapshotReport()
+        self._dealt_with: object = None
+        self._tried_at = self._said_at = time.monotonic()
+
+    def look(self) -> None:
+        log, now = self._bound.log, time.monotonic()
+        causes, failures = _causes(log.head()), self.report.failures.values()
+        is_retried = any(e.transient for e in failures) and now - self._tried_at > _RETRY_SECONDS
+        is_routine = now - self._said_at >= _ROUTINE_SECONDS
+        if causes != self._dealt_with or is_retried or (is_routine and self._is_unfinished()):
+            self._take()
+            self._dealt_with = causes
+        if is_routine:
+            self._said_at = now
+            copied, failed = (counted(len(e), "table") for e in (self.report.rows, failures))
+            logger.info("Snapshots: %s copied so far, and %s in trouble", copied, failed)
+
+    def _is_unfinished(self) -> bool:
+        """A base can also be lost, or be left half done, without a trace in any segment."""
+        log = self._bound.log
+        lacking = (not each.is_whole for each in table_logs(log).values())
+        return bool(self.report.failures or any(lacking) or snapshot_progress.plans(log))
+
+    def _take(self) -> None:
+        self._dealt_with, earlier = None, self.report
+        self.report = report = take_missing(self._bound)
+        self._tried_at = time.monotonic()
+        rows = Counter(earlier.rows)
+        rows.update(report.rows)
+        report.rows = dict(rows)
+        for name, failure in report.failures.items():
+            if failure != earlier.failures.get(name):
+                logger.warning("%s: %s", name, failure.message)
+        lasting = {name: e.message for name, e in report.failures.items() if not e.transient}
+        snapshot_failures.record(self._bound.log, lasting)
+
+
+def _causes(head: Manifest) -> object:
+    """All in a segment that can make a table need a snapshot."""
+    tables = head.tables.items()
+    return head.refused, {
+        name: (each.definition, each.last_break, each.last_omission, each.leaf_breaks)
+        for name, each in tables
+    }
 
 
 def take(

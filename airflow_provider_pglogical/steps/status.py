@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.log import receipts, retention, snapshot_progress
+from airflow_provider_pglogical.log import receipts, retention, snapshot_failures, snapshot_progress
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
@@ -102,12 +102,13 @@ def status(bound: BoundPipeline) -> Status:
     held_by += "".join(f", and the snapshot of {each.table}" for each in snapshots)
     tables: list[TableStatus] = []
     failed: dict[str, str] = {}
+    uncopied = snapshot_failures.read(log)
     for sink in pipeline.sinks:
         receipt = receipts.read(log, sink)
         if cause := receipt.errors.get(receipts.WHOLE_SINK):
             failed[sink.name] = cause
         taken = (e for name, e in followed.items() if sink.takes(name, e.definition.ancestors))
-        state = [(_table(sink, table_log, receipt), table_log) for table_log in taken]
+        state = [(_table(sink, each, receipt, uncopied.get(each.name)), each) for each in taken]
         tables += side_by_side(lambda pair: _dated(*pair, now), state, _READS_AT_ONCE)
         for name in filter(sink.takes, head.dropped):
             mark = receipt.watermarks.get(name)
@@ -136,21 +137,24 @@ def windows(log: Log, count: int) -> list[Window]:
     return found
 
 
-def _table(sink: Sink, table_log: TableLog, receipt: Receipt) -> TableStatus:
+def _table(sink: Sink, table_log: TableLog, receipt: Receipt, uncopied: str | None) -> TableStatus:
+    """`uncopied` is why the table's last snapshot failed."""
     name, mark = table_log.name, receipt.watermarks.get(table_log.name)
     watermark = (
         mode_of(sink).complete_until(table_log, mark)
         if mark and name not in receipt.went_back
         else None
     )
+    is_ready = mode_of(sink).is_ready(table_log)
     if (
         problem := table_log.definition.problem
         or table_log.definition.misfit
         or table_log.definition.sink_misfits.get(sink.name)
         or receipt.errors.get(name)
+        or (None if is_ready else uncopied)
     ):
         return TableStatus(sink.name, name, "stopped", watermark, problem)
-    if not mode_of(sink).is_ready(table_log):
+    if not is_ready:
         reason, loading = table_log.why_waiting, table_log.base is None or mark is None
         return TableStatus(sink.name, name, "waiting", watermark, reason, loading=loading)
     if name in receipt.went_back:

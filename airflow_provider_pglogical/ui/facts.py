@@ -30,7 +30,7 @@ class Try:
     at: datetime  # when it came into that state
     log_url: str
     cause: str | None = None  # of a failure, if the task lived to tell
-    superseded: bool = False  # the task has succeeded since, in some run
+    superseded: bool = False  # the task has succeeded since, in some run, or is continuous again
     request: str | None = None  # "repair" or "resnapshot", if its run asked for one
 
 
@@ -44,8 +44,9 @@ class Facts:
     statuses: list[Status] = field(default_factory=list)  # the newest of each pipeline
     windows: dict[str, list[Window]] = field(default_factory=dict)  # by pipeline
     failures: list[Try] = field(default_factory=list)  # newest first
-    longest_active: Try | None = None  # running or queued
+    longest_active: Try | None = None  # running, or waiting for a worker
     captures: bool = True  # or else it only applies
+    continuous: bool = False
     file: str = "FILE"  # the DAG's, for the commands that the page advises
     shared: list[str] = field(default_factory=list)  # its pipelines, if it replicates none itself
     replicators: list[sharing.Replicator] = field(default_factory=list)  # of those
@@ -58,11 +59,13 @@ def read(session: Session, dag_id: str) -> Facts:
         return Facts()
     task_ids = [task_id for task_id, use in uses.items() if use.step != "sensor"]
     ours = and_(TaskInstance.dag_id == dag_id, TaskInstance.task_id.in_(task_ids))
+    continuous = any(use.step == "continuous" for use in uses.values())
     facts = Facts(
         list(uses),
         model.is_paused,
         dag.timetable,
-        failures=_failures(session, ours),
+        failures=_failures(session, ours, continuous),
+        continuous=continuous,
         file=model.fileloc or "FILE",
     )
     work = {use for use in uses.values() if use.replicates}
@@ -78,7 +81,7 @@ def read(session: Session, dag_id: str) -> Facts:
         facts,
         statuses=[serialization.restore(Status, statuses[name]) for name in sorted(statuses)],
         windows={n: serialization.restore(list[Window], v["windows"]) for n, v in windows.items()},
-        longest_active=_longest_active(session, ours),
+        longest_active=_longest_active(session, ours, continuous),
         captures=any(use.step != "apply" for use in work),
     )
 
@@ -95,7 +98,7 @@ def _newest_by_pipeline(
     return {document["pipeline"]: document for document in documents}
 
 
-def _failures(session: Session, ours: Any) -> list[Try]:
+def _failures(session: Session, ours: Any, continuous: bool) -> list[Try]:
     ended = TaskInstance.end_date
     failed = session.scalars(
         select(TaskInstance)
@@ -111,6 +114,9 @@ def _failures(session: Session, ours: Any) -> list[Try]:
         .group_by(TaskInstance.task_id)
     )
     succeeded_at: dict[str, Any] = {row[0]: row[1] for row in successes}
+    # A continuous task succeeds only as its run ends, which may be hours away.
+    running = select(TaskInstance.task_id).where(ours, TaskInstance.state == "running")
+    at_work = set(session.scalars(running)) if continuous else set()
     return [
         Try(
             each.task_id,
@@ -118,7 +124,8 @@ def _failures(session: Session, ours: Any) -> list[Try]:
             each.end_date,
             _log_url(each),
             _cause(session, each),
-            superseded=succeeded_at.get(each.task_id, each.end_date) > each.end_date,
+            superseded=each.task_id in at_work
+            or succeeded_at.get(each.task_id, each.end_date) > each.end_date,
             request=_request(each.dag_run),
         )
         for each in failed
@@ -139,14 +146,16 @@ def _cause(session: Session, instance: TaskInstance) -> str | None:
     return cause["message"] if isinstance(cause, dict) else None
 
 
-def _longest_active(session: Session, ours: Any) -> Try | None:
-    active = select(TaskInstance).where(ours, TaskInstance.state.in_(["running", "queued"]))
+def _longest_active(session: Session, ours: Any, continuous: bool) -> Try | None:
+    since_when = {"running": "start_date", "queued": "queued_dttm", "scheduled": "scheduled_dttm"}
+    active = select(TaskInstance).where(ours, TaskInstance.state.in_(list(since_when)))
     tries = (
         Try(each.task_id, str(each.state), since, _log_url(each))
         for each in session.scalars(active)
-        if (since := each.start_date if each.state == "running" else each.queued_dttm)
+        if (since := getattr(each, since_when[str(each.state)]))
     )
-    return min(tries, key=lambda each: each.at, default=None)
+    # In a continuous run, it is the task that waits that is amiss.
+    return min(tries, key=lambda e: (continuous and e.state == "running", e.at), default=None)
 
 
 def _log_url(instance: TaskInstance) -> str:

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.ui import problems, verdict
 from airflow_provider_pglogical.ui.facts import Facts
 
 _FAILURES_SHOWN_FOR = timedelta(days=1)
+_LIVE_FOR = timedelta(seconds=20)
 _STATES = ("stopped", "late", "loading", "fresh", "dropped")  # in the order of their rows
 
 
@@ -93,7 +94,11 @@ def render(facts: Facts, now: datetime, nonce: str) -> str:
         shared=facts.shared,
         replicators=facts.replicators,
         verdict=judged,
-        complete_at=min(filter(None, (each.complete_at for each in facts.statuses)), default=None),
+        oldest=max(
+            ((_as_of(facts, e, now) - at, at) for e in facts.statuses if (at := e.complete_at)),
+            default=None,
+        ),
+        continuous=facts.continuous,
         sections=[_section(facts, status, now) for status in facts.statuses],
         failures=[
             each
@@ -114,13 +119,21 @@ def _message(title: str, text: str, nonce: str) -> str:
     return _templates.get_template("message.html").render(title=title, text=text, nonce=nonce)
 
 
+def _as_of(facts: Facts, status: Status, now: datetime) -> datetime:
+    """The time at which ages are measured.
+
+    Between two reports of a continuous run its tables move on, and so their age stays as it was.
+    """
+    return status.at if facts.continuous and now - status.at < _LIVE_FOR else now
+
+
 def _section(facts: Facts, status: Status, now: datetime) -> Section:
     due, rule = verdict.deadline(facts, status, now)
     rows = [
         Row(
             each,
             _state(each, status, due),
-            status_text.progress(each.watermark, each.complete_at, now),
+            status_text.progress(each.watermark, each.complete_at, _as_of(facts, status, now)),
         )
         for each in status.tables
     ]

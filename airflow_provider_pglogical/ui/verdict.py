@@ -13,6 +13,7 @@ from airflow_provider_pglogical.ui.problems import LEVELS, Problem
 from airflow_provider_pglogical.wording import duration
 
 _TIME_FOR_A_RUN = timedelta(minutes=15)
+_CONTINUOUS_MAX_AGE = timedelta(minutes=5)
 _UNSCHEDULED_MAX_AGE = timedelta(hours=1)
 _PAUSED = Problem(
     "dag",
@@ -53,6 +54,9 @@ def deadline(facts: Facts, status: Status, now: datetime) -> Deadline:
     if status.max_age_seconds is not None:
         max_age = timedelta(seconds=status.max_age_seconds)
         return Deadline(now - max_age, f"it is over {duration(max_age)} old, the `max_age`")
+    if facts.continuous:
+        rule = f"it is over {duration(_CONTINUOUS_MAX_AGE)} old, as the runs are continuous"
+        return Deadline(now - _CONTINUOUS_MAX_AGE, rule)
     if tick := previous_tick(facts.timetable, now - _TIME_FOR_A_RUN):
         rule = f"a scheduled run has not reached it within {duration(_TIME_FOR_A_RUN)}"
         return Deadline(tick - clock.SKEW, rule)
@@ -103,7 +107,7 @@ def _explained(late: Problem, facts: Facts, failed: bool, *, silent: bool) -> Pr
     """
     if facts.paused:
         return replace(late, verdict=_PAUSED.verdict, title=_PAUSED.title, action=_PAUSED.action)
-    if facts.longest_active and facts.longest_active.state == "queued":
+    if facts.longest_active and facts.longest_active.state != "running":
         return replace(late, action="See that the workers are up, and have room for the task.")
     if facts.longest_active:
         action = (

@@ -188,7 +188,8 @@ def examples_from(files, dags, monkeypatch):
 
 def run_each_way_to_replicate(examples, dags):
     """Return the time just before the last."""
-    for names in (["shop_cdc"], ["shop_capture", "shop_apply"], ["shop_on_backlog"]):
+    ways = ["shop_cdc"], ["shop_capture", "shop_apply"], ["shop_on_backlog"], ["shop_continuous"]
+    for names in (way for way in ways if way[0] in examples):
         dags.rig.sql("INSERT INTO orders (customer_id, amount) VALUES (1, 1)")
         date = now()
         for name in names:

@@ -31,6 +31,15 @@ VERDICTS = {
         "Log of shop.apply_iceberg , running for 26 min",
     ),
     "no worker": (facts(OLD, longest_active=attempt("queued", 26)), "Stalled", "workers are up"),
+    "continuous": (
+        facts(table(age=0.2), captured=0.15, continuous=True),
+        "Fresh The oldest data is 3 s old",
+    ),
+    "continuous, but silent": (
+        facts(table(age=6), captured=6, cron="@daily", continuous=True),
+        "Stalled The oldest data is 6 min old",
+    ),
+    "no slot": (facts(OLD, longest_active=attempt("scheduled", 9)), "Stalled", "have room"),
     "no runs": (facts(OLD, captured=27), "Stalled", "Runs have stopped coming"),
     "just paused": (facts(paused=True), "Paused The oldest data is 4 min old", "Unpause"),
     "long paused": (facts(OLD, captured=27, paused=True), "Paused", "Unpause"),

@@ -17,6 +17,7 @@ from airflow_provider_pglogical.log import (
     formats,
     indexing,
     receipts,
+    snapshot_failures,
     snapshot_progress,
 )
 from airflow_provider_pglogical.log.leases import Lease
@@ -44,6 +45,7 @@ DOCUMENTS = {
     "range": Range,
     "lease": Lease,
     "resnapshot": Resnapshot,
+    "snapshot_failures": snapshot_failures.SnapshotFailures,
     "job": Description,
     "secrets": Secrets,
     "condition": Condition,

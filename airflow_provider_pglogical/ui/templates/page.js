@@ -1,5 +1,6 @@
 const ROWS_AT_FIRST = 10;
 const REFRESH_MILLISECONDS = 30_000;
+const LIVE_REFRESH_MILLISECONDS = 5_000;
 const framed = parent !== window;
 
 // Airflow's theme is the user's choice, and may differ from the system's.
@@ -61,5 +62,6 @@ if (framed) {
 addEventListener("input", filterTables);
 addEventListener("DOMContentLoaded", () => {
   filterTables();
-  if (!document.querySelector(".message")) setInterval(refresh, REFRESH_MILLISECONDS);
+  const pause = document.querySelector("[data-live]") ? LIVE_REFRESH_MILLISECONDS : REFRESH_MILLISECONDS;
+  if (!document.querySelector(".message")) setInterval(refresh, pause);
 });
