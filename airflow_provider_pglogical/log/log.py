@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
+from airflow_provider_pglogical import clock
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.log import indexing, migrations
@@ -15,6 +16,7 @@ from airflow_provider_pglogical.log.documents import DamagedError, Documents, da
 from airflow_provider_pglogical.log.formats import Identity, Manifest, Segment
 from airflow_provider_pglogical.log.indexing import Definitions, Index, StoredManifest
 from airflow_provider_pglogical.log.store import SCRATCH, Store
+from airflow_provider_pglogical.protocol.lsn import Position
 
 T = TypeVar("T")
 IDENTITY, HEAD, AGREEMENT = "log.json", "head.json", "agreement.json"
@@ -44,8 +46,18 @@ _NAMED_BY_SINK = ("announced", "receipts")  # such a name alone does not show th
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How far capture has come, with a `Segment`'s words."""
+
+    end: Position
+    reached: datetime
+    captured_at: datetime
+
+
+@dataclass(frozen=True)
 class _Hint:
     number: int
+    quiet: Progress | None = None  # a continuous capture has got here since, and found no change
 
 
 class Log(Documents):
@@ -56,6 +68,7 @@ class Log(Documents):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
+        self._hint = _Hint(0)  # as it was last seen
         self._stored: dict[int, StoredManifest] = {}
         self._manifests: dict[int, Manifest] = {}
         self._shared: dict[str, Any] = {}
@@ -116,7 +129,7 @@ class Log(Documents):
 
     def find_head(self) -> Manifest | None:
         """The newest segment. The hint may lag, so look beyond it."""
-        hint = self.read_replaceable(_Hint, HEAD)
+        hint = self._read_hint()
         floor = self.floor()
         head = self.stored(max(hint.number, floor)) if hint else self._find(floor)
         while head and (following := self._find(head.number + 1)):
@@ -126,6 +139,32 @@ class Log(Documents):
     def head(self) -> Manifest:
         return self.find_head() or self._not_started()
 
+    def head_number(self) -> int:
+        """In one request. It may lag for a few seconds after a capture has been killed."""
+        return hint.number if (hint := self._read_hint()) else self.head().number
+
+    def progress(self, head: Segment) -> Progress:
+        """How far the log was known to be complete when `head` was read. It makes no request."""
+        quiet = self._hint.quiet if self._hint.number == head.number else None
+        if quiet and not clock.in_the_future(quiet.reached):
+            return quiet
+        return Progress(head.end, head.reached, head.captured_at)
+
+    def note_quiet(self, head: Segment, unstored: Segment) -> None:
+        """Say that the window after the head has no changes."""
+        reached = max(unstored.reached, self.progress(head).reached)
+        quiet = Progress(unstored.end, reached, unstored.captured_at)
+        self._put_hint(_Hint(head.number, quiet))
+
+    def _read_hint(self) -> _Hint | None:
+        hint = self.read_replaceable(_Hint, HEAD)
+        self._hint = hint or _Hint(0)
+        return hint
+
+    def _put_hint(self, hint: _Hint) -> None:
+        self.put(HEAD, hint)
+        self._hint = hint
+
     def append(self, manifest: Manifest) -> bool:
         """Make a segment part of the log, unless another capture was first."""
         previous = self._resolve(self.stored(manifest.number - 1)) if manifest.number else None
@@ -134,7 +173,8 @@ class Log(Documents):
             self.put(path, document)
         if not self.create(segment_path(manifest.number), stored):
             return False
-        self.put(HEAD, _Hint(manifest.number))
+        self._stored[manifest.number] = stored
+        self._put_hint(_Hint(manifest.number))
         return True
 
     def segment(self, number: int) -> Manifest:

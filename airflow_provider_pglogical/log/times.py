@@ -43,7 +43,7 @@ def position_at(log: Log, time: datetime) -> Position | None:
             "capture, and retry."
         )
     if head.reached < time:
-        return None
+        return head.end if log.progress(head).reached >= time else None
     if time <= _reached(head, first := log.stored(0)):
         return first.end
     segment = log.search(head, lambda each: _reached(head, each) >= time)
@@ -87,7 +87,7 @@ def time_of(
     the time of that table's next change, which costs a read.
     """
     if position >= head.end:
-        return head.reached
+        return log.progress(head).reached
     if position < floor.end:
         return None
     segment = log.search(head, lambda each: each.end > position, floor.number)

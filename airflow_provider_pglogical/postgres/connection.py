@@ -37,6 +37,10 @@ _SETTINGS = {
     "idle_session_timeout": "0",
     "lock_timeout": "1min",
     "jit": "off",
+    # A machine that vanishes must not keep its locks for the two hours that servers wait.
+    "tcp_keepalives_idle": "30",
+    "tcp_keepalives_interval": "10",
+    "tcp_keepalives_count": "6",
 }
 _DEFAULTS: dict[str, Any] = {
     "connect_timeout": 30,
@@ -236,8 +240,11 @@ def set_lock_timeout(connection: Connection, timeout: timedelta) -> None:
 
 def try_lock(connection: Connection, *names: str) -> bool:
     """Take an advisory lock, which ends with the connection and so with a killed task."""
-    keys = [zlib.crc32(text.encode()) >> 1 for text in ("pglogical " + names[0], repr(names))]
-    return bool(scalar(connection, "SELECT pg_try_advisory_lock(%s, %s)", *keys))
+    return bool(scalar(connection, "SELECT pg_try_advisory_lock(%s, %s)", *lock_keys(*names)))
+
+
+def lock_keys(*names: str) -> list[int]:
+    return [zlib.crc32(text.encode()) >> 1 for text in ("pglogical " + names[0], repr(names))]
 
 
 @contextlib.contextmanager

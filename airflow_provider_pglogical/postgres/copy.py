@@ -4,6 +4,7 @@ import io
 import math
 import re
 import selectors
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 256 << 20
 RANGE_BYTES = 64 << 20  # on disk, of the blocks that one COPY reads
 _HEADER_BYTES = 64  # more than any transport puts before a message
+_GATHERING_SECONDS = 0.001
 _BYTEA = re.compile(rb"\\x[0-9a-f]{64,}+")  # as text; a short one makes no difference
 _SIZES = """
     SELECT oid, pg_relation_size(oid) / current_setting('block_size')::int, pg_table_size(oid)
@@ -38,7 +40,7 @@ def start(connection: Connection, command: str) -> None:
 def batches(
     connection: Connection, patience: float | None = None, *, clip: bool = False
 ) -> Iterator[pa.LargeBinaryArray]:
-    """The rows of a started COPY. After `patience` silent seconds, yield what there is so far.
+    """The rows of a started COPY. With `patience`, a batch waits for no more than so many seconds.
 
     With `clip`, a row that is too large is no error. Its end is cut off, but it is still too large.
     """
@@ -47,7 +49,7 @@ def batches(
     size = 0
     while size >= 0:
         data, offsets, total = bytearray(), [0], 0
-        note = offsets.append
+        note, due = offsets.append, None if patience is None else time.monotonic() + patience
         while total < BATCH_BYTES:
             size, row = receive(1)
             if size == 0:
@@ -56,8 +58,12 @@ def batches(
             if size > 0:
                 data += row
                 note(total := total + size)
-            elif size < 0 or not _wait(connection, patience):
+            elif size < 0 or (due and time.monotonic() >= due):
                 break
+            elif due and total:  # a server that wakes us for each message is slow, and so are we
+                time.sleep(_GATHERING_SECONDS)
+            else:
+                _wait(connection, patience)
         if clip and (excess := size - 2 * MAX_ROW_BYTES - _HEADER_BYTES) > 0:
             del data[-excess:]
             offsets[-1] -= excess

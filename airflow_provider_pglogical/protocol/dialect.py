@@ -27,6 +27,7 @@ class Dialect(abc.ABC):
     binary: bool = False
     local_only: bool = False  # transactions that have an origin are left out
 
+    begin_header: ClassVar[bytes]  # what a Begin message has before its fields, without flags
     relation_offset: ClassVar[int]  # where a row message names its relation
     old_tuple_types: ClassVar[bytes]
     tuple_format: ClassVar[bytes]  # between a tuple's type and its count

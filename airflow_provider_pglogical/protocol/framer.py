@@ -1,7 +1,7 @@
 """Framing: give each change its transaction and its relation, without looking at its values."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from airflow_provider_pglogical.protocol import messages as m
 from airflow_provider_pglogical.protocol.dialect import Dialect
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.pglogical import PgLogicalDialect
+from airflow_provider_pglogical.protocol.plain_transactions import PlainTransactions
 from airflow_provider_pglogical.protocol.window import Window
 
 CHANGES = pa.schema(
@@ -25,6 +26,7 @@ CHANGES = pa.schema(
         ("message", pa.large_binary()),
     ]
 )
+_FEW_MARKS = 16  # are parsed in less time than NumPy takes to begin
 
 
 class Described(NamedTuple):
@@ -64,7 +66,9 @@ class Framer:
         self._origins: dict[str | None, int] = {None: 0}
         self._begin: m.Begin | None = None
         self._origin = self._index = self._previous_kind = 0
-        self._runs: list[tuple[int, ...]] = []
+        # Rows of: size, start, commit LSN, time, xid, index in the transaction, ordinal, origin.
+        self._runs: list[Any] = []
+        self.unread = arrays.pack([])  # of the batch in which the window closed
 
     @property
     def inside(self) -> bool:
@@ -76,17 +80,27 @@ class Framer:
         window = self._window
         return LSN(self._begin.commit_lsn if self._begin else max(window.start, window.reached))
 
+    def resume(self, earlier: "Framer") -> None:
+        """Go on in the same stream, which says these things only once."""
+        self.startup, self.relations = earlier.startup, earlier.relations
+
     def feed(self, messages: pa.LargeBinaryArray) -> Iterator[FramedChunk]:
         data, bounds = arrays.buffers(messages)
         kinds = arrays.first_bytes(messages)
         marks = np.flatnonzero(~arrays.among(kinds, b"IUD"))
-        view, start = data.data, 0
-        places = marks.tolist(), bounds[marks].tolist(), bounds[marks + 1].tolist()
-        for index, low, high in zip(*places, strict=True):
+        plain = None
+        if len(marks) > _FEW_MARKS and self.commits is None:
+            plain = PlainTransactions(messages, marks, self._dialect, self._window)
+        start = mark = 0
+        while mark < len(marks) and not self._window.closed:
+            index = int(marks[mark])
             if index > start:
                 self._run(start, index, kinds)
-            start = index + 1
-            raw = bytes(view[low:high])
+            if plain and (taken := self._take_series(plain, marks, mark)):
+                mark += 2 * taken
+                start = int(marks[mark - 1]) + 1
+                continue
+            raw, reached = data[bounds[index] : bounds[index + 1]].tobytes(), self._window.reached
             message = self._dialect.parse(raw)
             if isinstance(message, m.Relation):
                 known = self.relations.get(message.id)
@@ -98,19 +112,38 @@ class Framer:
             else:
                 self._control(message, index, kinds)
             self._previous_kind = raw[0]
-            if self._window.closed:
-                start = len(messages)
-                break
-        if start < len(messages):
+            refused = self._window.closed and self._window.reached == reached
+            start, mark = index if refused else index + 1, mark + 1
+        if self._window.closed:
+            self.unread = messages[start:]
+        elif start < len(messages):
             self._run(start, len(messages), kinds)
         yield from self._chunks(messages, kinds)
+
+    def _take_series(self, plain: PlainTransactions, marks: arrays.Ints, first: int) -> int:
+        """Note the plain transactions from this mark on, and return their number."""
+        if not plain.is_plain[first] or self._begin or (self._pglogical and not self.startup):
+            return 0
+        most = self._window.max_changes  # the transaction that reaches it closes the window
+        series = plain.series(first, most and most - 1 - self.ordinal + self._first_ordinal)
+        if not len(series):
+            return 0
+        rows, times, zeros = plain.rows[series], plain.time[series], np.zeros_like(series)
+        ordinals, lsns = self.ordinal + rows.cumsum() - rows, plain.commit_lsn[series]
+        if total := int(rows.sum()):
+            runs = rows, marks[series] + 1, lsns, times, plain.xid[series], zeros, ordinals, zeros
+            self._runs.append(np.column_stack(runs))
+            self.ordinal, self._just_described = self.ordinal + total, None
+        self.latest_time, self._previous_kind = max(self.latest_time, int(times.max())), ord("C")
+        self._window.reach(int(plain.end_lsn[series].max()))
+        return len(series)
 
     def _control(self, message: m.Message, index: int, kinds: arrays.Ints) -> None:
         def misplaced(fault: str) -> ProtocolError:
             return ProtocolError(fault, bytes([kinds[index]]), 0)
 
         match message:
-            case m.Begin() | m.Commit() if not m.is_time(message.time):
+            case m.Begin() | m.Commit() if message.time not in m.TIMES:
                 raise misplaced("a commit time lies outside the years 1 to 9999")
             case m.Begin():
                 if self._begin:
@@ -172,7 +205,7 @@ class Framer:
         """Hand over the noted changes, by the relations as they are described now."""
         if not self._runs:
             return
-        runs, self._runs = np.array(self._runs, np.int64).T, []
+        runs, self._runs = np.vstack(self._runs, dtype=np.int64).T, []
         sizes = runs[0]
         step = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         index, lsn, time, xid, in_transaction, ordinal, origin = np.repeat(runs[1:], sizes, axis=1)

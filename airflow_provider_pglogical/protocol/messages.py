@@ -14,10 +14,7 @@ INSERT, UPDATE, DELETE = b"IUD"
 OPERATIONS = {INSERT: "insert", UPDATE: "update", DELETE: "delete"}
 EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 UNIX_OFFSET = int(EPOCH.timestamp()) * 1_000_000
-
-
-def is_time(time: int) -> bool:
-    return -63_082_281_600_000_000 <= time < 252_455_616_000_000_000
+TIMES = range(-63_082_281_600_000_000, 252_455_616_000_000_000)  # the years 1 to 9999
 
 
 def to_datetime(time: int) -> datetime:

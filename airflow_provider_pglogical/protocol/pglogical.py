@@ -14,6 +14,7 @@ from airflow_provider_pglogical.protocol.reader import Reader
 class PgLogicalDialect(Dialect):
     """The native format of pglogical_output."""
 
+    begin_header = b"B\0"
     relation_offset = 2
     old_tuple_types = b"K"
     tuple_format = b"T"

@@ -13,6 +13,7 @@ from airflow_provider_pglogical.protocol.reader import Reader
 class PgOutputDialect(Dialect):
     """The format of pgoutput."""
 
+    begin_header = b"B"
     relation_offset = 1
     old_tuple_types = b"KO"
     tuple_format = b""

@@ -41,7 +41,7 @@ class Sequencer:
     """A filter that holds streamed and prepared transactions back until they commit.
 
     `prepared` holds the undecided prepared transactions by xid, before and after a window.
-    Streams that are open at the window's edge are dropped: the server sends them again in full.
+    A new read gets the streams that are open at the window's edge again in full.
     """
 
     def __init__(
@@ -54,20 +54,29 @@ class Sequencer:
         self._streams: dict[int, _Stream] = {}
         self._block: _Stream | None = None
         self._preparing: Spool | None = None
+        self.unread = arrays.pack([])  # of the batch in which the window closed
 
     @property
     def inside(self) -> bool:
         return self._block is not None or self._preparing is not None
 
+    def resume(self, earlier: "Sequencer") -> None:
+        """Go on in the same stream, which will not send its open transactions again."""
+        self._relations, self._streams = earlier._relations, earlier._streams
+
     def feed(self, messages: pa.LargeBinaryArray) -> Batches:
-        start = 0
+        start, window = 0, self._window
         marks = np.flatnonzero(arrays.among(arrays.first_bytes(messages), b"SEcAbPpKr"))
         for stop in [*marks.tolist(), len(messages)]:
-            if stop > start and not self._window.closed:
+            if stop > start and not window.closed:
                 yield from self._run(messages[start:stop])
-            if stop < len(messages) and not self._window.closed:
+                start = stop
+            if stop < len(messages) and not window.closed:
+                reached = window.reached
                 yield from self._control(messages[stop].as_py())
-            start = stop + 1
+                refused = window.closed and window.reached == reached
+                start = stop if refused else stop + 1
+        self.unread = messages[start:]
 
     def _run(self, messages: pa.LargeBinaryArray) -> Batches:
         if self._block is not None:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from airflow_provider_pglogical.protocol import arrays
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -17,6 +21,10 @@ class Visibility:
 
     def hides(self, xid: int) -> bool:
         return xid in self.running or (xid - self.xmax) % 2**32 < 2**31
+
+    def hidden(self, xids: arrays.Ints) -> arrays.Mask:
+        """`hides`, of many."""
+        return np.isin(xids, list(self.running)) | ((xids - self.xmax) % 2**32 < 2**31)
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -20,20 +22,33 @@ from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.postgres.connection import Connection, Database
-from airflow_provider_pglogical.protocol.lsn import LSN
+from airflow_provider_pglogical.protocol.framer import FramedChunk
+from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.window import Window
-from airflow_provider_pglogical.source import checks, continuity, negotiation, slot, table_reader
+from airflow_provider_pglogical.source import (
+    checks,
+    continuity,
+    negotiation,
+    quiet,
+    slot,
+    standbys,
+    stream,
+    table_reader,
+)
+from airflow_provider_pglogical.source.catalog_watch import CatalogWatch
 from airflow_provider_pglogical.source.entry_builder import CatalogReading
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
 from airflow_provider_pglogical.source.pacing import Pacing
 from airflow_provider_pglogical.source.protection import memory
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
 from airflow_provider_pglogical.source.window_reader import NoBinaryError, SpillError, WindowReader
+from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 
 _CATALOG_READS = 3
+QUIET_NOTES = timedelta(seconds=4)  # the least time between two notes that nothing has changed
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,13 @@ class Bounds:
     end_lsn: LSN | None = None
     max_changes: int | None = None  # these two bound each window, as far as `Pacing` allows
     max_bytes: int | None = None
+
+
+class Following(NamedTuple):
+    """What a continuous capture keeps from one turn at the slot to the next."""
+
+    watch: CatalogWatch
+    publish: Callable[[], bool]  # brings the publication up to date, and says if it was not
 
 
 @dataclass(frozen=True)
@@ -60,7 +82,11 @@ class _StoredTransaction:
 
 
 class Capture:
-    """One pass up to the present. The connection must hold the slot `exclusively`."""
+    """One turn at the slot, whose `SlotLock` the connection must hold until the block's end.
+
+    One that is `following` the source is run again and again. It keeps its stream open in between,
+    and stores no window that is quiet.
+    """
 
     def __init__(
         self,
@@ -69,9 +95,11 @@ class Capture:
         connection: Connection,
         log: Log,
         hash_key: str | None,
+        following: Following | None = None,
     ) -> None:
         self._pipeline, self._database, self._connection = pipeline, database, connection
         self._log, self._head, self._hash_key = log, log.head(), hash_key
+        self._following = following
         self._source = continuity.identify(database, pipeline.slot, self._head)
         self._slot = continuity.catch_up(database, connection, pipeline.slot, log, self._head)
         if self._source != self._head.source:
@@ -79,48 +107,121 @@ class Capture:
             for base in bases.newest(log).values():
                 if base.position > self._head.end:
                     bases.remove(log, base)
-        self._clocks = slot.read_clocks(connection)
-        self._check_dates()
-        self._read_catalog()
-        proposal = negotiation.propose(
-            connection, pipeline.name, pipeline.plugin, self._tables.definitions.values()
-        )
-        # DDL since the negotiate step may call for other parameters, whose answer the read checks.
-        self._agreement = negotiation.settled(connection, log, proposal) or proposal
-        self._new_publications = proposal.publications_new_since(self._head.agreement)
+        self._stream: stream.Stream | None = None
+        self._is_first_run = True
+        if following:
+            following.watch.check_protections()
 
-    def run(self, bounds: Bounds) -> list[Manifest]:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if error is None:
+            self._release_slot()
+        elif self._stream:
+            self._stream.close()
+
+    def run(self, bounds: Bounds) -> Iterator[Manifest]:
+        """Capture up to the present. Each segment is yielded once the slot may pass it."""
+        self._clocks = slot.read_clocks(self._connection)
+        self._check_dates()
+        if self._read_catalog() or self._is_first_run:
+            self._agree()
+        self._new_publications = self._agreement.publications_new_since(self._head.agreement)
+        self._is_first_run, may_confirm = False, stream.may_confirm(self._connection)
         end = min(self.now, self.now if bounds.end_lsn is None else bounds.end_lsn)
-        backlog = Window(self._head.end.lsn, end, bounds.max_changes)
         pacing = Pacing(
             self._pipeline,
             self._database,
             self._connection,
             self._slot,
-            backlog,
+            Window(self._head.end.lsn, end, bounds.max_changes),
             bounds.max_bytes,
             streaming=self._agreement.streaming,
+            keeps_stream=may_confirm and self._following is not None,
         )
-        segments: list[Manifest] = []
+        # Even an empty window is stored: it dates the log, and records the catalog.
+        goes_on = self._head.end.lsn < end or end == self.now
         with contextlib.closing(pacing):
-            # Even an empty window is stored: it dates the log, and records the catalog.
-            while self._head.end.lsn < end or (not segments and end == self.now):
-                window, head, writer = self._write_next_window(pacing)
-                if not self._append(head, writer):
+            while goes_on:
+                window, manifest, writer = self._write_next_window(pacing)
+                goes_on = window.end < end and not window.held_back
+                # A new stream describes each relation anew, and so shows again what is wrong.
+                steady = quiet.is_steady(manifest, self._log.segment(self._head.number))
+                keeps_stream = may_confirm and steady and bool(goes_on or self._following)
+                if self._following and steady and not goes_on and self._skip(manifest):
+                    self._pass_head(keeps_stream, moved=False)
+                elif self._append(manifest, writer):
+                    self._pass_head(keeps_stream, moved=True)
+                    self._tell(window, pacing, end)
+                    yield manifest
+                    if goes_on and not self._stream:
+                        pacing.advanced(manifest.end.lsn)
+                else:
                     break
-                segments.append(head)
-                continuity.advance(self._database, self._connection, self._pipeline.slot, head)
-                logger.info(
-                    "Captured %s to %s over %s: %s; %s bytes of WAL to go",
-                    *(head.start.lsn, head.end.lsn, pacing.transport),
-                    "1 change" if head.changes == 1 else f"{head.changes:,} changes",
-                    f"{end - head.end.lsn:,}",
-                )
-                if window.held_back:
-                    logger.info("The next commit is not visible yet, so the next capture takes it")
-                    break
-                pacing.advanced(head.end.lsn)
-        return segments
+
+    def receive(self) -> None:
+        """Call this now and then between two runs."""
+        if self._stream:
+            self._stream.receive()
+
+    def _tell(self, window: Window, pacing: Pacing, end: LSN) -> None:
+        head, level = self._head, logging.DEBUG if self._following else logging.INFO
+        logger.log(
+            level,
+            "Captured %s to %s over %s: %s; %s bytes of WAL to go",
+            *(head.start.lsn, head.end.lsn, pacing.transport),
+            *(counted(head.changes, "change"), f"{end - head.end.lsn:,}"),
+        )
+        if window.held_back:
+            logger.log(level, "The next commit is not visible yet, so the next capture takes it")
+
+    def _skip(self, manifest: Manifest) -> bool:
+        """Leave out a window if it is quiet, and now and then tell readers that it was."""
+        if not quiet.may_be_skipped(manifest, self._head):
+            return False
+        if manifest.captured_at - self._log.progress(self._head).captured_at >= QUIET_NOTES:
+            self._log.note_quiet(self._head, manifest)
+        return True
+
+    def _pass_head(self, keeps_stream: bool, *, moved: bool) -> None:
+        """Let the slot go up to the head."""
+        if self._stream and keeps_stream:
+            if moved:
+                self._stream.confirm(self._head.end.lsn)
+        elif self._stream:
+            self._release_slot()
+        elif moved:
+            continuity.advance(self._database, self._connection, self._pipeline.slot, self._head)
+
+    def _release_slot(self) -> None:
+        """End the stream, and leave the slot at the head, whatever came of its last feedback."""
+        if self._stream:
+            self._stream.close()
+            self._stream = None
+            continuity.advance(self._database, self._connection, self._pipeline.slot, self._head)
+
+    def _read(self, reader: WindowReader, pacing: Pacing) -> Iterator[FramedChunk]:
+        connection, name = self._connection, self._pipeline.slot
+        if self._stream and (pacing.transport, self._stream.agreement) != (
+            "stream",
+            reader.agreement,
+        ):
+            self._release_slot()
+        if not self._stream:
+            slot.released(connection, name)
+        if pacing.transport == "sql":
+            return pacing.peek(reader)
+        if reader.window.start >= reader.window.end:
+            return iter(())
+
+        def wait_for_standbys() -> None:
+            """A WAL sender reads ahead as far as it can, and waits for them to have that."""
+            standbys.wait_for(connection, name, slot.flushed_lsn(connection))
+
+        if not self._stream:
+            self._stream = stream.Stream(self._database, name, reader.agreement, wait_for_standbys)
+        return self._stream.read(reader)
 
     def _write_next_window(self, pacing: Pacing) -> tuple[Window, Manifest, SegmentWriter]:
         """Write a window's data files. It is read again for as long as that shows a better way."""
@@ -144,7 +245,8 @@ class Capture:
                 writer.discard()  # it may have those columns in clear, under other names
                 record = memory.with_columns(self._tables.protections, masking.unrecorded)
                 protections.record(self._log, record, manifest.number)
-                self._read_catalog()
+                self._release_slot()
+                self._read_catalog(afresh=True)
 
     def _write(
         self, window: Window, pacing: Pacing, masking: WindowMasking, writer: SegmentWriter
@@ -154,8 +256,7 @@ class Capture:
         reader = WindowReader(
             self._agreement, window, head.next_ordinal, dict(stored), self._new_publications
         )
-        slot.released(self._connection, self._pipeline.slot)
-        for chunk in filter(None, map(builder.admit, pacing.read(reader))):
+        for chunk in filter(None, map(builder.admit, self._read(reader, pacing))):
             writer.add(chunk)
         messages = tuple(
             chunk
@@ -177,6 +278,7 @@ class Capture:
         """False for an empty window with partitions' DDL, which a later window has a place for."""
         if manifest.start == manifest.end and any(e.leaf_events for e in manifest.tables.values()):
             writer.discard()
+            self._release_slot()
             return False
         if not self._log.append(manifest):
             writer.discard()
@@ -187,7 +289,7 @@ class Capture:
 
     def _check_dates(self) -> None:
         clocks, head = self._clocks, self._head
-        if not clocks.agree:
+        if self._is_first_run and not clocks.agree:
             logger.warning(
                 "The source's clock says %s, and this machine's %s. The log goes by the earlier. "
                 "Correct the one that is wrong, or dated runs will lag or fail.",
@@ -203,26 +305,60 @@ class Capture:
                 head, reached=misdated.reached, misdated=(misdated, *head.misdated)
             )
 
-    def _read_catalog(self) -> None:
+    def _read_catalog(self, *, afresh: bool = False) -> bool:
         """Fix the end, and then read the catalog, which must be later than every window.
 
         If partitions have changed, the end is fixed again, so that this capture passes that DDL.
+        Return false if a probe has shown the catalog to be as it was.
         """
         connection, seen = self._connection, _partitions(self._head.definitions)
-        replayed = bool(seen) and continuity.may_have_replayed(connection, self._source, self._head)
-        for _ in range(_CATALOG_READS):
-            self.now = slot.readable_lsn(connection)
-            self._tables = table_reader.published(
-                connection, self._pipeline, self._log, self._hash_key, replayed=replayed
+        self.now, known, passed = slot.readable_lsn(connection), None, True
+        if self._following and not afresh:
+            known = self._following.watch.unchanged(self._pipeline, self._hash_key, self._head)
+        if known:
+            self._tables = known
+        else:
+            replayed = bool(seen) and continuity.may_have_replayed(
+                connection, self._source, self._head
             )
-            partitions = _partitions(self._tables.definitions)
-            if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
-                break
-            seen = partitions
-        protections.record(self._log, self._tables.protections, self._head.number + 1)
+            for reads in range(_CATALOG_READS):
+                self.now = slot.readable_lsn(connection) if reads else self.now
+                self._tables = self._read_tables(replayed)
+                partitions = _partitions(self._tables.definitions)
+                if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
+                    break
+                seen = partitions
+            protections.record(self._log, self._tables.protections, self._head.number + 1)
+            vars(self).pop("_pruned_to", None)
+        vars(self).pop("_table_logs", None)
         read_at = slot.inserted_lsn(connection)
         removed_by = self.now if passed else read_at
         self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
+        return known is None
+
+    def _read_tables(self, replayed: bool) -> table_reader.Tables:
+        pipeline, key, following = self._pipeline, self._hash_key, self._following
+        if not following:
+            return table_reader.published(
+                self._connection, pipeline, self._log, key, replayed=replayed
+            )
+        tables = following.watch.read(pipeline, key, replayed=replayed)
+        # No slot step will come soon, to publish a new table or to take out one that is unfit.
+        if any(e.problem or e.misfit for e in tables.definitions.values()) and following.publish():
+            return following.watch.read(pipeline, key, replayed=replayed)
+        return tables
+
+    def _agree(self) -> None:
+        connection, pipeline = self._connection, self._pipeline
+        proposal = negotiation.propose(
+            connection, pipeline.name, pipeline.plugin, self._tables.definitions.values()
+        )
+        # DDL since the negotiate step may call for other parameters, whose answer the read checks.
+        self._agreement = negotiation.settled(connection, self._log, proposal) or proposal
+
+    @cached_property
+    def _pruned_to(self) -> Position:
+        return self._log.segment(self._log.floor()).end
 
     @cached_property
     def _table_logs(self) -> dict[str, TableLog]:
@@ -238,7 +374,7 @@ class Capture:
         head, tables = self._head, self._tables
         definitions = tables.definitions | tables.still_followed
         ignored = tables.taken_out.keys() - definitions.keys()
-        pruned_to = self._log.segment(self._log.floor()).end if head.departed else head.end
+        pruned_to = self._pruned_to if head.departed else head.end
         kept = (name for name, e in head.departed.items() if e.last_break.latest > pruned_to)
         departed = {*head.tables, *head.taken_out, *kept}.intersection(self._dropped()) | ignored
         return ManifestBuilder(head, definitions, self._reading, masking, sorted(departed), ignored)

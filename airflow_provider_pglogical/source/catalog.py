@@ -139,7 +139,7 @@ _COMMENTS = """
     WHERE classoid = 'pg_class'::regclass AND objoid = ANY(%s::oid[])
 """
 _TYPES = """
-    SELECT oid, typtype, typbasetype, typtypmod,
+    SELECT oid, typtype, typbasetype, typtypmod, typrelid,
         (SELECT e.oid FROM pg_type e
          WHERE e.oid = t.typelem AND e.typarray = t.oid AND e.typdelim = ',') AS element,
         ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
@@ -206,6 +206,16 @@ class Catalog:
             self._types.update((row.oid, row) for row in rows)
             wanted = {part for row in rows for part in row.parts} - self._types.keys()
         self._currency = currency(connection) if oids.MONEY in self._types else None
+
+    @property
+    def types(self) -> frozenset[int]:
+        """The types of the columns, and those that they are made of."""
+        return frozenset(self._types)
+
+    @property
+    def relations(self) -> frozenset[int]:
+        """The tables, their partitions, and the relations that give composite types fields."""
+        return frozenset(self.classes).union(row.typrelid for row in self._types.values())
 
     def column(self, attribute: CatalogColumn) -> Column:
         """A root's column, with its type seen through domains and arrays."""

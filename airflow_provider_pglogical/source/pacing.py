@@ -35,6 +35,7 @@ class Pacing:
     Each read starts over at the slot's `restart_lsn`, which stays before a transaction until that
     has been confirmed. While it stays, and the server keeps spilling, each window is twice as large
     as the last, whatever the bounds. All reads then decode about three times what one would.
+    A capture that `keeps_stream` open for later backlogs peeks only at a large one.
     """
 
     def __init__(
@@ -47,14 +48,17 @@ class Pacing:
         max_bytes: int | None,
         *,
         streaming: bool,
+        keeps_stream: bool = False,
     ) -> None:
         self._database, self._connection, self._slot = database, connection, slot.name
         self._end, self._max_changes, self._max_bytes = backlog.end, backlog.max_changes, max_bytes
         self._growth, self._may_grow, self._decoder = 1, True, self._read_decoder()
         self._ahead, self._was_ahead = read_ahead.ReadAhead(database, slot.name), False
         size, (_, peek_size) = backlog.end - backlog.start, DEFAULT_BOUNDS["sql"]
-        read_again = backlog.start - (slot.restart_lsn or backlog.start)
+        read_again = backlog.start - LSN.parse(self._decoder.restart_lsn or str(backlog.start))
         cheaper: Transport = "stream" if min(read_again, size) > peek_size else "sql"
+        if keeps_stream and size < max(read_again, read_ahead.MIN_BACKLOG):
+            cheaper = "stream"
         self._may_switch = pipeline.transport == "auto"
         self.transport: Transport = cheaper if pipeline.transport == "auto" else pipeline.transport
         # Not where someone has bounded the load, nor where a copy would read differently.
@@ -69,7 +73,7 @@ class Pacing:
         changes = min((self._max_changes or changes) * self._growth, _MOST_CHANGES)
         return Window(start, end, changes, visibility)
 
-    def read(self, reader: WindowReader) -> Iterator[FramedChunk]:
+    def peek(self, reader: WindowReader) -> Iterator[FramedChunk]:
         window, peeked = reader.window, self._ahead.take(reader.agreement, reader.window)
         self._was_ahead = peeked is not None
         if peeked is not None:
@@ -77,7 +81,7 @@ class Pacing:
         self._ahead.close()
         if self._in_pairs and self._growth == 1 and window.end < self._end:
             self._ahead.start(reader.agreement, self.window(window.end, window.visibility))
-        return reader.read(self._database, self._slot, self.transport)
+        return reader.read(self._database, self._slot, "sql")
 
     def advanced(self, lsn: LSN) -> None:
         """Size the next window, once the slot has been moved past one."""
@@ -95,7 +99,7 @@ class Pacing:
             self._in_pairs = False
             self._ahead.close()
         elif self.transport == "sql" and self._may_switch:
-            self.transport = "stream"
+            self.transport, self._was_ahead = "stream", False
         elif self._growth > 1:
             self._growth, self._may_grow = 1, False
         else:

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     Database,
+    lock_keys,
     major,
     scalar,
     set_lock_timeout,
@@ -149,11 +150,36 @@ def released(connection: Connection, name: str) -> Slot | None:
     return slot
 
 
+class SlotLock:
+    """The lock by which the pipeline's own tasks take turns at the slot.
+
+    A task that waits for it shares a second lock, by which the holder can tell.
+    """
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection, self._name = connection, name
+
+    def take(self, timeout: float) -> bool:
+        self._call("pg_advisory_lock_shared", "slot wanted")
+        taken = wait_until(lambda: try_lock(self._connection, "slot", self._name), timeout)
+        self._call("pg_advisory_unlock_shared", "slot wanted")
+        return taken
+
+    def release(self) -> None:
+        self._call("pg_advisory_unlock", "slot")
+
+    def is_wanted(self) -> bool:
+        return not self._call("pg_try_advisory_xact_lock", "slot wanted")
+
+    def _call(self, function: str, lock: str) -> object:
+        return scalar(self._connection, f"SELECT {function}(%s, %s)", *lock_keys(lock, self._name))
+
+
 @contextlib.contextmanager
 def exclusively(database: Database, name: str) -> Iterator[Connection]:
     """A connection that has the slot to itself, among the pipeline's own tasks."""
     with database.connect() as connection:
-        if not wait_until(lambda: try_lock(connection, "slot", name), timeout=1800):
+        if not SlotLock(connection, name).take(timeout=1800):
             raise TransientError(f"Another task has held slot {name} for 30 minutes. Retry.")
         yield connection
 
@@ -170,11 +196,11 @@ def inserted_lsn(connection: Connection) -> LSN:
 def readable_lsn(connection: Connection) -> LSN:
     """The end of the readable WAL, once asynchronous commits made so far have been flushed."""
     wanted = inserted_lsn(connection)
-    delay = scalar(
-        connection, "SELECT setting::int FROM pg_settings WHERE name = 'wal_writer_delay'"
-    )
+    if (flushed := flushed_lsn(connection)) >= wanted:
+        return flushed
+    query = "SELECT extract(epoch FROM current_setting('wal_writer_delay')::interval)::float"
     # Records that belong to no commit may stay unflushed, so this is not waited for to the end.
-    wait_until(lambda: flushed_lsn(connection) >= wanted, timeout=3 * delay / 1000)
+    wait_until(lambda: flushed_lsn(connection) >= wanted, timeout=3 * scalar(connection, query))
     return flushed_lsn(connection)
 
 

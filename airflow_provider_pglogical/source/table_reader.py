@@ -33,6 +33,8 @@ class Tables:
     protections: Protections  # for capture to record
     taken_out: dict[str, TakenOut]
     still_wanted: list[Wanted]  # of those
+    relations: frozenset[int]  # whose columns were read
+    types: frozenset[int]
 
     @cached_property
     def still_followed(self) -> dict[str, Definition]:
@@ -94,7 +96,10 @@ def read(
     for name, oid in roots.items():
         table = TableDefiner(context, oid, protected[oid], by_oid.get(oid))
         if name not in out:
-            wanted.append(table.wanted())
+            new = table.wanted()
+            # Each window compares them, which is quick if they are one object.
+            same = new.definition == earlier.get(name)
+            wanted.append(new._replace(definition=earlier[name]) if same else new)
             warnings += [f"{name}: {text}" for text in table.warnings()]
         elif not (still_wanted := table.wanted()).definition.problem:
             followed[name] = still_wanted
@@ -107,4 +112,6 @@ def read(
         record,
         {name: replace(each, followed=name in followed) for name, each in out.items()},
         list(followed.values()),
+        catalog.relations,
+        catalog.types,
     )

@@ -19,6 +19,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.startup import Agreement
 
 _COPY_HEADER, _COPY_ROW_HEADER, _XLOG_DATA_HEADER = 19, 6, 25
+_PATIENCE_SECONDS = 0.02
 
 
 class Batch(NamedTuple):
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
     messages: pa.LargeBinaryArray
     sent_to: int = 0  # the server has nothing more below this LSN
     skipped: Sequence[str] = ()  # its warnings so far of publications that it did not find
+    is_all: bool = False  # it holds all that had arrived
 
 
 Batches = Generator[Batch, None, None]
@@ -69,17 +71,17 @@ def stream(connection: Connection, slot: str, agreement: Agreement, confirm: int
     command = f"START_REPLICATION SLOT {quote(slot)} LOGICAL {LSN(confirm)} ({options})"
     copy.start(connection, command)
     if confirm:
-        _send_feedback(connection, confirm)
+        send_feedback(connection, confirm)
     asked = 0.0
-    for frames in copy.batches(connection, patience=0.05, clip=True):
+    for frames in copy.batches(connection, patience=_PATIENCE_SECONDS, clip=True):
         data, bounds = arrays.buffers(frames)
         keepalive = arrays.first_bytes(frames) == ord("k")
         sent_to = arrays.gather(data, bounds[:-1][keepalive] + 1, 8).max(initial=0)
         if time.monotonic() - asked > 0.2:
-            _send_feedback(connection, confirm)
+            send_feedback(connection, confirm)
             asked = time.monotonic()
         messages = pc.binary_replace_slice(frames.filter(~keepalive), 0, _XLOG_DATA_HEADER, b"")
-        yield Batch(messages, int(sent_to), skipped)
+        yield Batch(messages, int(sent_to), skipped, frames.nbytes < copy.BATCH_BYTES)
     raise TransientError(f"The server ended the stream of slot {slot}. Retry when it is back.")
 
 
@@ -99,7 +101,7 @@ def _watch_publications(connection: Connection) -> list[str]:
     return warnings
 
 
-def _send_feedback(connection: Connection, flushed: int) -> None:
+def send_feedback(connection: Connection, flushed: int) -> None:
     """Ask for a keepalive. A `flushed` of 0 confirms nothing.
 
     The slot is advanced once the window is stored. A reader without a flush position also never

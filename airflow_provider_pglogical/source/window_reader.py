@@ -11,6 +11,7 @@ from psycopg import errors
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError
 from airflow_provider_pglogical.postgres import copy
 from airflow_provider_pglogical.postgres.connection import Database, answer, is_transient
+from airflow_provider_pglogical.protocol import arrays
 from airflow_provider_pglogical.protocol.framer import FramedChunk, Framer
 from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import Relation
@@ -52,6 +53,13 @@ class WindowReader:
         self.framer = Framer(agreement.dialect, window, ordinal)
         self.sequencer = Sequencer(agreement.dialect, window, prepared or {})
         self.oversized: list[tuple[Relation, int]] = []  # rows that were left out, by their commits
+        self.unread = transports.Batch(arrays.pack([]))  # what `frame` got beyond the window
+
+    def resume(self, earlier: "WindowReader") -> None:
+        """Take over what the reader of the last window has learnt from the same stream."""
+        self._new_publications = earlier._new_publications  # its warnings stay, too
+        self.framer.resume(earlier.framer)
+        self.sequencer.resume(earlier.sequencer)
 
     def read(self, database: Database, slot: str, transport: Transport) -> Iterator[FramedChunk]:
         if self.window.start >= self.window.end:
@@ -93,8 +101,9 @@ class WindowReader:
 
     def frame(self, batches: Iterable[transports.Batch]) -> Iterator[FramedChunk]:
         try:
-            for messages, sent_to, skipped in batches:
-                self._require_publications(skipped)
+            for batch in batches:
+                messages = batch.messages
+                self._require_publications(batch.skipped)
                 sequenced = self.agreement.plugin == PGOUTPUT
                 for plain in self.sequencer.feed(messages) if sequenced else [messages]:
                     chunks = list(self.framer.feed(plain))
@@ -102,7 +111,9 @@ class WindowReader:
                     for chunk in chunks:
                         yield from self._within_limit(chunk)
                 inside = self.framer.inside or self.sequencer.inside
-                if self.window.closed or (sent_to >= self.window.end and not inside):
+                if self.window.closed or (batch.sent_to >= self.window.end and not inside):
+                    unread = pa.concat_arrays([self.framer.unread, self.sequencer.unread])
+                    self.unread = batch._replace(messages=unread)
                     return
             if self.framer.inside or self.sequencer.inside:
                 raise ProtocolError("the messages end inside a transaction", b"", 0)

@@ -4,11 +4,14 @@ import logging
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.log.definition import DISCARDED
+from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.capture import Bounds, Capture
@@ -28,30 +31,40 @@ class Captured:
 
 
 def capture(bound: BoundPipeline, bounds: Bounds | None = None) -> Captured:
+    windows, changes = 0, Counter[str]()
     with bound.holding_slot() as connection:
-        before = bound.log.head()
-        start = before.end
-        capturer = Capture(bound.pipeline, bound.source, connection, bound.log, bound.hash_key())
-        segments = capturer.run(bounds or Bounds())
-    head, changes = bound.log.head(), Counter[str]()
-    for segment in segments:
-        changes.update({name: entry.changes for name, entry in segment.entries.items()})
+        head = before = bound.log.head()
+        with Capture(bound.pipeline, bound.source, connection, bound.log, bound.hash_key()) as own:
+            for head in own.run(bounds or Bounds()):
+                windows += 1
+                changes.update(changes_in(head))
+    for text in warnings(bound.pipeline, before, head):
+        logger.warning("%s", text)
+    return Captured(before.end, head.end, windows, own.now - before.end.lsn, dict(changes))
+
+
+def changes_in(segment: Manifest) -> dict[str, int]:
+    changed = ((name, entry) for name, entry in segment.entries.items() if entry.last_lsn)
+    return {name: count for name, entry in changed if (count := entry.changes)}
+
+
+def warnings(pipeline: Pipeline, before: Manifest, head: Manifest) -> Iterator[str]:
+    """Of the tables that capture does not follow."""
     for name in head.dropped:
-        logger.warning("%s is gone from the source. Its sink tables stay as they are.", name)
+        yield f"{name} is gone from the source. Its sink tables stay as they are."
     for name, each in head.taken_out.items():
         if each.followed:
-            logger.warning(
-                "%s has been taken out of the pipeline. So that its sinks miss nothing if it is "
-                "put back, the log keeps its changes until %s. exclude_tables ends that at once.",
-                *(name, (each.time + bound.pipeline.retention).isoformat(timespec="seconds")),
+            until = (each.time + pipeline.retention).isoformat(timespec="seconds")
+            yield (
+                f"{name} has been taken out of the pipeline. So that its sinks miss nothing if it "
+                f"is put back, the log keeps its changes until {until}. exclude_tables ends that "
+                "at once."
             )
     for name in before.tables.keys() - {*head.tables, *head.dropped, *head.taken_out}:
-        logger.warning("%s left the pipeline. Its sink tables stay as they are.", name)
+        yield f"{name} left the pipeline. Its sink tables stay as they are."
     for name, definition in head.definitions.items():
         if definition.problem:
-            logger.warning("%s: %s %s", name, definition.problem, DISCARDED)
-    end = segments[-1].end if segments else start
-    return Captured(start, end, len(segments), capturer.now - start.lsn, dict(+changes))
+            yield f"{name}: {definition.problem} {DISCARDED}"
 
 
 def capture_continuously(bound: BoundPipeline, run_at: datetime, stop: threading.Event) -> Captured:
