@@ -18,6 +18,7 @@ _ANY = "\x00"  # an unquoted `*`, as a character that no name has
 _INTERNAL_SCHEMAS = re.compile(r"pg_.*|information_schema|pglogical|_timescaledb_.*|_cdc")
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _read(part: str) -> str:
     return re.sub(rf"{_TOKEN}|\*", lambda token: _read_token(token[0]), part)
 

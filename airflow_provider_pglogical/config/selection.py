@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from airflow_provider_pglogical.config import spelling
 from airflow_provider_pglogical.config.names import TableName, TablePattern
@@ -217,6 +218,11 @@ class Selection:
     @cached_property
     def excluded_patterns(self) -> list[TablePattern]:
         return [TablePattern.parse(text) for text in self.excluded]
+
+    @cached_property
+    def memo(self) -> dict[object, Any]:
+        """Where the planner keeps what it has worked out from this selection."""
+        return {}
 
     @cached_property
     def _by_name(self) -> dict[TableName, Table]:

@@ -1,7 +1,9 @@
 """What the declarations come to for one table in one sink."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from psycopg import postgres
 
@@ -16,8 +18,22 @@ from airflow_provider_pglogical.log.layout import Field, Layout, Place, lake_typ
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.protocol import oids
 
+F = TypeVar("F", bound=Callable[..., Any])
 # SQL's names for types that the catalog knows by others.
 _ALIASES = {"decimal": "numeric", "int": "int4", "float": "float8", "char": "bpchar"}
+
+
+def _remembered(function: F) -> F:
+    """Keep each table's last result, since a job asks again for every table in every round."""
+
+    @functools.wraps(function)
+    def remembering(sink: Sink, selection: Selection, definition: Definition, *more: Any) -> Any:
+        place, given = (function, sink.name, definition.name), (sink, definition, more)
+        if (last := selection.memo.get(place)) is None or last[0] != given:
+            last = selection.memo[place] = given, function(sink, selection, definition, *more)
+        return last[1]
+
+    return cast(F, remembering)
 
 
 def target_of(sink: Sink, selection: Selection, name: TableName) -> tuple[TableName, bool]:
@@ -29,6 +45,7 @@ def target_of(sink: Sink, selection: Selection, name: TableName) -> tuple[TableN
     return target, bool(entry and entry.merge_into)
 
 
+@_remembered
 def options_of(sink: Sink, selection: Selection, definition: Definition) -> Table:
     """One entry that names this table, and has all that the pipeline and the sink say of it."""
     name, ancestors = TableName.parse(definition.name), definition.ancestors
@@ -64,6 +81,7 @@ def options_of(sink: Sink, selection: Selection, definition: Definition) -> Tabl
     )
 
 
+@_remembered
 def layout_of(
     sink: Sink, selection: Selection, definition: Definition, hash_key: str | None = None
 ) -> Layout:
@@ -127,6 +145,7 @@ def mapped_as(type_names: Iterable[str], column: Column) -> str | None:
     return max(filter(closeness, type_names), key=closeness, default=None)
 
 
+@functools.lru_cache(maxsize=1024)
 def _type_parts(text: str) -> tuple[str, str]:
     """A type's usual name, and its modifier, which may stand inside: `time(3) with time zone`."""
     before, _, rest = spelling.tidy(text).partition("(")
@@ -140,7 +159,7 @@ def _mapped_types(selection: Selection, definition: Definition) -> dict[str, str
     return {
         column.name: ("array<{}>" if column.is_array else "{}").format(selection.type_map[key])
         for column in definition.mirrored
-        if (key := mapped_as(selection.type_map, column))
+        if selection.type_map and (key := mapped_as(selection.type_map, column))
     }
 
 

@@ -35,6 +35,8 @@ def gather(data: Octets, at: Ints, size: int) -> Ints:
     """
     if len(data) < size:
         return np.zeros(len(at), np.int64)
+    if size == 1:  # which is three times as fast
+        return data.take(at, mode="clip").astype(np.int64)
     numbers = np.ndarray(len(data) - size + 1, f">u{size}", data, strides=(1,))
     return numbers[np.minimum(at, len(numbers) - 1)].astype(np.int64)
 
