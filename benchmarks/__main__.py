@@ -15,6 +15,7 @@ from benchmarks import (
     log_costs,
     modes,
     report,
+    scaling,
     scattered,
     shapes,
     tables,
@@ -28,6 +29,7 @@ from benchmarks.sizes import SIZES
 DEFAULT: dict[str, Callable[[Bench], None]] = {
     "throughput": throughput.run,
     "age": age.run,
+    "scaling": scaling.run,
     "load": first_load.run,
     "modes": modes.run,
     "rewrite": modes.run_rewrite,
@@ -38,6 +40,7 @@ DEFAULT: dict[str, Callable[[Bench], None]] = {
     "scattered": scattered.run,
     "aging": aging.run,
     "idle": idle.run,
+    "transactions": shapes.run_transactions,
     "shapes": shapes.run,
 }
 BENCHMARKS = DEFAULT | {"flink": flink_cdc.run}

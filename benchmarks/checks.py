@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from deltalake import DeltaTable
 
 from airflow_provider_pglogical import Pipeline
+from benchmarks.report import Figure
 from benchmarks.rig import Rig
 from dev.lake import iceberg_table
 
@@ -36,6 +37,18 @@ def check(rig: Rig, pipeline: Pipeline, changes: int = 0) -> None:
         else:
             rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
             check_rows(rig, table, rows.to_batches())
+
+
+def checked_sync(rig: Rig, pipeline: Pipeline) -> Figure:
+    """The time of the command, without that of the check."""
+    took = rig.sync(pipeline)
+    check(rig, pipeline)
+    return took
+
+
+def captured_changes(rig: Rig, pipeline: Pipeline) -> int:
+    log = rig.bound(pipeline).log
+    return sum(log.segment(number).changes for number in range(log.head().number + 1))
 
 
 def check_copy(rig: Rig, table: str, database: str = "postgres", rows: str = "") -> None:

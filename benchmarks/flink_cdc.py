@@ -10,6 +10,7 @@ from benchmarks.workloads import ORDERS
 from dev.lake import iceberg_table, iceberg_version
 
 _JOB = Path(__file__).with_name("flink") / "job.sql"
+_OPENED = ("lang", "nio", "time", "util", "util.concurrent.atomic")  # for its serialiser
 _TOTALS = "SELECT count(*), sum(id), sum(qty), sum(amount), sum(length(status || note)) FROM"
 
 
@@ -50,7 +51,7 @@ def _flink(rig: Rig, class_path: str, rows_written: int) -> Figure:
         return summary is not None and int(summary["total-records"] or 0) >= rows_written
 
     script = _JOB.read_text().format(port=rig.source.port, warehouse=rig.folder / "flink")
-    command = peers.java(
-        class_path, f"-Djava.io.tmpdir={rig.folder}", "Mirror", timing.LIMIT_SECONDS
-    )
+    options = [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in _OPENED]
+    options += [f"-Djava.io.tmpdir={rig.folder}"]
+    command = peers.java(class_path, *options, "Mirror", timing.LIMIT_SECONDS)
     return timing.run(command, rig.env, script, until=committed).figure

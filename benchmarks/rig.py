@@ -1,5 +1,6 @@
 """Servers, pipelines on them, and the ways to run those."""
 
+import compileall
 import contextlib
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 from psycopg.conninfo import conninfo_to_dict
 from pyspark.sql import SparkSession
 
+import airflow_provider_pglogical
 from airflow_provider_pglogical import DeltaSink, IcebergSink, Pipeline, PostgresSink
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
@@ -38,6 +40,8 @@ class Bench(contextlib.ExitStack):
         # Taken before the session changes it, and with nothing of the user's own Airflow.
         self.env = {key: text for key, text in os.environ.items() if not key.startswith("AIRFLOW")}
         self.env["SPARK_LOCAL_IP"] = "127.0.0.1"
+        # As in an installed package, whatever PYTHONDONTWRITEBYTECODE says.
+        compileall.compile_dir(airflow_provider_pglogical.__path__[0], quiet=1)
 
     @cached_property
     def spark(self) -> SparkSession:

@@ -5,12 +5,13 @@ Each makes its tables, yields its title, and writes its changes when it is resum
 
 from collections.abc import Iterator
 
-from benchmarks import peers
-from benchmarks.checks import check
+from benchmarks import peers, workloads
+from benchmarks.checks import captured_changes, check
 from benchmarks.report import row
 from benchmarks.rig import Bench
 from dev.postgres import Server
 
+_FLOOR = "The server's decoding alone"
 _KINDS = [("int", "g + {}"), ("text", "'v' || g * {}"), ("numeric(12,2)", "g / 100.0 + {}")]
 _KINDS += [("timestamptz", "now() + '{} s'")]
 
@@ -46,6 +47,19 @@ def _toasted(source: Server, scale: int) -> Iterator[str]:
     source.script(f"UPDATE pages SET body = {body} WHERE id % 2 = 0")
 
 
+def run_transactions(bench: Bench) -> None:
+    """Capture alone, of the shape in which it has most to do for each change."""
+    count = bench.sizes.changes // 20
+    with bench.rig() as rig:
+        rig.source.script(workloads.ORDERS)
+        pipeline = rig.prepared("log")
+        peers.prepare(rig, "floor")
+        rig.source.script(workloads.single_inserts(count))
+        floor, capture = peers.floor(rig, rig.settle()), rig.steps(pipeline, "capture")
+        assert captured_changes(rig, pipeline) == count
+    row(f"Capture, {count:,} transactions of one row", capture, _FLOOR, floor)
+
+
 def run(bench: Bench) -> None:
     for shape in (_pgbench, _wide, _toasted):
         with bench.rig() as rig:
@@ -56,6 +70,6 @@ def run(bench: Bench) -> None:
             floor, capture = peers.floor(rig, rig.settle()), rig.steps(pipeline, "capture")
             iceberg, postgres = (rig.steps(pipeline, sink.name) for sink in pipeline.sinks)
             check(rig, pipeline)
-        row(f"Capture, {title}", capture, "The server's decoding alone", floor)
+        row(f"Capture, {title}", capture, _FLOOR, floor)
         row("Apply that to Iceberg", iceberg)
         row("Apply that to PostgreSQL", postgres)

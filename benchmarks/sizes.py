@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Sizes:
     changes: int = 10_000_000  # a multiple of 100,000; the other workloads of `shapes` follow it
     tables: int = 200  # that all change
+    most_tables: int = 1000  # likewise, for mirrors in Iceberg and PostgreSQL
     quiet_tables: int = 500  # of which few change
     week_windows: int = 2016
     week_changed: int = 50  # tables in each of those windows
@@ -28,6 +29,7 @@ SIZES = {
     "tiny": Sizes(
         changes=100_000,
         tables=6,
+        most_tables=7,
         quiet_tables=8,
         week_windows=20,
         week_changed=4,

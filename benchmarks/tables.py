@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import report, workloads
-from benchmarks.checks import check
+from benchmarks.checks import checked_sync
 from benchmarks.report import Figure, row
-from benchmarks.rig import Bench
+from benchmarks.rig import SINK_TITLES, Bench
 from dev.lake import iceberg_version
 
 FEW = 5
-_TITLES = {"iceberg": "Iceberg", "postgres": "PostgreSQL", "delta": "Delta"}
-_SINKS = [*((sink, "mirror") for sink in _TITLES), ("iceberg", "history"), ("postgres", "history")]
+_MOST = [("iceberg", "mirror"), ("postgres", "mirror")]
+_MANY = [("delta", "mirror"), ("iceberg", "history"), ("postgres", "history")]
 
 
 class _Window(NamedTuple):
@@ -21,27 +21,28 @@ class _Window(NamedTuple):
 
 
 def run(bench: Bench) -> None:
-    count = bench.sizes.tables
-    few = dict(_windows(bench, FEW))
-    for (sink, mode), many in _windows(bench, count):
-        work = f"{count} {mode} tables with {workloads.SMALL_TABLE_CHANGES} changes each"
-        its, title = few[sink, mode], _TITLES[sink]
-        row(f"`sync` into {title}, {work}", many.took, f"{FEW} tables", its.took)
-        if sink != "postgres" and mode == "mirror":
-            measure = f"{title} commits per table in that window"
-            row(measure, many.commits, f"{FEW} tables", its.commits)
+    few = dict(_windows(bench, FEW, _MOST + _MANY))
+    for count, sinks in ((bench.sizes.tables, _MANY), (bench.sizes.most_tables, _MOST)):
+        for (sink, mode), many in _windows(bench, count, sinks):
+            work = f"{count:,} {mode} tables with {workloads.SMALL_TABLE_CHANGES} changes each"
+            its, title = few[sink, mode], SINK_TITLES[sink]
+            row(f"`sync` into {title}, {work}", many.took, f"{FEW} tables", its.took)
+            if sink != "postgres" and mode == "mirror":
+                measure = f"{title} commits per table in that window"
+                row(measure, many.commits, f"{FEW} tables", its.commits)
 
 
-def _windows(bench: Bench, count: int) -> Iterator[tuple[tuple[str, str], _Window]]:
+def _windows(
+    bench: Bench, count: int, sinks: list[tuple[str, str]]
+) -> Iterator[tuple[tuple[str, str], _Window]]:
     with bench.rig() as rig:
         rig.source.script(workloads.small_tables(count))
-        pipelines = {(s, mode): rig.prepared(f"{s}_{mode}", s, mode=mode) for s, mode in _SINKS}
+        pipelines = {(s, mode): rig.prepared(f"{s}_{mode}", s, mode=mode) for s, mode in sinks}
         rig.source.script(workloads.mixed_changes(count))
         rig.settle()
         for (sink, mode), pipeline in pipelines.items():
             lake = rig.lake(pipeline, sink)
-            before, took = _commits(lake), rig.sync(pipeline)
-            check(rig, pipeline)
+            before, took = _commits(lake), checked_sync(rig, pipeline)
             yield (sink, mode), _Window(took, report.count((_commits(lake) - before) / count))
 
 

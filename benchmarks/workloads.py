@@ -8,6 +8,19 @@ SMALL_TABLE_ROWS, SMALL_TABLE_CHANGES = 2000, 160
 _KEYS = {"bigint": "g", "uuid": "md5(g::text)::uuid"}
 
 
+def single_inserts(count: int) -> str:
+    """So many transactions, each of one new order."""
+    return f"""
+        SET synchronous_commit = off;
+        DO $$ BEGIN FOR g IN 1 .. {count} LOOP
+            INSERT INTO orders VALUES (
+                g, g % 50000, 'new', g % 1000, g % 10, now(), now(), false, md5(g::text)::uuid,
+                md5(g::text));
+            COMMIT;
+        END LOOP; END $$;
+    """
+
+
 def filled(table: str, rows: int, key: str = "bigint") -> str:
     """A table of the orders' ten columns, with a key of this type."""
     return f"""
