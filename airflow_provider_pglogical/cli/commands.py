@@ -7,7 +7,7 @@ from pathlib import Path
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli import durations, text
-from airflow_provider_pglogical.cli.terminal import command, working
+from airflow_provider_pglogical.cli.terminal import command, until_signalled, working
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.names import TableName
@@ -21,6 +21,7 @@ from airflow_provider_pglogical.steps import inspect as inspecting
 from airflow_provider_pglogical.steps import status as statuses
 from airflow_provider_pglogical.steps import sync as syncing
 from airflow_provider_pglogical.steps import verify as verifying
+from airflow_provider_pglogical.steps.sync_continuously import sync_continuously
 from airflow_provider_pglogical.ui import problems
 from airflow_provider_pglogical.wording import counted, duration, some, with_file
 
@@ -28,7 +29,11 @@ from airflow_provider_pglogical.wording import counted, duration, some, with_fil
 @command
 def sync(bound: BoundPipeline, args: Namespace) -> None:
     with working(f"Syncing {bound.pipeline.name}"):
-        syncing.sync(bound)
+        if args.continuous:
+            with until_signalled() as stop:
+                sync_continuously(bound, stop)
+        else:
+            syncing.sync(bound)
 
 
 @command
