@@ -8,6 +8,7 @@ from airflow_provider_pglogical import PostgresSink
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.kernel.edit import Lookup
 from airflow_provider_pglogical.postgres import copy
+from airflow_provider_pglogical.sinks.postgres import staging
 from dev.process import wait_for
 from tests.sinks.test_contract import has_id
 from tests.support.writing import Writing, rows_of
@@ -63,12 +64,13 @@ def test_the_ranges_of_a_scan_share_a_snapshot(make_rig, monkeypatch, partitione
             rows_of(stored, lookup)
 
 
-def test_staged_rows_that_a_crash_has_taken_are_missed(make_rig):
+def test_staged_rows_that_a_crash_has_taken_are_missed(make_rig, monkeypatch):
+    monkeypatch.setattr(staging, "RESULT_BYTES", 0)
     writing = Writing(make_rig(sinks=["postgres"]))
     with writing.open() as writer:
         commit = writing.next_commit(writer)
         finished = writing.prepare(writer, commit, [(1, 1, "a")])
-        writing.rig.target(f"TRUNCATE {finished.edits.table.name}")  # as recovery does
+        writing.rig.target(f"TRUNCATE {finished.edits.loads[0].table}")  # as recovery does
         with pytest.raises(TransientError, match="staged rows are incomplete"):
             writing.publish(writer, commit, finished)
         assert writer.watermark(commit.layout.target) is None

@@ -34,4 +34,4 @@ class PostgresAccess(SinkAccess[PostgresSink], kind="postgres"):
     def open_writer(self, tasks: "Tasks", log: Log) -> "SinkWriter":
         from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
 
-        return PostgresWriter(self.database, log.head())
+        return PostgresWriter(self.database, log)

@@ -10,6 +10,7 @@ from airflow_provider_pglogical.postgres.connection import Connection
 from airflow_provider_pglogical.postgres.type_shapes import Shape
 from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import money
+from airflow_provider_pglogical.sinks.postgres.pool import prepared
 
 _COLUMNS = """
     SELECT attname, atttypid, atttypmod, format_type(atttypid, atttypmod),
@@ -74,7 +75,7 @@ class Column:
 
 
 def read(connection: Connection, table: TableName) -> dict[str, Column]:
-    columns = connection.cursor(row_factory=args_row(Column)).execute(_COLUMNS, [table.sql])
+    columns = prepared(connection, _COLUMNS, [table.sql], args_row(Column))
     return {column.name: column for column in columns}
 
 

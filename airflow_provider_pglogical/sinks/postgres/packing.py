@@ -1,4 +1,4 @@
-"""Stage the columns of a wide table in arrays of text, several to an array.
+"""Arrays of text: a column as one, or the columns of a wide table, several to an array.
 
 A staged row has more columns than its table, and text takes more room than most types do. So it
 could exceed the 1,600 columns of a table, or the size of a page.
@@ -10,6 +10,8 @@ from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from airflow_provider_pglogical.postgres.connection import literal
 
 _MAX_COLUMNS = 300  # so many fit a page even if each has 24 bytes, which is too few for TOAST
 _PER_ARRAY = 20  # each access reads the whole array
@@ -53,6 +55,14 @@ class Packing:
                 elements = (_element(given.get(name, pa.nulls(len(batch)))) for name in names)
                 columns[array] = _enclosed("{", _joined(*elements, separator=","), "}")
         return pa.record_batch(columns)
+
+
+def array(values: pa.Array) -> str:
+    """SQL for a `text[]` of these values."""
+    elements = pa.LargeListArray.from_arrays([0, len(values)], _element(values))
+    joined = pc.binary_join(elements, pa.scalar(",", pa.large_string()))
+    text = joined.view(pa.large_binary())[0].as_py().decode(errors="replace")
+    return f"{literal(f'{{{text}}}')}::text[]"
 
 
 def _element(values: pa.Array) -> pa.Array:

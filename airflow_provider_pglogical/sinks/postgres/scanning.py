@@ -12,19 +12,17 @@ from airflow_provider_pglogical.kernel.edit import DivergedError, Lookup, Reader
 from airflow_provider_pglogical.kernel.values import lake_types
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import copy
-from airflow_provider_pglogical.postgres.connection import (
-    Connection,
-    Database,
-    one_snapshot,
-    raw_encoding,
-)
+from airflow_provider_pglogical.postgres.connection import Connection, one_snapshot, raw_encoding
 from airflow_provider_pglogical.protocol.identifiers import quote
-from airflow_provider_pglogical.sinks.postgres import references
+from airflow_provider_pglogical.sinks.postgres import packing, references
 from airflow_provider_pglogical.sinks.postgres.columns import Column
+from airflow_provider_pglogical.sinks.postgres.pool import Pool, prepared
 from airflow_provider_pglogical.sinks.postgres.target import Target
 
 _ROW_BYTES = 100  # a guess, for a table without statistics
-_WITH_PARTITIONS = "oid = ANY(%(t)s::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(%(t)s)))"
+_WITH_PARTITIONS = """
+    oid = ANY(%(t)s::oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(%(t)s::oid)))
+"""
 _SIZE = f"""
     SELECT sum(greatest(reltuples, 0) * (relkind <> 'p')::int)::bigint AS count,
            sum(pg_table_size(oid))::bigint AS size
@@ -36,7 +34,7 @@ _REWRITTEN = f"""
 """
 
 
-def stored_rows(database: Database, snapshot: str, target: Target, layout: Layout) -> StoredRows:
+def stored_rows(pool: Pool, snapshot: str, target: Target, layout: Layout) -> StoredRows:
     """The rows in an exported snapshot, in which the table has this layout.
 
     A column that was renamed by hand, ahead of the source, is found by its name in the target's.
@@ -48,15 +46,15 @@ def stored_rows(database: Database, snapshot: str, target: Target, layout: Layou
         for name in (new_names.get(field.attnum, ""), field.name)
         if (column := target.columns.get(name))
     }
-    count, size = connection.execute(_SIZE, {"t": target.oid}).fetchall()[0]
+    count, size = prepared(connection, _SIZE, {"t": target.oid}).fetchall()[0]
     ranges = copy.block_ranges(connection, target.oid) if size > copy.RANGE_BYTES else ["true"]
-    table = _Table(database, snapshot, target.oid, target.rows, layout, columns, ranges)
+    table = _Table(pool, snapshot, target.oid, target.rows, layout, columns, ranges)
     return StoredRows(table.scan, count or size // _ROW_BYTES, size)
 
 
 @dataclass(frozen=True)
 class _Table:
-    database: Database
+    pool: Pool
     snapshot: str
     oid: int
     rows: str
@@ -88,18 +86,18 @@ class _Table:
         equal = (
             self.columns[n].equals(f"k.{alias}", self._fields[n]) for n, alias in aliases.items()
         )
+        arrays = (packing.array(column.combine_chunks()) for column in keys.columns)
         return f"""EXISTS (
-            SELECT FROM unnest({", ".join(map(_text_array, keys.columns))})
-                AS k ({", ".join(aliases.values())})
+            SELECT FROM unnest({", ".join(arrays)}) AS k ({", ".join(aliases.values())})
             WHERE {" AND ".join(equal)})"""
 
     def _read(self, lookup: Lookup, condition: str) -> Iterator[pa.RecordBatch]:
-        with self.database.connect() as connection, one_snapshot(connection, self.snapshot):
-            connection.execute("SET client_encoding = %s", [raw_encoding(connection)])
+        with self.pool.connection() as connection, one_snapshot(connection, self.snapshot):
+            connection.execute("SET LOCAL client_encoding = %s", [raw_encoding(connection)])
             if not set(lookup.columns) <= set(lookup.tested):
                 condition = self._narrowed(connection, lookup, condition)
             yield from self._select(connection, self._values(lookup.columns), condition)
-            if connection.execute(_REWRITTEN, {"t": self.oid}).fetchall():
+            if prepared(connection, _REWRITTEN, {"t": self.oid}).fetchall():
                 raise TransientError(
                     f"{self.layout.target} was rewritten meanwhile, as by VACUUM FULL. Retry."
                 )
@@ -127,8 +125,3 @@ class _Table:
             yield pa.record_batch(
                 [lake_types.untyped(c).values for c in batch.columns], list(values)
             )
-
-
-def _text_array(values: pa.ChunkedArray) -> str:
-    texts = [value.decode(errors="replace") for value in values.cast(pa.binary()).to_pylist()]
-    return f"{sql.Literal(texts).as_string()}::text[]"

@@ -18,17 +18,21 @@ from airflow_provider_pglogical.postgres.type_shapes import Shape
 from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import columns, holding, money, references
 from airflow_provider_pglogical.sinks.postgres.columns import Column, source_shape
+from airflow_provider_pglogical.sinks.postgres.pool import prepared
 
-# A composite type may stand in for the table.
-_TABLE = "SELECT oid, relkind FROM pg_class WHERE oid = to_regclass(%s) AND relkind <> 'c'"
-_BUILT_IN = """
-    SELECT name, format_type(t.oid, -1)
-    FROM unnest(%s::text[]) name JOIN pg_type t ON t.oid = to_regtype(name)
-    WHERE typnamespace = 'pg_catalog'::regnamespace
-"""
-_HAS_TRIGGERS = """
-    SELECT EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND (tgrelid = %(t)s::regclass
-                   OR tgrelid IN (SELECT relid FROM pg_partition_tree(%(t)s))))
+_TABLE = """
+    SELECT oid, relkind,
+           EXISTS (SELECT FROM pg_trigger WHERE tgenabled = 'O' AND tgrelid = ANY(
+               c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) AS has_triggers,
+           EXISTS (SELECT FROM pg_index
+                   WHERE indrelid = c.oid AND indisunique AND indisvalid AND indimmediate
+                     AND indpred IS NULL AND indexprs IS NULL
+                     AND %s::text[] = ARRAY(
+                         SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid
+                            AND attnum = ANY(indkey[:indnkeyatts - 1]) ORDER BY attname)
+           ) AS enforces_key
+    FROM pg_class c
+    WHERE oid = to_regclass(%s) AND relkind <> 'c'  -- a composite type may stand in for the table
 """
 _KEY = """
     SELECT conname,
@@ -49,7 +53,11 @@ class Target:
     def __init__(self, connection: Connection, layout: Layout) -> None:
         self.connection, self.layout = connection, layout
         self.name = TableName.parse(layout.target)
-        found = connection.execute(_TABLE, [self.name.sql]).fetchone()
+        key = sorted(field.name for field in layout.key_fields)
+        found = prepared(connection, _TABLE, [key, self.name.sql]).fetchone()
+        self.has_triggers = bool(found and found.has_triggers)  # foreign keys are triggers too
+        self.enforces_key = bool(found and found.enforces_key)  # by an index, at once
+        self.takes_copy = not found or found.relkind in "rp"
         self.exists, self.oid = bool(found), found.oid if found else 0
         # For a FROM clause: its own rows, and not those of tables that inherit from it.
         self.rows = self.name.sql if found and found.relkind == "p" else f"ONLY {self.name.sql}"
@@ -58,32 +66,15 @@ class Target:
     def columns(self) -> dict[str, Column]:
         return columns.read(self.connection, self.name)
 
-    def staging_types(self, old: Layout | None) -> dict[int, str]:
-        """By attnum. A value keeps its type if its column has that, so that tasks parse it."""
-        kinds = sorted({f.type for f in self.layout.fields if not references.is_reference(f.type)})
-        built_in: dict[str, str] = dict(self.connection.execute(_BUILT_IN, [kinds]).fetchall())
-        old_names = {field.attnum: field.name for field in old.fields} if old else {}
-        types = {}
-        for field in self.layout.fields:
-            kind = built_in.get(field.type, "text")
-            names = {field.name, old_names.get(field.attnum, "")} & self.columns.keys()
-            fits = all(self.columns[name].bare_type == kind for name in names)
-            types[field.attnum] = kind if fits else "text"
-        return types
-
     def has_rows(self) -> bool:
         return bool(scalar(self.connection, f"SELECT true FROM {self.rows} LIMIT 1"))
 
     def emptying(self) -> str:
         """SQL that takes all its rows away, and no other table's."""
-        if not self.has_triggers():
+        if not self.has_triggers:
             return f"TRUNCATE {self.rows};"
         quietly = "SET LOCAL session_replication_role = replica"  # or a foreign key would act
         return f"BEGIN; {quietly}; DELETE FROM {self.rows}; COMMIT;"
-
-    def has_triggers(self) -> bool:
-        """Foreign keys are triggers too."""
-        return bool(self.connection.execute(_HAS_TRIGGERS, {"t": self.name.sql}).fetchall()[0][0])
 
     def create(self) -> None:
         schema = quote(self.name.schema)

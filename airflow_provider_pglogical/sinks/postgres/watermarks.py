@@ -1,12 +1,13 @@
 """Watermarks in the target's table `_cdc.watermarks`."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
+from airflow_provider_pglogical.sinks.postgres.pool import prepared
 
 _CREATE = """
     CREATE TABLE _cdc.watermarks (
@@ -19,11 +20,11 @@ _CREATE = """
 """
 _READ = """
     SELECT state::text, created FROM _cdc.watermarks
-    WHERE target = %(target)s AND relation = to_regclass(%(sql)s)
+    WHERE target = %s AND relation = to_regclass(%s)
 """
 _WRITE = """
-    INSERT INTO _cdc.watermarks VALUES (%s, %s, %s, %s, %s) ON CONFLICT (target) DO UPDATE
-    SET (relation, created, position, state)
+    INSERT INTO _cdc.watermarks VALUES (%s, %s::regclass, %s, %s, %s::jsonb)
+    ON CONFLICT (target) DO UPDATE SET (relation, created, position, state)
       = (excluded.relation, excluded.created, excluded.position, excluded.state)
 """
 
@@ -34,6 +35,7 @@ class Stored:
 
     watermark: Watermark | None = None
     created: bool = False
+    state: str = field(default="", repr=False)  # the text that it was read from
 
 
 def set_up(connection: Connection) -> None:
@@ -44,17 +46,19 @@ def set_up(connection: Connection) -> None:
         connection.execute(_CREATE)
 
 
-def read(connection: Connection, target: str) -> Stored:
-    row = connection.execute(
-        _READ, {"target": target, "sql": TableName.parse(target).sql}
-    ).fetchone()
-    return Stored(envelope.unseal_watermark(row.state, target), row.created) if row else Stored()
+def read(connection: Connection, target: str, last: Stored | None = None) -> Stored:
+    """`last` is an earlier result, which need not be decoded again."""
+    row = prepared(connection, _READ, [target, TableName.parse(target).sql]).fetchone()
+    if not row:
+        return Stored()
+    same = last and last.state == row.state and last.watermark
+    return Stored(same or envelope.unseal_watermark(row.state, target), row.created, row.state)
 
 
 def write(connection: Connection, mark: Watermark, *, created: bool) -> None:
     target, state = mark.layout.target, envelope.seal_watermark(mark).decode()
     relation = TableName.parse(target).sql
-    connection.execute(_WRITE, [target, relation, created, str(mark.position), state])
+    prepared(connection, _WRITE, [target, relation, created, str(mark.position), state])
 
 
 def read_all(connection: Connection, targets: Collection[str]) -> dict[str, Watermark | None]:

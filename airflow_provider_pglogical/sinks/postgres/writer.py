@@ -4,15 +4,15 @@ import contextlib
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import psycopg
 
 from airflow_provider_pglogical.errors import PglogicalError
-from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.kernel.edit import DivergedError, StoredRows
 from airflow_provider_pglogical.kernel.moves import Moves
-from airflow_provider_pglogical.log.formats import Manifest, Watermark
-from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.formats import Watermark
+from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.postgres.connection import (
     Connection,
     Database,
@@ -31,51 +31,52 @@ from airflow_provider_pglogical.sinks.postgres import (
 )
 from airflow_provider_pglogical.sinks.postgres.draft import PostgresDraft, StagedCommit
 from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
+from airflow_provider_pglogical.sinks.postgres.pool import Pool
 from airflow_provider_pglogical.sinks.postgres.source_server import TargetKind
-from airflow_provider_pglogical.sinks.postgres.staging import StagingTable
 from airflow_provider_pglogical.sinks.postgres.target import Target
+from airflow_provider_pglogical.sinks.postgres.watermarks import Stored
 
-_ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(%s))"
+_ONE_AT_A_TIME = """
+    SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(name))
+    FROM unnest(%s::text[]) name
+"""
+
+
+class _Begun(NamedTuple):
+    """What the drafts of a batch share."""
+
+    id: str
+    snapshot: str  # for their scans. It is taken after all their watermarks were read
 
 
 class PostgresWriter(SinkWriter):
     """Tasks stage the edits, and `end_batch` applies them all.
 
-    The catalog is read on the driver's one connection, whose caches are warm. So a task does
-    little more than COPY.
+    Between two batches it holds nothing on the server but idle connections, which may be lost.
     """
 
     atomic = True
 
-    def __init__(self, database: Database, head: Manifest) -> None:
-        self._database, self._job, self._slot = database, uuid.uuid4().hex[:16], head.source.slot
+    def __init__(self, database: Database, log: Log) -> None:
+        self._pool, self._log = Pool(database), log
         self._published: list[tuple[Commit, StagedCommit]] = []
         self._moves: dict[str, Moves] = {}  # by target, until its commit begins
-        self._snapshot: str | None = None
-        self._exporting = threading.Lock()
-        with contextlib.ExitStack() as stack:
-            self._connection = connection = stack.enter_context(database.connect())
-            self._batch = stack.enter_context(contextlib.ExitStack())
-            staging.reserve(connection, self._job)
+        self._stored: dict[str, Stored] = {}  # by target, as last read
+        self._batch = contextlib.ExitStack()
+        self._begun: _Begun | None = None
+        self._one_table = threading.Lock()  # or each thread would take a connection
+        with self._pool.connection() as connection:
             with connection.transaction():
-                connection.execute(_ONE_AT_A_TIME, ["set up"])
+                connection.execute(_ONE_AT_A_TIME, [["set up"]])
                 watermarks.set_up(connection)
-            connection.execute("SET synchronous_commit = off")  # the rest is for staging alone
             staging.drop_tables(connection)
-            self._kind = source_server.target_kind(connection, head)
-            leaves = (leaf.name for each in head.definitions.values() for leaf in each.leaves)
-            self._sources = {*head.tables, *leaves} if self._kind is TargetKind.SOURCE else set()
-            self._open = stack.pop_all()
+            self._kind = source_server.target_kind(connection, log.head())
 
     def watermark(self, target: str) -> Watermark | None:
-        if target in self._sources:
-            raise PglogicalError(
-                f"Connection {self._database.conn_id!r} leads to the source database, or to its "
-                f"primary, where {target} is a source table. Use another database, or "
-                f"Table(rename_to=...). If it leads to a restored copy, drop its slot {self._slot} "
-                "there."
-            )
-        return watermarks.read(self._connection, target).watermark
+        if self._kind is TargetKind.SOURCE:
+            self._require_no_source_table(target)
+        with self._one_table, self._pool.connection() as connection:
+            return self._read(connection, target).watermark
 
     def follow_keys(self, commit: Commit, moves: Moves) -> None:
         self._moves[commit.layout.target] = moves
@@ -83,42 +84,35 @@ class PostgresWriter(SinkWriter):
     def begin(self, commit: Commit) -> PostgresDraft:
         layout, old = commit.layout, commit.previous.layout if commit.previous else None
         moves, stored = self._moves.pop(layout.target, None), None
-        with self._explaining():
-            target = Target(self._connection, layout)
-            if old:
-                if not target.exists:
+        with self._one_table:
+            batch = self._begun = self._begun or self._begin_batch()
+            with self._pool.connection() as connection:
+                target = Target(connection, layout)
+                if old and not target.exists:
                     raise interface.lost_race(layout.target)
-                stored = scanning.stored_rows(self._database, self._batch_snapshot(), target, old)
-            types = {records.value(n): kind for n, kind in target.staging_types(old).items()}
-            table = StagingTable.create(self._connection, self._job, types, _keys(layout))
-        if not OwnColumns.of(target, old, replace=False):
-            moves = None
-        return PostgresDraft(self._database, self._job, layout, table, stored, moves)
+                if old:
+                    stored = scanning.stored_rows(self._pool, batch.snapshot, target, old)
+                if not OwnColumns.of(target, old, replace=False):
+                    moves = None
+        return PostgresDraft(self._pool, batch.id, layout, stored, moves)
 
     def publish(self, commit: Commit, finished: StagedCommit) -> None:
-        with self._explaining():
-            finished.edits.analyze(self._connection, _keys(commit.layout))
         self._published.append((commit, finished))
 
     def end_batch(self, failures: Sequence[Exception]) -> dict[str, Exception]:
-        published, self._published, self._snapshot = self._published, [], None
+        published, begun, self._published, self._begun = self._published, self._begun, [], None
         errors: dict[str, Exception] = {}
         try:
-            self._batch.close()
             _require_whole_batch(failures)
-            with self._database.connect() as connection, connection.transaction():
-                quiet = _prepare(connection, [commit for commit, _ in published])
-                batch = applying.Batch(connection, self._job, quiet, self._kind)
-                for commit, staged in published:
-                    try:
-                        with self._explaining(), connection.transaction():
-                            batch.apply(commit, staged)
-                    except PglogicalError as error:
-                        errors[commit.watermark.table] = error
-                _require_whole_batch(errors.values())
+            if begun and published:
+                self._apply(begun.id, published, errors)
         except PglogicalError as error:
             errors = {commit.watermark.table: error for commit, _ in published} | errors
-        staging.drop_tables(self._connection)
+        staged = (each for _, commit in published for each in commit if each)
+        with contextlib.suppress(PglogicalError):  # a later batch or job cleans up too
+            self._batch.close()
+            if failures or any(load.table for each in staged for load in each.loads):
+                self._drop_staging_tables()
         return errors
 
     @contextlib.contextmanager
@@ -127,34 +121,66 @@ class PostgresWriter(SinkWriter):
             if not (mark := watermarks.read(connection, target).watermark):
                 raise interface.never_written(target)
             table = Target(connection, mark.layout)
-            yield mark, scanning.stored_rows(self._database, snapshot, table, mark.layout)
+            yield mark, scanning.stored_rows(self._pool, snapshot, table, mark.layout)
 
     def close(self) -> None:
-        with self._open:
-            staging.drop_tables(self._connection)
+        with contextlib.closing(self._pool):
+            self._batch.close()
+            self._drop_staging_tables()
 
-    def _batch_snapshot(self) -> str:
-        """The one that a batch's scans share. It is taken after all its watermarks were read."""
-        with self._exporting:
-            self._snapshot = self._snapshot or self._batch.enter_context(self._exported())[1]
-            return self._snapshot
+    def _require_no_source_table(self, target: str) -> None:
+        head = self._log.head()
+        leaves = (leaf.name for each in head.definitions.values() for leaf in each.leaves)
+        if target in head.tables or target in leaves:
+            raise PglogicalError(
+                f"Connection {self._pool.database.conn_id!r} leads to the source database, or to "
+                f"its primary, where {target} is a source table. Use another database, or "
+                "Table(rename_to=...). If it leads to a restored copy, drop its slot "
+                f"{head.source.slot} there."
+            )
+
+    def _read(self, connection: Connection, target: str) -> Stored:
+        stored = self._stored[target] = watermarks.read(
+            connection, target, self._stored.get(target)
+        )
+        return stored
+
+    def _begin_batch(self) -> _Begun:
+        connection, snapshot = self._batch.enter_context(self._exported())
+        staging.reserve(connection, batch_id := uuid.uuid4().hex[:16])
+        return _Begun(batch_id, snapshot)
+
+    def _apply(
+        self,
+        batch_id: str,
+        published: Sequence[tuple[Commit, StagedCommit]],
+        errors: dict[str, Exception],
+    ) -> None:
+        """The batch's transaction. Errors that stop only one table are added to `errors`."""
+        with self._pool.connection() as connection, connection.transaction():
+            quiet = _prepare(connection, [commit.layout.target for commit, _ in published])
+            batch = applying.Batch(connection, self._pool, batch_id, quiet, self._kind)
+            found = [self._read(connection, commit.layout.target) for commit, _ in published]
+            if [each.watermark for each in found] != [commit.previous for commit, _ in published]:
+                raise LostRaceError("Another job has committed to these tables. Retry.")
+            for (commit, staged), stored in zip(published, found, strict=True):
+                try:
+                    batch.apply(commit, staged, stored)
+                except psycopg.Error as error:
+                    errors[commit.watermark.table] = explained(error, self._pool.database.conn_id)
+                except PglogicalError as error:
+                    errors[commit.watermark.table] = error
+            _require_whole_batch(errors.values())
+
+    def _drop_staging_tables(self) -> None:
+        with self._pool.connection() as connection:
+            staging.drop_tables(connection)
 
     @contextlib.contextmanager
     def _exported(self) -> Iterator[tuple[Connection, str]]:
         """A connection that keeps one snapshot, and the name by which others import that."""
-        with self._database.connect() as connection, one_snapshot(connection):
+        with self._pool.connection() as connection, one_snapshot(connection):
             yield connection, scalar(connection, "SELECT pg_export_snapshot()")
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except psycopg.Error as error:
-            raise explained(error, self._database.conn_id) from None
-
-
-def _keys(layout: Layout) -> list[str]:
-    return list(map(records.value, layout.key))
 
 
 def _require_whole_batch(errors: Iterable[Exception]) -> None:
@@ -163,16 +189,13 @@ def _require_whole_batch(errors: Iterable[Exception]) -> None:
         raise LostRaceError("Another table of the batch must be planned again first. Retry.")
 
 
-def _prepare(connection: Connection, commits: list[Commit]) -> bool:
-    """Fence the batch. Return whether triggers and foreign keys are off, as for a subscriber."""
+def _prepare(connection: Connection, targets: list[str]) -> bool:
+    """Lock the tables. Return whether triggers and foreign keys are off, as for a subscriber."""
     connection.execute("SET LOCAL lock_timeout = '1h'")
-    for target in sorted(commit.layout.target for commit in commits):
-        connection.execute(_ONE_AT_A_TIME, [target])
+    connection.execute(_ONE_AT_A_TIME, [sorted(targets)])
     connection.execute("SET LOCAL lock_timeout = '1min'; SET LOCAL work_mem = '64MB'")
     if scalar(connection, "SHOW synchronous_commit") == "off":
         connection.execute("SET LOCAL synchronous_commit = local")  # the receipt must not outrun it
-    if any(watermarks.read(connection, c.layout.target).watermark != c.previous for c in commits):
-        raise LostRaceError("Another job has committed to these tables. Retry.")
     with contextlib.suppress(psycopg.errors.InsufficientPrivilege), connection.transaction():
         connection.execute("SET LOCAL session_replication_role = replica")
     return bool(scalar(connection, "SHOW session_replication_role") == "replica")
