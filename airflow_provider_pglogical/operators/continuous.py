@@ -152,7 +152,7 @@ class ContinuousCaptureOperator(_Continuous, CaptureOperator):
     def _work_continuously(
         self, bound: "BoundPipeline", run_at: datetime, stop: threading.Event
     ) -> Any:
-        from airflow_provider_pglogical.steps.capture import capture_continuously
+        from airflow_provider_pglogical.steps.capture_continuously import capture_continuously
 
         return capture_continuously(bound, run_at, stop)
 

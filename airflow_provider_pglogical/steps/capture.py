@@ -1,18 +1,14 @@
 """Consume the slot up to the present, or up to an LSN."""
 
 import logging
-import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.log.definition import DISCARDED
 from airflow_provider_pglogical.log.formats import Manifest
-from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.capture import Bounds, Capture
 
@@ -65,18 +61,3 @@ def warnings(pipeline: Pipeline, before: Manifest, head: Manifest) -> Iterator[s
     for name, definition in head.definitions.items():
         if definition.problem:
             yield f"{name}: {definition.problem} {DISCARDED}"
-
-
-def capture_continuously(bound: BoundPipeline, run_at: datetime, stop: threading.Event) -> Captured:
-    """Store a window each `commit_interval`, until `stop` is set or a later run takes over."""
-    start = end = bound.log.head().end
-    windows, lag, changes = 0, None, Counter[str]()
-    interval = bound.pipeline.commit_interval.total_seconds()
-    with RunLease(bound.log, "capture", run_at) as lease:
-        while not stop.is_set() and lease.take():
-            done = capture(bound)
-            end, windows = done.end, windows + done.windows
-            lag = done.lag_bytes if lag is None else lag
-            changes.update(done.changes)
-            stop.wait(interval - time.time() % interval)
-    return Captured(start, end, windows, lag or 0, dict(changes))

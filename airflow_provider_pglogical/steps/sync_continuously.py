@@ -14,7 +14,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.plan.failures import failure, raise_failures
 from airflow_provider_pglogical.plan.job_specs import Failure
 from airflow_provider_pglogical.steps import setup
-from airflow_provider_pglogical.steps.capture import capture_continuously
+from airflow_provider_pglogical.steps.capture_continuously import capture_continuously
 from airflow_provider_pglogical.steps.continuous import apply_continuously
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.negotiate import negotiate
