@@ -46,9 +46,10 @@ def path_of(base: Base) -> str:
 def add(log: Log, base: Base, attempt: data_files.Attempt) -> None:
     """Publish a base whose files this attempt has written."""
     if log.store.get(attempt.path) is None:
+        attempt.discard(log)
         raise TransientError(
             f"The files of a new base of {base.definition.name} were deleted as those of a dead "
-            "task, before it was done. Retry."
+            "task, or by an erasure, before it was done. Retry."
         )
     if log.create(path_of(base), base):
         attempt.keep(log, only=base.files)

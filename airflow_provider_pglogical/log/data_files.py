@@ -154,4 +154,5 @@ def _stream(table: pa.Table) -> pa.Buffer:
 
 def _batch(stream: bytes, columns: Sequence[int] | None = None) -> pa.RecordBatch:
     options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
-    return pa.ipc.open_stream(stream, options=options).read_next_batch()
+    reader = pa.ipc.open_stream(stream, options=options)
+    return next(iter(reader), None) or pa.RecordBatch.from_pylist([], reader.schema)  # all erased

@@ -31,6 +31,7 @@ _NAMES = {
     "data": r"[0-9a-f]{32}/[0-9a-f]{16}\.arrows",
     "declarations": r"\d{12}\.json",
     "definitions": indexing.SHARED_NAME,
+    "erasures": r"index\.json|\d{6,}\.(json|txt)",
     "indexes": indexing.SHARED_NAME,
     "jobs": r"[0-9a-f]{32}/((job|result|instructions)\.json|ready|login-request|logins"
     r"|[0-9a-f]{32}\.rows)",

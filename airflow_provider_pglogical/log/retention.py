@@ -1,6 +1,6 @@
 """What the log may let go of, and the deleting of it. Every step can be cut short and repeated."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from airflow_provider_pglogical.log import bases, data_files, indexing, snapshot_progress
@@ -71,14 +71,15 @@ def _delete_unshared(log: Log, floor: int) -> None:
         log.store.delete(path for path in paths if indexing.written_by(path) <= floor)
 
 
-def sweep(log: Log) -> None:
-    """Delete the files of dead attempts, and the bases that nothing can use any more."""
+def sweep(log: Log, is_outdated: Callable[[data_files.Attempt], bool] = lambda _: False) -> None:
+    """Delete the files of dead or outdated attempts, and the bases that nothing can use."""
     long_ago = datetime.now(UTC) - _ABANDONED
     attempts, stored = data_files.attempts(log), sorted(log.list("bases"))
     tables = table_logs(log)
     for attempt, began in attempts.items():
         idle = began < long_ago and not _written_since(log, attempt, long_ago)
-        _resolve(log, attempt, tables.get(attempt.table or ""), abandoned=idle)
+        is_over = idle or is_outdated(attempt)
+        _resolve(log, attempt, tables.get(attempt.table or ""), abandoned=is_over)
     snapshot_progress.sweep(log)
     live = {bases.path_of(base): base for each in tables.values() for base in _in_use(each)}
     in_use = {file for base in live.values() for file in base.files}
