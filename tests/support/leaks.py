@@ -59,3 +59,13 @@ def tables_with(connection, text):
         for (name,) in connection.execute(tables).fetchall()
         if connection.execute(query.format(name.replace("%", "%%")), [text]).rowcount
     ]
+
+
+def relations_with(connection, text):
+    """The tables, indexes and TOAST tables whose files have this text, in dead rows or live ones."""
+    connection.execute("CHECKPOINT")
+    query = """
+        SELECT oid::regclass::text FROM pg_class WHERE oid >= 16384
+        AND position(%s::bytea IN pg_read_binary_file(pg_relation_filepath(oid))) > 0
+    """
+    return [name for (name,) in connection.execute(query, [text.encode()]).fetchall()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psycopg
 
+from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel.edit import DivergedError, StoredRows
 from airflow_provider_pglogical.kernel.moves import Moves
@@ -27,6 +28,7 @@ from airflow_provider_pglogical.sinks.postgres import (
     scanning,
     source_server,
     staging,
+    vacuum,
     watermarks,
 )
 from airflow_provider_pglogical.sinks.postgres.draft import PostgresDraft, StagedCommit
@@ -122,6 +124,15 @@ class PostgresWriter(SinkWriter):
                 raise interface.never_written(target)
             table = Target(connection, mark.layout)
             yield mark, scanning.stored_rows(self._pool, snapshot, table, mark.layout)
+
+    def erase(self, watermark: Watermark) -> None:
+        with self._pool.connection() as connection:
+            if (
+                watermarks.read(connection, target := watermark.layout.target).watermark
+                != watermark
+            ):
+                raise interface.lost_race(target)
+            vacuum.full(connection, TableName.parse(target))
 
     def close(self) -> None:
         with contextlib.closing(self._pool):
