@@ -2,13 +2,15 @@
 
 import contextlib
 import threading
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import psycopg
 import pytest
 
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.errors import GapError
+from airflow_provider_pglogical.plan import freshness
+from airflow_provider_pglogical.steps.status import status
 from airflow_provider_pglogical.steps.sync_continuously import sync_continuously
 from airflow_provider_pglogical.threads import in_background
 from dev.process import wait_for
@@ -54,6 +56,21 @@ def test_it_takes_new_tables_hands_over_and_fails_for_trouble_that_lasts(rig):
     with pytest.raises(PglogicalError, match="keyless"):
         second.result()
     rig.assert_equal("t", "later", "last")
+
+
+def test_the_tables_of_an_idle_source_stay_fresh(rig):
+    def is_fresh(target):
+        return freshness.measure(rig.log, rig.pipeline.sinks[0], "public.t", target).reached
+
+    with syncing(rig):
+        flows(rig)
+        rig.sql("SELECT pg_sleep(2)")
+        rig.target("CREATE TABLE in_another_database ()")
+        now, lsn = datetime.now(UTC), rig.lsn()
+        wait_for(lambda: is_fresh(lsn) and is_fresh(now), "the sensor", 30, pause=0.5)
+        present = status(rig.bound)
+        assert min(present.complete_at, present.log.captured_at) >= now
+        assert not is_fresh(now + timedelta(hours=1))
 
 
 def test_a_gap_ends_it(rig):

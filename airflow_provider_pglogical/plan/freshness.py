@@ -31,6 +31,8 @@ def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
     table_log, floor = table_logs(log).get(table), log.segment(log.floor())
     head = table_log.head if table_log else log.head()
     watermark = mode_of(sink).complete_until(table_log, mark) if table_log else mark.position
+    # An idle source's WAL goes on, and continuous capture stores no segment for that.
+    reach = max(watermark, log.progress(head).end) if watermark >= head.end else watermark
     try:
         needed = (
             position_at(log, target) if isinstance(target, datetime) else placed(target, head.end)
@@ -38,4 +40,4 @@ def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
     except PrunedError:
         needed = floor.end
     complete_at = time_of(log, head, floor, watermark, table)
-    return Freshness(bool(needed and watermark >= needed), watermark, complete_at)
+    return Freshness(bool(needed and reach >= needed), watermark, complete_at)

@@ -90,6 +90,7 @@ def status(bound: BoundPipeline) -> Status:
     head, now = log.find_head(), datetime.now(UTC)
     if head is None:
         return Status(pipeline.name, now, slot, max_age_seconds=max_age)
+    captured_at = log.progress(head).captured_at
     followed, floor = table_logs(log), log.segment(log.floor())
     held_by = f"the retention of {duration(pipeline.retention)}"
     needed, before = oldest_needed(log, followed, pipeline.sinks), now - pipeline.retention
@@ -119,7 +120,7 @@ def status(bound: BoundPipeline) -> Status:
             if sink.takes(n)
         ]
     kept = LogStatus(
-        head.end, head.captured_at, head.number - floor.number, floor.end, floor.reached, held_by
+        head.end, captured_at, head.number - floor.number, floor.end, floor.reached, held_by
     )
     return Status(pipeline.name, now, slot, kept, tables, max_age, snapshots, failed)
 
