@@ -11,6 +11,7 @@ from benchmarks import (
     aging,
     first_load,
     flink_cdc,
+    handover,
     idle,
     log_costs,
     modes,
@@ -29,6 +30,7 @@ from benchmarks.sizes import SIZES
 DEFAULT: dict[str, Callable[[Bench], None]] = {
     "throughput": throughput.run,
     "age": age.run,
+    "handover": handover.run,
     "scaling": scaling.run,
     "load": first_load.run,
     "modes": modes.run,
