@@ -33,9 +33,13 @@ def moves_of(plan: Plan, decoder: Decoder) -> Moves | None:
     table_log, before, after = plan.table_log, plan.previous, plan.watermark
     if after.layout.changelog or cdc_columns.VALID_TO in after.layout.attnums or before is None:
         return None
-    if (before.log_id, before.position.epoch) != (after.log_id, after.position.epoch):
+    start, base = before.position, table_log.base
+    since = before.unbroken_since, after.unbroken_since
+    if base and since == (base.continues, base.snapshot_position):
+        start = base.snapshot_position  # a gap has left its rows as they were
+    if (before.log_id, start.epoch) != (after.log_id, after.position.epoch):
         return None
-    span = table_log.span(before.position, after.position)
+    span = table_log.span(start, after.position)
     if before.unbroken_since != after.unbroken_since:
         known = replace(after.layout, relation=table_log.definition.relation)
         span, _ = pending.fitted(table_log, span, known, before.layout)

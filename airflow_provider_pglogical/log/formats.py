@@ -328,6 +328,12 @@ class Base:
     lacks: tuple[int, ...] = ()  # partitions that may have had rows, and are left to later copies
     partial: bool = False  # it is such a later copy, and says nothing of the other partitions
     time: datetime | None = None  # when the source was at `position`; format 1 lacks it
+    # The `snapshot_position` of a base from before a gap. That one and the changes up to the gap
+    # have been proved to leave the very rows that this one's snapshot saw.
+    continues: Position | None = None
+    is_seamless: bool = False  # nor can that gap hide changes which undid one another
+    # How many of the table's rows the server had counted as updated or deleted, if that is known.
+    replaced_rows: int | None = None
 
     @property
     def files(self) -> set[str]:
@@ -365,7 +371,8 @@ class Watermark:
     # In a mirror, the snapshot that its rows came from. In a changelog, its last gap.
     unbroken_since: Position = field(metadata=stored_as("origin"))
     commit: int  # counts our commits to this table
-    layout: Layout
+    # The rest tells a commit, and a plan may number its columns anew: see `modes.unchanged`.
+    layout: Layout = field(compare=False)
     format: int = FORMAT
     # The latest time that its rows were given: a mirror's `_cdc_synced_at`, or in a history table
     # the time of a commit. No later one may be earlier.

@@ -50,6 +50,12 @@ class Span:
         return Span(start, self.end, chunks, truncations, events)
 
     @property
+    def replaced_rows(self) -> int:
+        """How many updates and deletes its chunks have, of those that begin within it."""
+        own = (each.chunk for each in self.chunks if each.chunk.first_lsn >= self.start.lsn)
+        return sum(chunk.updates + chunk.deletes for chunk in own)
+
+    @property
     def first(self) -> Position:
         """Where its first change lies, or else its end."""
         lsns = [c.chunk.first_lsn for c in self.chunks] + [t.commit_lsn for t in self.truncations]
@@ -134,6 +140,32 @@ class TableLog:
         if base is None or self.definition.problem or self.needs_snapshot:
             return None
         return base if base.position <= self.head.end else None
+
+    @cached_property
+    def before_gap(self) -> "TableLog | None":
+        """If it has had no base since a gap: the table as of that gap, if the log has it whole."""
+        before = self._at_end_of(self.newest_base.position.epoch) if self.newest_base else None
+        return before if before and before.is_whole else None
+
+    @cached_property
+    def continued(self) -> "TableLog | None":
+        """If its base `continues` one from before a gap: the table as of that gap, with no base."""
+        base = self.base
+        return self._at_end_of(base.continues.epoch) if base and base.continues else None
+
+    def _at_end_of(self, epoch: int) -> "TableLog | None":
+        """None unless that epoch has ended, and its last segment is kept."""
+        if not self.floor.end.epoch <= epoch < self.head.end.epoch:
+            return None
+        opening = self.log.search(self.head, lambda each: each.end.epoch > epoch, self.floor.number)
+        last = self.log.segment(opening.number - 1)
+        return replace(self, head=last) if self.name in last.tables else None
+
+    def replaced_rows(self, at: Position) -> int | None:
+        """What `Base.replaced_rows` comes to by a position, if the server sent all it counted."""
+        if self.base is None or self.base.replaced_rows is None:
+            return None
+        return self.base.replaced_rows + self.span(self.base.position, at).replaced_rows
 
     def held_leaves(self, at: Position) -> dict[int, HeldLeaf]:
         """The last copy of each partition that was taken by this position."""

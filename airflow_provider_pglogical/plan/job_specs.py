@@ -10,6 +10,7 @@ from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.log.formats import Base
+from airflow_provider_pglogical.log.snapshot_progress import SnapshotPlan
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.plan.credentials import CredentialRefresh
 from airflow_provider_pglogical.postgres.connection import Database
@@ -99,6 +100,15 @@ class RebaseJob(Tagged):
 
 
 @dataclass(frozen=True)
+class ProofJob(Tagged):
+    """Write and sum the rows that these plans' tables had in the log at a gap."""
+
+    plans: tuple[SnapshotPlan, ...]
+    salt: str
+    kind: str = field(default="proof", init=False)
+
+
+@dataclass(frozen=True)
 class VerifyJob(Tagged):
     """Apply up to the snapshots, and compare with them."""
 
@@ -117,7 +127,7 @@ class CompactJob(Tagged):
     kind: str = field(default="compact", init=False)
 
 
-Job = ApplyJob | ContinuousJob | SnapshotJob | RebaseJob | VerifyJob | CompactJob
+Job = ApplyJob | ContinuousJob | SnapshotJob | RebaseJob | ProofJob | VerifyJob | CompactJob
 
 
 @dataclass(frozen=True)

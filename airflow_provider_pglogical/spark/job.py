@@ -22,7 +22,7 @@ from airflow_provider_pglogical.plan.instructions import JobFolder
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.interface import SinkWriter
-from airflow_provider_pglogical.spark import compact, rebase, session, verify
+from airflow_provider_pglogical.spark import compact, proof, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.spark.continuous import ContinuousApply
 from airflow_provider_pglogical.spark.tasks import SparkTasks
@@ -71,6 +71,8 @@ def _dispatch(
             ]
         case job_specs.RebaseJob():
             return rebase.run(tasks, log, job, secrets.hash_key)
+        case job_specs.ProofJob():
+            return proof.run(tasks, log, job, secrets.hash_key)
         case job_specs.ApplyJob():
             with writer_of(job.sink) as writer:
                 return Apply(tasks, log, job, writer, secrets.hash_key).run()

@@ -37,6 +37,7 @@ def _rebase(tasks: Tasks, table_log: TableLog, end: Position, hash_key: str | No
         return
     attempt = Attempt(Attempt.new_id(), None, table_log.name, old.snapshot_position, end)
     new = replace(old, definition=definition, position=end, attempt=attempt.id, time=None)
+    new = replace(new, replaced_rows=table_log.replaced_rows(end))
     decoder = Decoder(log.store, definition, as_text(definition), hash_key)
     write = partial(_write, tasks, decoder, attempt.id)
     attempt.begin(log)

@@ -10,6 +10,7 @@ import psycopg
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.errors import GapError, PglogicalError, ProtocolError, raise_all
+from airflow_provider_pglogical.log import resnapshots
 from airflow_provider_pglogical.log.formats import Identity, Manifest
 from airflow_provider_pglogical.log.log import IDENTITY
 from airflow_provider_pglogical.plan import planner
@@ -266,4 +267,5 @@ def _open_epoch(bound: BoundPipeline) -> None:
             generation=head.generation + moved,
             taken_out=head.taken_out,
         )
+        resnapshots.record(log, {resnapshots.ALL})  # another run may be first to their bases
         log.append(opening)

@@ -1,10 +1,11 @@
 """Give a base to each table that lacks one, and a copy to each partition that does."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -16,14 +17,16 @@ from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, Manifest
 from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.log.log import Log
+from airflow_provider_pglogical.log.snapshot_progress import SnapshotPlan
 from airflow_provider_pglogical.log.table_log import table_logs
-from airflow_provider_pglogical.plan.job_specs import Failure, SnapshotJob
+from airflow_provider_pglogical.plan.job_specs import Failure, ProofJob, SnapshotJob
 from airflow_provider_pglogical.postgres.connection import Connection, try_lock
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source.matching import find_tables
 from airflow_provider_pglogical.source.protection.rewriting import Rewriting
-from airflow_provider_pglogical.source.snapshot import one_view, scheduling
+from airflow_provider_pglogical.source.snapshot import one_view, proof, scheduling
 from airflow_provider_pglogical.source.snapshot.copying import Copied, Copying
+from airflow_provider_pglogical.source.snapshot.logged_rows import LoggedRows
 from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
 from airflow_provider_pglogical.source.snapshot.snapshotter import Need, Snapshotter
 from airflow_provider_pglogical.steps import setup
@@ -32,7 +35,7 @@ from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 
-ALL = "*"
+ALL = resnapshots.ALL
 _TAKES = 3
 _LOOK_SECONDS, _RETRY_SECONDS, _ROUTINE_SECONDS = 5, 10, 60
 
@@ -47,21 +50,33 @@ class SnapshotReport:
 
 
 def take_missing(bound: BoundPipeline, again: Sequence[str] = ()) -> SnapshotReport:
-    """Snapshot the tables that lack a base, and those in `again`, which may be `[ALL]`."""
+    """Snapshot the tables that lack a base, and those in `again`, which may have `ALL`.
+
+    After a gap, only the tables that `again` names are copied even if the log has their rows.
+    """
+    with taken(bound, again) as report:
+        return report
+
+
+@contextlib.contextmanager
+def taken(bound: BoundPipeline, again: Sequence[str]) -> Iterator[SnapshotReport]:
+    """`take_missing`, for which a request for `ALL` counts as unfinished until the block ends."""
     log = bound.log
     bound.obey_newest_declaration()
-    with bound.source.connect() as connection:
-        snapshotter = _snapshotter(bound, connection)
-        selected, _ = find_tables(connection, bound.pipeline.selection)
-        if selected.keys() != log.head().tables.keys() or _ahead_of_capture(log):
-            capture(bound)
-        asked = set(log.head().tables if ALL in again else bound.followed(again))
-        with resnapshots.unfinished(log, asked) as left:
-            elsewhere = _take_until_settled(bound, snapshotter, left)
-        if try_lock(connection, "rewrite", log.identity.id):
-            Rewriting(log, bound.pipeline.selection, snapshotter.hash_key).run()
-    refused = {name: Failure(why) for name, why in log.head().refused.items()}
-    return SnapshotReport(dict(snapshotter.rows), elsewhere, _failures(snapshotter) | refused)
+    with contextlib.ExitStack() as block:
+        with bound.source.connect() as connection:
+            snapshotter = _snapshotter(bound, connection)
+            selected, _ = find_tables(connection, bound.pipeline.selection)
+            if selected.keys() != log.head().tables.keys() or _ahead_of_capture(log):
+                capture(bound)
+            named = set(bound.followed(name for name in again if name != ALL))
+            of_all = block.enter_context(resnapshots.unfinished(log, {ALL}.intersection(again)))
+            with resnapshots.unfinished(log, named) as left:
+                elsewhere = _take_until_settled(bound, snapshotter, of_all | left, named)
+            if try_lock(connection, "rewrite", log.identity.id):
+                Rewriting(log, bound.pipeline.selection, snapshotter.hash_key).run()
+        refused = {name: Failure(why) for name, why in log.head().refused.items()}
+        yield SnapshotReport(dict(snapshotter.rows), elsewhere, _failures(snapshotter) | refused)
 
 
 def snapshot_continuously(
@@ -150,7 +165,7 @@ def take(
 
 
 def _take_until_settled(
-    bound: BoundPipeline, snapshotter: Snapshotter, asked: set[str]
+    bound: BoundPipeline, snapshotter: Snapshotter, asked: set[str], named: set[str]
 ) -> list[str]:
     """DDL during a copy may outdate its base at once. Return the tables that another run has."""
     elsewhere: list[str] = []
@@ -161,7 +176,10 @@ def _take_until_settled(
             if setup.wake(bound, snapshotter.outwait_writers) or changed:
                 capture(bound)
         wanted = scheduling.claim(snapshotter, asked - snapshotter.rows.keys(), elsewhere)
-        if takes == _TAKES or not wanted:
+        if takes == 0 and (gapped := [e.table_log for e in wanted if e.is_first_since_gap]):
+            proof.run(snapshotter, gapped, named)
+            wanted = scheduling.claim(snapshotter, asked - snapshotter.rows.keys(), elsewhere)
+        elif takes == _TAKES or not wanted:
             break
         scheduling.take(snapshotter, wanted)
         bases.update_index(bound.log)
@@ -213,3 +231,6 @@ class _Host:
         conn_id, connections = self.pipeline.conn_id, self.pipeline.snapshot_connections
         job = SnapshotJob(conn_id, copying, tuple(ranges), connections)
         return self.bound.run(job, list[Copied])
+
+    def sum_log(self, plans: Sequence[SnapshotPlan], salt: str) -> list[LoggedRows]:
+        return self.bound.run(ProofJob(tuple(plans), salt), list[LoggedRows])

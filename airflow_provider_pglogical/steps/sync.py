@@ -33,9 +33,10 @@ def sync(bound: BoundPipeline) -> dict[str, Applied]:
 
 
 def resnapshot(bound: BoundPipeline, tables: Sequence[str] = ()) -> dict[str, Applied]:
-    """New bases of these tables, or of all. After a gap, all get one."""
-    again = [snapshot.ALL] if setup.recover(bound) or not tables else tables
-    return _finish(bound, snapshot.take_missing(bound, again).failures)
+    """New bases of these tables, or of all. After a gap, so do the others that have changed."""
+    again = [snapshot.ALL, *tables] if setup.recover(bound) or not tables else tables
+    with snapshot.taken(bound, again) as report:
+        return _finish(bound, report.failures)
 
 
 def repair(

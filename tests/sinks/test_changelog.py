@@ -58,6 +58,7 @@ def test_changes_appear_once_through_backfills_ddl_and_a_gap(any_sink):
     rig.configure(retention=timedelta(days=1))
     logged = rig.changes()
     rig.sql(f"SELECT pg_drop_replication_slot('{rig.name}')")
+    rig.sql("INSERT INTO t VALUES (5); DELETE FROM t")
     sync.resnapshot(rig.bound)
     rig.sync("INSERT INTO t VALUES (4, '', 'four')")
 

@@ -64,7 +64,12 @@ class Changelog(Mode):
             return None
         # A new changelog misses nothing by beginning where its table joined the pipeline.
         unmarked = not _has_last_gap(table_log, previous) if previous else not gap.is_join
+        unmarked &= not (mark and _missed_nothing(table_log, mark))
         return replace(state.plan(Action.APPEND, span, gap.earliest), gap=gap if unmarked else None)
+
+    def is_ready(self, table_log: TableLog) -> bool:
+        """After a gap, the table's next base tells whether it needs a row for that."""
+        return super().is_ready(table_log) and table_log.before_gap is None
 
     def complete_until(self, table_log: TableLog, mark: Watermark) -> Position:
         if table_log.definition.problem or not _has_last_gap(table_log, mark):
@@ -93,3 +98,15 @@ class Changelog(Mode):
 
 def _has_last_gap(table_log: TableLog, mark: Watermark) -> bool:
     return mark.unbroken_since == table_log.entry.last_gap.earliest
+
+
+def _missed_nothing(table_log: TableLog, mark: Watermark) -> bool:
+    """Whether the one gap that it has no row for is known to hide no change to the table."""
+    base, before = table_log.base, table_log.continued
+    return bool(
+        base
+        and base.is_seamless
+        and before
+        and _has_last_gap(before, mark)
+        and table_log.entry.last_gap.earliest <= base.snapshot_position
+    )

@@ -5,6 +5,7 @@
 | The table in the sink                                             | Step                    |
 |-------------------------------------------------------------------|-------------------------|
 | Is a merged table's member that the source has dropped            | Purge (`departure`)     |
+| Lies before a gap that has left its rows `unchanged`              | Merge                   |
 | Is to be reloaded: by a repair without a start, or as it diverged | Load                    |
 | Cannot go on from its watermark (`why_not_continued`)             | Load                    |
 | Has a layout that cannot be changed in place (`Layout.obstacle`)  | Load                    |
@@ -36,7 +37,13 @@ from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.plan import lake_columns
 from airflow_provider_pglogical.plan.lake_columns import lake_layout
-from airflow_provider_pglogical.plan.modes import append_only, commits, departure, reshaping
+from airflow_provider_pglogical.plan.modes import (
+    append_only,
+    commits,
+    departure,
+    reshaping,
+    unchanged,
+)
 from airflow_provider_pglogical.plan.modes.mode import Mode
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -73,9 +80,10 @@ class Mirror(Mode):
         if mark is None:
             why = "no longer has it" if state.of_this_log(state.receipt) else "does not have it yet"
             return commits.load(state, self._load_position(state, goal), f"the sink {why}")
-        state = replace(
-            state, layout=self.carried(state.layout, mark.layout, definition, goal.unfit)
-        )
+        layout = self.carried(state.layout, mark.layout, definition, goal.unfit)
+        if crossing := unchanged.next_step(state, goal, layout, self.next_step):
+            return crossing
+        state = replace(state, layout=layout)
         reason = self._why_loaded(state, mark, goal)
         if reason and not append_only.keeps_rows(state):
             return commits.load(state, self._load_position(state, goal), reason)

@@ -13,8 +13,11 @@ _FIRST_FREE_ATTNUM = 2000  # PostgreSQL's end at 1600
 
 def renumbered(old: Layout, new: Layout) -> Layout:
     """`old`, under the attnums of `new`. If another table has taken the name, those go by names."""
-    if old.relation == new.relation:
-        return old
+    return old if old.relation == new.relation else by_names(old, new)
+
+
+def by_names(old: Layout, new: Layout) -> Layout:
+    """`old`, with the attnum that each of its names has in `new`, or else with a free one."""
     by_name, free = {f.name: f.attnum for f in new.fields}, itertools.count(_FIRST_FREE_ATTNUM)
     attnums = {f.attnum: by_name.get(f.name) or next(free) for f in old.fields}
     if all(was == now for was, now in attnums.items()):

@@ -81,10 +81,9 @@ class Copying:
         self, database: Database, store: Store, part: BlockRange, narrow: Callable[[str], str]
     ) -> Copied:
         table, attempt = self.definitions[part.table], self.attempts[part.table]
-        leaf = next(leaf for leaf in table.leaves if leaf.oid == part.leaf)
         try:
             with database.connect() as connection:
-                query = narrow(self._begin(connection, table, leaf))
+                query = narrow(self.begin(connection, part))
                 connection.execute("SET LOCAL client_encoding = %s", [raw_encoding(connection)])
                 names = [str(column.attnum) for column in table.mirrored]
                 hashed = [column.attnum for column in table.mirrored if column.hashed]
@@ -92,18 +91,20 @@ class Copying:
                     masks.masked_part(batch, hashed, (), self.hash_key)
                     for batch in _explaining(copy.text_rows(connection, query, names))
                 )
-                parts = tuple(bases.write_parts(store, attempt, table, rows, leaf.oid))
+                parts = tuple(bases.write_parts(store, attempt, table, rows, part.leaf))
                 if self.record_for_slot:
                     connection.execute("COMMIT")
                     moment = _moment(connection, self.record_for_slot)
-                    copied = CopiedRange(leaf.oid, part.number, parts, moment)
+                    copied = CopiedRange(part.leaf, part.number, parts, moment)
                     snapshot_progress.record(Log(store), attempt, copied)
                 return Copied(table.name, parts)
         except PglogicalError as error:
             return Copied(table.name, error=str(error), transient=isinstance(error, TransientError))
 
-    def _begin(self, connection: Connection, table: Definition, leaf: Leaf) -> str:
-        """Lock the leaf, and return the query for all its published rows."""
+    def begin(self, connection: Connection, part: BlockRange) -> str:
+        """Lock a range's leaf, and return the query for all that leaf's published rows."""
+        table = self.definitions[part.table]
+        leaf = next(leaf for leaf in table.leaves if leaf.oid == part.leaf)
         columns = ", ".join(quote(column.name) for column in table.mirrored)
         select = f"SELECT {columns} FROM ONLY {TableName.parse(leaf.name).sql}"
         set_lock_timeout(connection, timedelta(seconds=self.lock_seconds))

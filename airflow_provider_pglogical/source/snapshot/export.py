@@ -15,6 +15,13 @@ from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.source import continuity, slot, table_reader
 from airflow_provider_pglogical.source.snapshot.copying import incarnation
 
+# A standby does not count what it replays.
+_REPLACED_ROWS = """
+    SELECT oid, pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid) AS replaced
+    FROM unnest(%s::oid[]) oid
+    WHERE current_setting('track_counts')::bool AND NOT pg_is_in_recovery()
+"""
+
 
 @dataclass(frozen=True)
 class Export:
@@ -26,6 +33,11 @@ class Export:
     definitions: dict[str, Definition]  # of the wanted tables that can be copied
     source: Source
     incarnation: str
+    replaced: dict[int, int]  # by leaf: the rows that the server has counted as updated or deleted
+
+    def replaced_rows(self, table: Definition) -> int | None:
+        counts = [self.replaced.get(leaf.oid) for leaf in table.leaves]
+        return None if None in counts else sum(filter(None, counts))
 
 
 @contextlib.contextmanager
@@ -47,4 +59,6 @@ def exported(
         definitions = table_reader.read(holder, pipeline, log, cover, hash_key).definitions
         wanted = {n: table for n, table in definitions.items() if n in names and not table.problem}
         position, time = Position(epoch, LSN.parse(lsn)), slot.read_clocks(holder).source
-        yield Export(name, position, time, wanted, source, incarnation(holder))
+        leaves = [leaf.oid for table in wanted.values() for leaf in table.leaves]
+        replaced = dict(holder.execute(_REPLACED_ROWS, [leaves]).fetchall())
+        yield Export(name, position, time, wanted, source, incarnation(holder), replaced)

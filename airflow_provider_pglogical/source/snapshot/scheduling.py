@@ -39,6 +39,13 @@ class Wanted:
         return self.need.among(self.table_log.definition)
 
     @property
+    def is_first_since_gap(self) -> bool:
+        """Whether its base is from before a gap, and no copy has been begun since."""
+        base, epoch = self.table_log.newest_base, self.table_log.head.end.epoch
+        is_begun = self.plan and self.plan.start.epoch == epoch
+        return bool(base and base.position.epoch < epoch and not is_begun)
+
+    @property
     def is_mendable(self) -> bool:
         return not (self.asked or self.plan) and last_pass.can_mend(self.table_log)
 

@@ -26,6 +26,7 @@ from airflow_provider_pglogical.source import checks
 from airflow_provider_pglogical.source.snapshot import ranges
 from airflow_provider_pglogical.source.snapshot.copying import Copied, Copying
 from airflow_provider_pglogical.source.snapshot.export import Export, exported
+from airflow_provider_pglogical.source.snapshot.logged_rows import LoggedRows
 from airflow_provider_pglogical.source.snapshot.ranges import BlockRange
 from airflow_provider_pglogical.threads import side_by_side
 from airflow_provider_pglogical.waiting import wait_until
@@ -33,6 +34,7 @@ from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+R = TypeVar("R")
 
 _CAPTURE_SECONDS = 60  # how often a long copy lets the slot move
 _REPORT_SECONDS = 2
@@ -66,6 +68,9 @@ class Host(Protocol):
 
     def copy_on_executors(self, copying: Copying, ranges: Sequence[BlockRange]) -> list[Copied]:
         """Run one Spark job."""
+
+    def sum_log(self, plans: Sequence[SnapshotPlan], salt: str) -> list[LoggedRows]:
+        """Run the Spark job of a `proof`, which writes each table as its plan's attempt."""
 
 
 @dataclass
@@ -146,7 +151,7 @@ class Snapshotter:
             hash_key=self.hash_key,
         )
 
-    def in_threads(self, work: Callable[[Database, T], Copied], items: list[T]) -> Iterator[Copied]:
+    def in_threads(self, work: Callable[[Database, T], R], items: list[T]) -> Iterator[R]:
         source, at_once = self.source.remembered(), self.host.pipeline.snapshot_connections
         return side_by_side(lambda item: work(source, item), items, at_once)
 
@@ -192,10 +197,14 @@ class Snapshotter:
                 progress = snapshot_progress.measure(plan, finished, began)
                 logger.info("%s: copied %s", part.table, progress, extra={"progress": progress})
                 reported_at = time.monotonic()
-            if time.monotonic() - self._captured_at > _CAPTURE_SECONDS:
-                self._require_claims()
-                self.capture()
+            self.keep_slot_moving()
         return results
+
+    def keep_slot_moving(self) -> None:
+        """Call this often during a long read."""
+        if time.monotonic() - self._captured_at > _CAPTURE_SECONDS:
+            self._require_claims()
+            self.capture()
 
     def succeeded(self, name: str, results: Iterable[Copied]) -> bool:
         """If not, the table's failure is noted."""
@@ -209,6 +218,7 @@ class Snapshotter:
         table, at = export.definitions[need.name], export.position
         digest, leaves = serialization.digest(table), need.among(table)
         base = Base(table, at, at, digest, attempt, tuple(parts), time=export.time)
+        base = replace(base, replaced_rows=export.replaced_rows(table))
         if not self.tracks_leaves(table):
             return base
         lacks = {leaf.oid for leaf in table.leaves}.difference(leaves)
