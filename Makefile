@@ -7,7 +7,7 @@ RUN := $(BIN)/python -m dev.tools
 .PHONY: test test-slow soak bench lint demo demo-ui
 
 test: $(READY)
-	$(RUN) --with pglogical --with jars -- pytest -n 2 --dist loadgroup $(ARGS)
+	$(RUN) --with pglogical --with jars -- pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(READY)
 	$(RUN) --with pglogical --with jars --with chromium -- pytest -m slow $(ARGS)

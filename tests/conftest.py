@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import logging
 import os
 import shutil
@@ -25,6 +26,10 @@ os.environ |= standalone.environment(HOME, HOME / "dags") | {
     "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseParallelGC",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# Or else each process that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.set_threshold(50_000)  # by default, the collector takes a fifth of Python's time
 # In these folders, a sink only shows what the log has kept.
 _WITHOUT_SPARK = ("config", "kernel", "log", "plan", "protocol", "source")
 os.fsync = lambda descriptor: None  # tests end processes, and never the machine
@@ -37,18 +42,19 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` has a process for each core. Only one of them starts a Spark session."""
     for item in items:
         if item.path.relative_to(Path(__file__).parent).parts[0] in _WITHOUT_SPARK:
             item.add_marker(pytest.mark.no_spark)
-        else:
-            item.add_marker(pytest.mark.xdist_group("spark"))
+    gc.freeze()  # what has been imported stays
 
 
 @pytest.fixture(scope="session")
 def server():
-    # Autovacuum would visit every earlier test's database each minute.
-    settings = {"shared_preload_libraries": "pglogical", "autovacuum": "off"}
+    settings = {
+        "shared_preload_libraries": "pglogical",
+        "autovacuum": "off",  # which would visit every earlier test's database each minute
+        "wal_writer_delay": "10ms",  # a capture may wait for three times as long
+    }
     with Server(tools.pglogical_bin(), **settings) as started:
         yield started
 

@@ -10,6 +10,7 @@ from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.source import negotiation, slot
 from airflow_provider_pglogical.steps import inspect
 from airflow_provider_pglogical.steps.negotiate import negotiate
+from dev.postgres import Server
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text);"
 STREAM_EARLY = "ALTER DATABASE {} SET logical_decoding_work_mem = '64kB';"
@@ -65,12 +66,14 @@ def test_a_quiet_table_on_a_busy_server_holds_no_wal(rig):
         assert slot.read(connection, rig.name).restart_lsn >= noise_end
 
 
-def test_asynchronous_commits_are_waited_for(rig):
-    rig.start(TABLE)
-    with rig.connect() as connection:
-        connection.execute("SET synchronous_commit = off")
-        connection.execute(inserts([1]))
-        assert rig.capture().changes == {"public.t": 1}
+def test_asynchronous_commits_are_waited_for(make_rig):
+    with Server() as with_the_usual_delay:
+        rig = make_rig(with_the_usual_delay)
+        rig.start(TABLE)
+        with rig.connect() as connection:
+            connection.execute("SET synchronous_commit = off")
+            connection.execute(inserts([1]))
+            assert rig.capture().changes == {"public.t": 1}
 
 
 @plugins

@@ -39,8 +39,11 @@ class Rig:
         self.uris = {"source": server.uri(self.name), "target": server.uri(f"{self.name}_target")}
         self.storage_options, self.hash_key = {}, "a key"
         with server.connect() as admin:
+            how = f"TEMPLATE template0 ENCODING {encoding}"
+            if admin.info.server_version >= 150000:
+                how += " STRATEGY FILE_COPY"  # twice as quick, since it writes no WAL
             for database in [self.name] + [f"{self.name}_target"] * ("postgres" in sinks):
-                admin.execute(f"CREATE DATABASE {database} TEMPLATE template0 ENCODING {encoding}")
+                admin.execute(f"CREATE DATABASE {database} {how}")
                 for key, value in UNFRIENDLY.items():
                     admin.execute(f"ALTER DATABASE {database} SET {key} = '{value}'")
         if isinstance(options.get("plugin"), PgLogical):
