@@ -4,8 +4,8 @@ Rows have the names and types of their table's layout. In a lake they also have 
 in any other sink each value is PostgreSQL's text. A batch holds about 16 MB at most, or one row.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -47,7 +47,9 @@ class Lookup:
     tested: Sequence[str] = ()
     null_column: str | None = None  # the wanted rows have NULL here; `matches` tests that too
     keys: pa.Table | None = None  # their values in these columns of the key, if they are few
-    bounds: tuple[Any, Any] | None = None  # of their first key column, in the order of its type
+    bounds: tuple[Any, Any] | None = None  # of their `Layout.first_key`, in the order of its type
+    # Of a merged table: the wanted rows have one of these values in each of these columns.
+    within: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Of `addressed` rows: in place of the live ones, those that their files still hold in vain.
     deleted: bool = False
 

@@ -95,6 +95,11 @@ class Layout:
         return Place.parse(self.target).member
 
     @property
+    def is_merged(self) -> bool:
+        """Whether it is that of a whole merged table, and not a member's."""
+        return cdc_columns.SCHEMA in self.attnums
+
+    @property
     def first_key(self) -> Field | None:
         """The first key column that tells apart the rows of one source table."""
         return next((f for f in self.key_fields if f.attnum not in cdc_columns.MEMBER), None)

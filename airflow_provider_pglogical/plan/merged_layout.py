@@ -50,6 +50,8 @@ def union(
 
 def only(layout: Layout, used: Collection[str]) -> Layout:
     """Without the columns that no member has any more. Those of a key or a partitioning stay."""
+    if not used:
+        return layout
     kept = {*used, *layout.partition_columns, *cdc_columns.MEMBER.values()}
     fields = tuple(f for f in layout.fields if f.name in kept or f.attnum in layout.key)
     names = {"", *(field.name for field in fields)}

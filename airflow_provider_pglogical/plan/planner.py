@@ -105,7 +105,7 @@ def shared_folders(
 ) -> dict[str, str]:
     """Those of the tables whose maintenance would delete the log's files, or another sink's."""
     neighbours = {
-        layout.target: f"a table of sink {other.name}"
+        layout.table: f"a table of sink {other.name}"
         for other in pipeline.sinks
         if other.name != sink.name and other.shares_warehouse_with(sink)
         for layout in layouts(other, pipeline.selection, definitions).usable.values()
@@ -115,14 +115,19 @@ def shared_folders(
         "delete. Move that, or choose another name with Table(rename_to=...)."
         for name, layout in tables.items()
         if (
-            other := neighbours.get(layout.target)
-            or pipeline.location_inside(sink, TableName.parse(layout.target))
+            other := neighbours.get(layout.table)
+            or pipeline.location_inside(sink, TableName.parse(layout.table))
         )
     }
 
 
 def require_ours(mark: Watermark, table_log: TableLog, layout: Layout) -> None:
     """Raise unless the sink's table is one that this source table may write."""
+    if mark.layout.is_merged:
+        raise PglogicalError(
+            f"{layout.target} in the sink is a merged table. Join it with Table(merge_into=...), "
+            "or choose another name with Table(rename_to=...)."
+        )
     ours = mark.log_id == table_log.log.identity.id or mark.owner == owner(table_log.log)
     if not ours or (mark.table != table_log.name and mark.table in table_log.head.tables):
         raise PglogicalError(

@@ -10,7 +10,9 @@ table is staged by many tasks, and finished on the driver.
 """
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
@@ -52,10 +54,20 @@ class Commit:
     converted: Sequence[Field] = ()  # these have values that were of another type before
     compacts: bool = True  # a writer may merge small files after it
     erases: bool = False  # it only removes rows, and no file that it leaves may hold them
+    # Of a merged table: the watermark to commit after another, if that leaves its rows alone.
+    rebase: Callable[[Watermark], Watermark | None] | None = None
 
     @property
     def layout(self) -> Layout:
         return self.watermark.layout
+
+    def onto(self, stored: Watermark | None) -> "Commit":
+        """This commit, for a table that is at a watermark. Raises if it has lost to that one."""
+        if stored == self.previous:
+            return self
+        if not (stored and self.rebase and (mark := self.rebase(stored))):
+            raise lost_race(self.layout.target)
+        return dataclasses.replace(self, previous=stored, watermark=mark)
 
 
 class Version(NamedTuple):
@@ -133,6 +145,13 @@ class SinkWriter(abc.ABC):
         the bookkeeping of a commit whose job died.
         """
 
+    def at_a_glance(self) -> AbstractContextManager[None]:
+        """Within this, a merged table is looked at once, whichever members are asked about."""
+        return contextlib.nullcontext()
+
+    def begin_batch(self, commits: Collection[Commit]) -> None:  # noqa: B027
+        """Learn of all the commits that are about to begin. Their errors wait for `begin`."""
+
     @abc.abstractmethod
     def begin(self, commit: Commit) -> Draft:
         """Start a commit. It is called for each table in turn, so costly work belongs in a task."""
@@ -141,7 +160,8 @@ class SinkWriter(abc.ABC):
     def publish(self, commit: Commit, finished: Any) -> None:
         """Commit rows and watermark together, creating the table or altering its columns as needed.
 
-        Ordering: of all commits that start from one watermark, at most one takes effect.
+        Ordering: of all commits that start from one watermark, at most one takes effect,
+        unless `Commit.onto` lets it follow another and it removes no rows that that has touched.
         Durability: the commit is durable on return, since a receipt follows and lets the log be
         pruned. An atomic writer only prepares here, and nothing shows before `end_batch`.
         After any error or kill, the table has either the old rows and watermark, or the new.

@@ -168,7 +168,8 @@ class Apply:
                     former[name] = frozenset(self._writer.former_columns(state.layout.target))
             return mark
 
-        marks, opened = each_table(names, read_watermark), []
+        with self._writer.at_a_glance():
+            marks, opened = each_table(names, read_watermark), []
         # Another job may have applied a newer log than the one that was read before.
         latest = self._expected(receipt)
         for name, mark in marks.items():
@@ -182,7 +183,8 @@ class Apply:
         """These tables may be ahead of their receipts, as when a job has died after its commit."""
         marks = {each.table_log.name: each.watermark for each in idle if each.watermark}
         # An error here is harmless: a later commit cleans up too.
-        each_table(marks, lambda name: self._writer.clean_up_commit(marks[name]))
+        with self._writer.at_a_glance():
+            each_table(marks, lambda name: self._writer.clean_up_commit(marks[name]))
         receipts.record(self._log, self._job.sink, marks)
 
     def _step(self, state: TableState, end: Position) -> Plan | None:

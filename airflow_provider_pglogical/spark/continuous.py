@@ -12,9 +12,9 @@ from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.plan import instructions, taken_out
 from airflow_provider_pglogical.plan.instructions import Instructions, JobFolder
 from airflow_provider_pglogical.plan.job_specs import ApplyReport, ContinuousJob, Secrets
-from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.interface import SinkWriter
 from airflow_provider_pglogical.spark.apply import Apply
+from airflow_provider_pglogical.spark.writers import open_writer
 from airflow_provider_pglogical.waiting import wait_until
 
 RETRY_SECONDS = 30  # for a table that has failed, or that another job is writing
@@ -92,7 +92,7 @@ class ContinuousApply:
         """Replace the writer, since the sink is declared otherwise or has newer secrets."""
         self._opened.close()
         self._log.store.renew(secrets.storage)
-        writer = access_to(sink, self._log.store.uri, secrets).open_writer(self._tasks, self._log)
+        writer = open_writer(self._tasks, self._log, sink, secrets)
         self._writer: SinkWriter = self._opened.enter_context(writer)
         self._made_for = None
 

@@ -34,7 +34,9 @@ def run(
     def verify(name: str) -> Comparison:
         return _verify(tasks, log, job, writer, snapshots[name], hash_key)
 
-    for name, outcome in each_table(snapshots.keys() - report.failures.keys(), verify).items():
+    with writer.at_a_glance():
+        outcomes = each_table(snapshots.keys() - report.failures.keys(), verify)
+    for name, outcome in outcomes.items():
         if isinstance(outcome, Exception):
             report.failures[name] = failure(outcome)
         else:

@@ -70,6 +70,7 @@ def write(
     tasks: Tasks, writer: SinkWriter, commits: Mapping[str, tuple[Commit, Work]]
 ) -> dict[str, Written | Exception]:
     """Each table's commit, or the error that stopped it."""
+    writer.begin_batch([commit for commit, _ in commits.values()])
     drafts = each_table(commits, lambda name: writer.begin(commits[name][0]))
     tables = {
         name: _Table(

@@ -24,6 +24,7 @@ from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.plan import TableState
 from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.sinks.access import access_to
+from airflow_provider_pglogical.sinks.merged.roster import read_watermarks
 from airflow_provider_pglogical.wording import counted, some
 
 logger = logging.getLogger(__name__)
@@ -164,7 +165,7 @@ def audit(bound: BoundPipeline, job: ApplyJob) -> None:
         return
     secrets, found = bound.secrets(job, sink), {}
     try:
-        found = access_to(sink, log.store.uri, secrets).read_watermarks(expected.keys())
+        found = read_watermarks(access_to(sink, log.store.uri, secrets), log, expected.keys())
     except Exception as error:  # Spark may have a way to the sink that this machine lacks
         reason = error if isinstance(error, PglogicalError) else type(error).__name__
         logger.info("Sink %s cannot be read from here, so Spark checks it: %s", sink.name, reason)

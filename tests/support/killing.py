@@ -95,6 +95,19 @@ def apply(pipeline, uris, point):
     assert applied.tables and not applied.failures
 
 
+def apply_here(pipeline, uris, point):
+    """Apply to every sink, with the jobs' tasks in this process."""
+    from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderTable
+    from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+    from tests.support.spark import WithoutSpark
+
+    _die_at(point, [(Store, "_write"), (FolderTable, "publish"), (PostgresWriter, "end_batch")])
+    for sink in pipeline.sinks:
+        assert not applying.apply(
+            _bound(pipeline, uris, WithoutSpark(None)), sink, Request()
+        ).failures
+
+
 def peak_of_capture(pipeline, uris):
     capture.capture(_bound(pipeline, uris))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -20,7 +20,7 @@ def is_due(table_log: TableLog, mark: Watermark | None) -> bool:
     One without a watermark is purged too, since a receipt may lack what a job has committed.
     """
     stays = table_log.definition.append_only or table_log.name in table_log.head.taken_out
-    return not (stays or (mark and mark.unbroken_since == PURGED))
+    return not (stays or (mark and (mark.unbroken_since == PURGED or not mark.layout.member)))
 
 
 def purge(state: TableState, goal: Goal) -> Plan | None:

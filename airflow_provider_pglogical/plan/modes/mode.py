@@ -61,11 +61,20 @@ class Mode(abc.ABC):
 
     def departed_tables(self, log: Log, sink: Sink) -> dict[str, TableLog]:
         """The tables that are gone from the source, and on which the sink still has work."""
-        if self.rebuildable or not (head := log.head()).departed:
+        if not (head := log.head()).departed:
             return {}
         floor, marks = log.segment(log.floor()), receipts.read(log, sink).watermarks
+        merges = any(mark.layout.member for mark in marks.values())
+
+        def has_work(table_log: TableLog) -> bool:
+            mark = marks.get(table_log.name)
+            # A purged member stays among them, since a rollback may bring its rows back.
+            if self.has_source_columns and (mark.layout.member if mark else merges):
+                return True
+            return not self.rebuildable and self.lacks_last_changes(table_log, mark)
+
         departed = (TableLog(log, head, floor, name, None) for name in head.departed)
-        return {h.name: h for h in departed if self.lacks_last_changes(h, marks.get(h.name))}
+        return {each.name: each for each in departed if has_work(each)}
 
     def lacks_last_changes(self, table_log: TableLog, mark: Watermark | None) -> bool:
         """Whether a departed table has changes in the log that are yet to be written."""

@@ -64,10 +64,14 @@ class Reconciled(Mirror):
     def needed_from(self, table_log: TableLog, mark: Watermark | None) -> Position | None:
         if mark is None or mark.log_id != table_log.log.identity.id:
             return super().needed_from(table_log, None)
-        # A departed table is forgotten once its departure is pruned, so that must wait too.
-        return mark.position if table_log.departed else table_log.next_change(mark.position)
+        if table_log.departed:  # it is forgotten once its departure is pruned
+            is_due = departure.is_due(table_log, mark) or self.lacks_last_changes(table_log, mark)
+            return mark.position if is_due else None
+        return table_log.next_change(mark.position)
 
     def lacks_last_changes(self, table_log: TableLog, mark: Watermark | None) -> bool:
+        if self.rebuildable:
+            return False
         return bool(mark and mark.layout.relation and _own_changes(table_log, mark))
 
     def require_continuable(self, table_log: TableLog, mark: Watermark, layout: Layout) -> None:

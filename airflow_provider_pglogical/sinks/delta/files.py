@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -66,6 +65,9 @@ class DeltaFiles(TableFiles):
         return found
 
     def statistics(self, file: DataFile, name: str) -> Statistics:
+        text = file.entry["partitionValues"].get(name)
+        if text and parquet.is_text(self.schema.field(name).type):
+            return Statistics(text, text, 0)
         stats = json.loads(file.entry.get("stats", "{}"))
         kinds = ("minValues", "maxValues", "nullCount")
         low, high, nulls = ((stats.get(kind) or {}).get(name) for kind in kinds)
@@ -120,7 +122,7 @@ def data_file(store: Store, add: Fields) -> DataFile:
 def stored_rows(store: Store, table: Snapshot, layout: Layout) -> StoredRows:
     live = list(live_files(store, table))
     return StoredRows(
-        partial(scan.readers, DeltaFiles.of(store, table, layout), live, layout),
+        scan.Scan(DeltaFiles.of(store, table, layout), live, layout),
         count=sum(file.rows - file.deleted for file in live),
         size=sum(file.size for file in live),
         addressed=True,

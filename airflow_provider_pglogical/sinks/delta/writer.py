@@ -12,6 +12,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
@@ -71,10 +72,7 @@ class DeltaWriter(SinkWriter):
         removes = any(kind == "remove" for kind, _ in finished)
         mode = "Overwrite" if commit.replace else "Append"
         info = _info("MERGE") if removes and not commit.replace else _info("WRITE", mode=mode)
-        actions = [_transaction(watermarks.APP_ID, mark.commit), *finished]
-        table = self._commit(
-            target, self._bases.pop(target), info, actions, (commit.previous, mark)
-        )
+        table = self._commit(target, self._bases.pop(target), info, finished, commit)
         kept = table.partition_columns
         for name in (n for n in mark.layout.partition_columns if commit.replace and n not in kept):
             logger.warning(
@@ -125,8 +123,9 @@ class DeltaWriter(SinkWriter):
         log = self._log(target := watermark.layout.target)
         written, base = set(log.table.list()), self._at(target, watermark)
         # Some of those files may be of a draft, which must not be published once they are gone.
+        same = Commit(watermark, watermark, Table(watermark.layout.target))
         fence = [_transaction(_ERASURES, base.version + 1)]
-        table = self._commit(target, base, _info("ERASE"), fence, (watermark, watermark))
+        table = self._commit(target, base, _info("ERASE"), fence, same)
         vacuum.delete_unused(log, table, written)
         # Old entries and removed files tell of bounds and partitions, which are values too.
         log.write_checkpoint(table.only("protocol", "metaData", "txn", "domainMetadata", "add"))
@@ -172,25 +171,29 @@ class DeltaWriter(SinkWriter):
         base: Snapshot,
         info: Fields,
         actions: list[Action],
-        marks: tuple[Watermark | None, Watermark] | None = None,
+        commit: Commit | None = None,
     ) -> Snapshot:
         """Commit actions that were made for `base`, unless a commit since then is in their way.
 
-        `marks` are the watermarks before and after. Without them, the table may be at any.
+        Without a `commit`, the table may be at any watermark, and keeps that.
         """
         log, table = self._log(target), None
-        entry = [("commitInfo", info | (watermarks.note(marks[1]) if marks else {})), *actions]
         relied_on: list[tuple[str, ...]] = [("metaData",), ("protocol",), ("txn", _ERASURES)]
         relied_on += filter(None, (subject_of(*each) for each in actions if each[0] == "remove"))
         while table is None:
             latest, stored = self._latest(target)
-            has_changed = any(latest.get(*each) != base.get(*each) for each in relied_on)
-            if has_changed or (marks and stored != marks[0]):
+            try:
+                if any(latest.get(*each) != base.get(*each) for each in relied_on):
+                    raise lost_race(target)
+                mark = commit.onto(stored).watermark if commit else None
+            except LostRaceError:
                 vacuum.delete_uncommitted(log, latest, actions)
-                raise lost_race(target)
-            table = log.append(latest, entry)
-        if marks:
-            self._seen[target] = table, watermarks.keep(log, table, marks[1])
+                raise
+            noted = ("commitInfo", info | (watermarks.note(mark) if mark else {}))
+            counted = [_transaction(watermarks.APP_ID, mark.commit)] if mark else []
+            table = log.append(latest, [noted, *counted, *actions])
+        if mark:
+            self._seen[target] = table, watermarks.keep(log, table, mark)
         log.write_checkpoint_if_due(table)
         return table
 

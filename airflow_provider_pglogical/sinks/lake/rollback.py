@@ -19,7 +19,7 @@ def inferred(
     Unless it `went_back`, the table is at least as far as the watermarks that it has stored.
     """
     latest = max(stored, key=lambda each: each.commit)
-    if not mode_of(latest.layout).only_grows:
+    if latest.layout.is_merged or not mode_of(latest.layout).only_grows:
         return replace(latest, unbroken_since=UNKNOWN)
     change, gap = _last_change_and_gap(rows())
     position = Position(change[0], LSN(change[1] + 1)) if change else UNKNOWN

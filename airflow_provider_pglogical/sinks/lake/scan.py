@@ -4,9 +4,10 @@ A row's address is its file's number, in the order of their paths, and its posit
 """
 
 import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 
 from airflow_provider_pglogical.kernel.edit import ADDRESS, BATCH_BYTES, Lookup, Reader
 from airflow_provider_pglogical.kernel.tasks import packed
+from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.protocol.arrays import Ints
 from airflow_provider_pglogical.sinks.lake import leftovers, parquet
@@ -24,6 +26,7 @@ from airflow_provider_pglogical.sinks.lake.files import TASK_BYTES, DataFile, St
 
 POSITION_BITS = 36
 _MAX_BATCH_ROWS = 1 << 20
+_SCHEMA = cdc_columns.MEMBER[cdc_columns.SCHEMA]
 _Rows = Iterator[tuple[Ints, dict[str, pa.Array]]]  # some rows' positions, and their columns
 
 
@@ -31,15 +34,36 @@ def numbered(live: Iterable[DataFile]) -> list[tuple[int, DataFile]]:
     return list(enumerate(sorted(live, key=lambda file: file.path)))
 
 
-def readers(
-    files: TableFiles, live: Iterable[DataFile], layout: Layout, lookup: Lookup
-) -> list[Reader]:
+@dataclass(frozen=True)
+class Scan:
     """`StoredRows.scan` for these files, which are all that a table of this layout has."""
-    skip = _Skip.of(lookup, layout, files.schema)
-    holding = (each for each in numbered(live) if each[1].deleted or not lookup.deleted)
-    wanted = (each for each in holding if not skip(partial(files.statistics, each[1])))
-    tasks = packed(wanted, lambda each: each[1].size, TASK_BYTES)
-    return [partial(_addressed, files, task, lookup, skip) for task in tasks]
+
+    files: TableFiles
+    live: Iterable[DataFile]
+    layout: Layout
+
+    def __call__(self, lookup: Lookup) -> list[Reader]:
+        files, skip = self.files, _Skip.of(lookup, self.layout, self.files.schema)
+        listed = self._numbered
+        if _SCHEMA in lookup.within:
+            listed = [e for name in (None, *lookup.within[_SCHEMA]) for e in self._by_schema[name]]
+        holding = (each for each in listed if each[1].deleted or not lookup.deleted)
+        wanted = (each for each in holding if not skip(partial(files.statistics, each[1])))
+        tasks = packed(wanted, lambda each: each[1].size, TASK_BYTES)
+        return [partial(_addressed, files, task, lookup, skip) for task in tasks]
+
+    @cached_property
+    def _numbered(self) -> list[tuple[int, DataFile]]:
+        return numbered(self.live)
+
+    @cached_property
+    def _by_schema(self) -> dict[str | None, list[tuple[int, DataFile]]]:
+        """A merged table's files. Under None are those that may have any member's rows."""
+        found = defaultdict(list)
+        for each in self._numbered:
+            low, high, _ = self.files.statistics(each[1], _SCHEMA)
+            found[low if low == high else None].append(each)
+        return found
 
 
 def read(files: TableFiles, file: DataFile, names: Sequence[str]) -> _Rows:
@@ -52,6 +76,7 @@ class _Skip:
     """Tells from statistics that a file or a row group has none of a lookup's rows."""
 
     null_column: str | None = None
+    within: Sequence[tuple[str, Sequence[str]]] = ()
     key: str | None = None
     # The key's wanted values lie in these ranges, which are sorted.
     lows: Sequence[Any] = ()
@@ -59,20 +84,25 @@ class _Skip:
 
     @classmethod
     def of(cls, lookup: Lookup, layout: Layout, schema: pa.Schema) -> "_Skip":
-        key = layout.key_fields[0].name if layout.key else ""
+        key = layout.first_key.name if layout.first_key else ""
+        skip = partial(cls, lookup.null_column, list(lookup.within.items()))
         kind = schema.field(key).type if key else pa.null()
         if pa.types.is_integer(kind) or parquet.is_text(kind):
             keys = lookup.keys
             if keys is not None and key in keys.column_names:
                 values = keys[key].drop_null().unique().sort().to_numpy(zero_copy_only=False)
-                return cls(lookup.null_column, key, values, values)
+                return skip(key, values, values)
             if lookup.bounds and None not in lookup.bounds:
-                return cls(lookup.null_column, key, lookup.bounds[:1], lookup.bounds[1:])
-        return cls(lookup.null_column)
+                return skip(key, lookup.bounds[:1], lookup.bounds[1:])
+        return skip()
 
     def __call__(self, statistics: Callable[[str], Statistics]) -> bool:
         if self.null_column and statistics(self.null_column).nulls == 0:
             return True
+        for name, values in self.within:
+            low, high, _ = statistics(name)
+            if None not in (low, high) and not any(low <= each <= high for each in values):
+                return True
         low, high, nulls = statistics(self.key) if self.key else Statistics()
         if low is None or high is None or nulls != 0:  # a rescued key may be NULL
             return False

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.kernel.edit import Edit, Lookup, Reader, StoredRows
@@ -14,9 +14,10 @@ from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import IcebergFiles
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
-from airflow_provider_pglogical.sinks.interface import Commit, Draft
+from airflow_provider_pglogical.sinks.interface import Commit, Draft, lost_race
 from airflow_provider_pglogical.sinks.lake import compaction, leftovers, scan
 from airflow_provider_pglogical.sinks.lake.edits import Staged, finish, stage
+from airflow_provider_pglogical.sinks.lake.files import FileChanges
 
 
 class Outline(NamedTuple):
@@ -33,6 +34,8 @@ class Finished(NamedTuple):
     staged: Any
     is_crowded: bool  # the table's small files should be merged at once
     discard: Callable[[], None]
+    # Of a merged table: stages the same files again, to follow another pipeline's commit.
+    restage: Callable[[Version, Watermark], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,29 @@ class IcebergDraft(Draft):
         files, listing = transaction.files, transaction.listing
         changes = finish(files, listing, staged, self.commit, tasks)
         is_crowded = compaction.is_crowded(files, listing, self.commit)
-        return Finished(transaction.stage(changes, watermark), is_crowded, self.discard)
+        restage = partial(self._restaged, changes) if watermark.layout.is_merged else None
+        return Finished(transaction.stage(changes, watermark), is_crowded, self.discard, restage)
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):
             self._evolved.discard()
 
+    def _restaged(self, changes: FileChanges, version: Version, watermark: Watermark) -> Any:
+        planned, transaction = self._evolved.metadata, Transaction(version, self.tag)
+        transaction.evolve(self.commit)
+        now, touched = transaction.metadata, [*changes.removed, *(f for f, _ in changes.deletes)]
+        live = {file.path: file for file in transaction.listing} if touched else {}
+        is_alike = (now.schema(), now.spec()) == (planned.schema(), planned.spec())
+        if not is_alike or any(live.get(file.path) != file for file in touched):
+            raise lost_race(self.commit.layout.target)
+        return transaction.stage(changes, watermark)
+
     def _scan(self, lookup: Lookup) -> list[Reader]:
-        layout = (self.commit.previous or self.commit.watermark).layout
-        return readers(self._transaction, layout, lookup)
+        return self._scanner(lookup)
+
+    @cached_property
+    def _scanner(self) -> Callable[[Lookup], list[Reader]]:
+        return scanner(self._transaction, (self.commit.previous or self.commit.watermark).layout)
 
     @cached_property
     def _transaction(self) -> Transaction:
@@ -82,9 +99,9 @@ class IcebergDraft(Draft):
         return self._transaction
 
 
-def readers(transaction: Transaction, layout: Layout, lookup: Lookup) -> list[Reader]:
+def scanner(transaction: Transaction, layout: Layout) -> Callable[[Lookup], list[Reader]]:
     """Scan the version that a transaction starts from, which has this layout."""
     if transaction.base is None:
-        return []
+        return lambda _: []
     files = IcebergFiles.named_as(layout, transaction.base, transaction.io)
-    return scan.readers(files, transaction.listing, layout, lookup)
+    return scan.Scan(files, transaction.listing, layout)

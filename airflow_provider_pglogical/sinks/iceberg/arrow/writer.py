@@ -1,6 +1,7 @@
 """The driver's side of the Arrow writer: read watermarks, and publish what tasks stage."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,7 @@ from airflow_provider_pglogical.sinks.lake.watermarks import (
 
 logger = logging.getLogger(__name__)
 
+_MOST_REBASES = 100
 _again_after_lost_race = tenacity.retry(
     retry=tenacity.retry_if_exception_type(LostRaceError),
     stop=tenacity.stop_after_attempt(10),
@@ -87,7 +89,7 @@ class ArrowWriter(SinkWriter):
 
     def publish(self, commit: Commit, finished: draft.Finished) -> None:
         try:
-            self._catalog.table(target := commit.layout.target).publish(finished.staged)
+            self._publish(target := commit.layout.target, commit, finished)
         except LostRaceError:
             finished.discard()  # its files may have rows that the winner has erased
             raise
@@ -96,6 +98,21 @@ class ArrowWriter(SinkWriter):
                 self._merge_files(target)
             except Exception as error:
                 logger.warning("The small files of %s stay for now: %s", target, error)
+
+    def _publish(self, target: str, commit: Commit, finished: draft.Finished) -> None:
+        """A commit to a merged table follows those of other pipelines, however many come first."""
+        table, staged = self._catalog.table(target), finished.staged
+        for attempt in itertools.count(1):
+            try:
+                table.publish(staged)
+                return
+            except LostRaceError:
+                if not (commit.rebase and finished.restage) or attempt == _MOST_REBASES:
+                    raise
+            if (opened := self._open(target)) is None:
+                raise lost_race(target)
+            mark = commit.onto(opened.watermark).watermark
+            table, staged = opened.table, finished.restage(opened.version, mark)
 
     @contextlib.contextmanager
     def reading(self, target: str) -> Iterator[tuple[Watermark, StoredRows]]:
@@ -254,7 +271,7 @@ class ArrowWriter(SinkWriter):
 
 
 def _rows(version: Version, outline: draft.Outline, watermark: Watermark) -> StoredRows:
-    scan = partial(draft.readers, Transaction(version), watermark.layout)
+    scan = draft.scanner(Transaction(version), watermark.layout)
     return StoredRows(scan, outline.rows, outline.size, addressed=True)
 
 

@@ -50,8 +50,11 @@ def scan(rows: DataFrame, layout: Layout, spool: SharedSpool, lookup: Lookup) ->
         raise DivergedError(f"{layout.target} lacks column {quoted(min(lacking))}.")
     if lookup.null_column:
         rows = rows.where(F.col(quoted(lookup.null_column)).isNull())
-    if lookup.bounds and all(type(each) is int for each in lookup.bounds):  # skips files
-        rows = rows.where(F.col(quoted(layout.key_fields[0].name)).between(*lookup.bounds))
+    for name, values in lookup.within.items():
+        rows = rows.where(F.col(name).isin(list(values)))
+    key, bounds = layout.first_key, lookup.bounds
+    if key and bounds and all(type(each) is int for each in bounds):  # skips files
+        rows = rows.where(F.col(quoted(key.name)).between(*bounds))
     if lookup.keys is not None:
         keys = lookup.keys.column_names
         files = [spool.write(batches)] if (batches := lookup.keys.to_batches()) else []

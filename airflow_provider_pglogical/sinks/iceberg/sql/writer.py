@@ -82,8 +82,7 @@ class SqlWriter(SinkWriter):
         table = self._table(commit.layout.target)
         with contextlib.closing(finished.spool), self._changing(table) as flush:
             state = table.state()
-            if (state.watermark if state else None) != commit.previous:
-                raise lost_race(table.name)
+            commit = commit.onto(state.watermark if state else None)
             snapshot = partitions.despite_old_specs(
                 table, lambda: self._commit(table, state, commit, finished, flush)
             )
