@@ -125,7 +125,8 @@ class BoundPipeline:
         secrets = self.sink_secrets(sink) if sink else job_specs.Secrets(self.storage_options())
         if isinstance(job, job_specs.SnapshotJob):
             secrets.databases[job.conn_id] = self.connections.postgres(job.conn_id)
-        return replace(secrets, hash_key=hash_key)
+        job_key = job.key if isinstance(job, job_specs.SearchJob) else ""
+        return replace(secrets, hash_key=hash_key, job_key=job_key)
 
     def sink_secrets(self, sink: Sink) -> job_specs.Secrets:
         """The secrets that reach the log and this sink."""

@@ -46,6 +46,6 @@ def _last_in(log: Log, segment: Manifest, end: int) -> tuple[int, int] | None:
     for chunk in sorted(chunks, key=lambda each: -each.last_lsn):
         if chunk.last_lsn > last[0]:
             rows = data_files.read(log.store, chunk.extent, columns=[0, 1])
-            (row,) = rows.filter(pc.field("commit_lsn") < int(end))[-1:].to_pylist()
-            last = max(last, (row["commit_lsn"], row["commit_time"]))
+            for row in rows.filter(pc.field("commit_lsn") < int(end))[-1:].to_pylist():
+                last = max(last, (row["commit_lsn"], row["commit_time"]))  # unless it was erased
     return last if last[0] else None

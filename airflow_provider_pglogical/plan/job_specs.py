@@ -33,6 +33,7 @@ class Secrets:
     refresh: CredentialRefresh | None = None
     hash_key: str | None = None
     warehouse: dict[str, Any] | None = None  # obstore's options, if a sink has its own
+    job_key: str = ""  # for the rows' values in a job's files
 
     def database(self, conn_id: str) -> Database:
         first, refresh = self.databases.get(conn_id, {}), self.refresh
@@ -127,7 +128,37 @@ class CompactJob(Tagged):
     kind: str = field(default="compact", init=False)
 
 
-Job = ApplyJob | ContinuousJob | SnapshotJob | RebaseJob | ProofJob | VerifyJob | CompactJob
+@dataclass(frozen=True)
+class SearchJob(Tagged):
+    """Find an erasure's rows in a sink. Its subjects and its result are encrypted."""
+
+    sink: Sink
+    targets: tuple[tuple[str, ...], ...]  # of each subject
+    subjects: str
+    key: str = field(default="", repr=False, metadata=serialization.NEVER_STORED)
+    kind: str = field(default="search", init=False)
+
+
+@dataclass(frozen=True)
+class EraseJob(Tagged):
+    """Remove the rows of all recorded erasures from these tables of a sink."""
+
+    sink: Sink
+    targets: tuple[str, ...]
+    kind: str = field(default="erase", init=False)
+
+
+Job = (
+    ApplyJob
+    | ContinuousJob
+    | SnapshotJob
+    | RebaseJob
+    | ProofJob
+    | VerifyJob
+    | CompactJob
+    | SearchJob
+    | EraseJob
+)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from airflow_provider_pglogical.errors import GapError, TransientError
-from airflow_provider_pglogical.log import data_files
+from airflow_provider_pglogical.log import data_files, erasures
 from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Manifest, Source
 from airflow_provider_pglogical.log.log import Log
@@ -149,7 +149,7 @@ def _require_same_overlap(database: Database, log: Log, head: Manifest, own: Slo
     entries = [each for segment in segments for each in segment.entries.items()]
     unasked = {name for name, entry in entries if entry.definition.append_only and not same}
     stored: set[tuple[int, int]] = set()
-    left_out = set(unasked)
+    left_out = unasked | erasures.tables_since(log, head.end.at(start))
     for name, entry in (each for each in entries if each[0] not in unasked):
         try:
             for chunk in entry.chunks:

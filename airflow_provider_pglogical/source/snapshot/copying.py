@@ -113,13 +113,19 @@ class Copying:
         if self.snapshot:
             connection.execute("SET TRANSACTION SNAPSHOT %s", [self.snapshot])
         _lock_unchanged(connection, table, leaf, select)
-        filters = (leaf.row_filter or "").split()
-        wanted = scalar(connection, _ROW_FILTER, filters, len(filters)) if filters else "true"
-        if wanted is None:  # a longer column list also makes a new row, and costs no new base
-            raise TransientError(f"{leaf.name} was published anew during its snapshot. Retry.")
+        wanted = published_rows(connection, leaf)
         # A range or a key must never cost a scan of the whole leaf, whatever its statistics say.
         connection.execute("SET LOCAL enable_seqscan = off")
         return f"{select} WHERE ({wanted})"
+
+
+def published_rows(connection: Connection, leaf: Leaf) -> str:
+    """The condition that a leaf's row filters come to."""
+    filters = (leaf.row_filter or "").split()
+    wanted = scalar(connection, _ROW_FILTER, filters, len(filters)) if filters else "true"
+    if wanted is None:  # a longer column list also makes a new row, and costs no new base
+        raise TransientError(f"{leaf.name} was published anew while it was read. Retry.")
+    return str(wanted)
 
 
 def _moment(connection: Connection, slot_name: str) -> Moment:
