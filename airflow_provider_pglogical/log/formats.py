@@ -8,6 +8,7 @@ from typing import Literal
 from airflow_provider_pglogical.config.serialization import stored_as
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.layout import Layout
+from airflow_provider_pglogical.log.shares import Merged
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.startup import Agreement
 
@@ -386,6 +387,7 @@ class Watermark:
     # that it has been cleared of.
     cleared_names: tuple[str, ...] | None = None
     gaps: tuple[Break, ...] = ()  # the latest ranges whose changes its past rows lack, and why
+    merged: Merged | None = None
 
     def lacking(self, gaps: Iterable[Break]) -> "Watermark":
         """With more gaps. A changelog has rows for them, and a keyed mirror has no past rows."""

@@ -19,13 +19,13 @@ from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import job_specs, job_warnings
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.instructions import JobFolder
-from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.interface import SinkWriter
 from airflow_provider_pglogical.spark import compact, proof, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.spark.continuous import ContinuousApply
 from airflow_provider_pglogical.spark.tasks import SparkTasks
+from airflow_provider_pglogical.spark.writers import open_writer
 
 logger = logging.getLogger("airflow_provider_pglogical")
 
@@ -59,7 +59,7 @@ def _dispatch(
     tasks: Tasks, log: Log, folder: str, job: job_specs.Job, secrets: job_specs.Secrets
 ) -> Any:
     def writer_of(sink: Sink) -> SinkWriter:
-        return access_to(sink, log.store.uri, secrets).open_writer(tasks, log)
+        return open_writer(tasks, log, sink, secrets)
 
     match job:
         case job_specs.SnapshotJob():

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.kernel.comparison import Compare
@@ -48,7 +47,10 @@ def _verify(
     tasks: Tasks, log: Log, job: VerifyJob, writer: SinkWriter, snapshot: Base, hash_key: str | None
 ) -> Comparison:
     name, mode = snapshot.definition.name, mode_of(job.apply.sink)
-    wanted = partial(layout_of, job.apply.sink, job.apply.selection, hash_key=hash_key)
+
+    def wanted(definition: Definition) -> Layout:
+        return layout_of(job.apply.sink, job.apply.selection, definition, hash_key)
+
     with writer.reading(wanted(snapshot.definition).target) as (mark, rows):
         table_log = table_logs(log).get(name)
         if (

@@ -101,6 +101,9 @@ class Mirror(Mode):
         return table_log.next_change(mark.position) if _on_base(table_log, mark) else mark.position
 
     def needed_from(self, table_log: TableLog, mark: Watermark | None) -> Position | None:
+        if mark and table_log.departed:  # it is forgotten once its departure is pruned
+            is_due = departure.is_due(table_log, mark) or self.lacks_last_changes(table_log, mark)
+            return mark.position if is_due else None
         # An append-only table's next base may lack rows that those changes have.
         archives = (
             mark and table_log.definition.append_only and mark.log_id == table_log.log.identity.id

@@ -64,9 +64,8 @@ class Reconciled(Mirror):
     def needed_from(self, table_log: TableLog, mark: Watermark | None) -> Position | None:
         if mark is None or mark.log_id != table_log.log.identity.id:
             return super().needed_from(table_log, None)
-        if table_log.departed:  # it is forgotten once its departure is pruned
-            is_due = departure.is_due(table_log, mark) or self.lacks_last_changes(table_log, mark)
-            return mark.position if is_due else None
+        if table_log.departed:
+            return super().needed_from(table_log, mark)
         return table_log.next_change(mark.position)
 
     def lacks_last_changes(self, table_log: TableLog, mark: Watermark | None) -> bool:
