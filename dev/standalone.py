@@ -42,6 +42,8 @@ class Standalone:
             "AIRFLOW__API__PORT": str(port),
             "AIRFLOW__API__BASE_URL": self.url,
             "AIRFLOW__CORE__PARALLELISM": "6",
+            # A busy machine takes long over the API's first answer to a task.
+            "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
             "PATH": os.pathsep.join([str(self._wrapper(env["PATH"])), env["PATH"]]),
         }
         self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
