@@ -74,11 +74,14 @@ class _Table:
         wanted = "true"
         if lookup.null_column and lookup.null_column in self.columns:
             wanted = f"{self.columns[lookup.null_column].sql} IS NULL"
+        for name, values in lookup.within.items():
+            wanted += f" AND {self.columns[name].sql} = ANY({packing.array(pa.array(values))})"
         # A key that names an object which the target still lacks could not be parsed.
         if keys and not any(references.is_reference(self.columns[k].base_type) for k in keys):
             condition = f"{wanted} AND {self._has_key(lookup.keys)}"
             return [partial(self._read, Lookup(lookup.columns), condition)]
-        return [partial(self._read, lookup, f"{wanted} AND {each}") for each in self.ranges]
+        ranges = ["true"] if lookup.within else self.ranges  # an index finds a member's rows
+        return [partial(self._read, lookup, f"{wanted} AND {each}") for each in ranges]
 
     def _has_key(self, keys: pa.Table) -> str:
         """A condition that the index of the table's key serves."""

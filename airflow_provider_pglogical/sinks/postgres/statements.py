@@ -55,8 +55,13 @@ class Statements:
             is_plain = all(columns[field.name].bare_type in _ONE_SPELLING for field in fields)
             spelt = "" if is_plain else f"AND ({_ADDED} OR {stored} = {staged})"
             return f"DELETE FROM {rows} t USING {edits.source} WHERE {' AND '.join(equal)} {spelt}"
+        if self._layout.is_merged:
+            own = [field for field in fields if field.attnum in cdc_columns.MEMBER]
+            whose, values = ", ".join(field.name for field in own), ", ".join(self._values(own))
+            rows = f"""(SELECT tableoid, ctid, * FROM {rows}
+                        WHERE ({whose}) IN (SELECT {values} FROM {edits.source}))"""
         return f"""
-            DELETE FROM {rows} t WHERE (tableoid, ctid) IN (
+            DELETE FROM {self._target.rows} t WHERE (tableoid, ctid) IN (
                 SELECT relation, place FROM (
                     SELECT t.tableoid, t.ctid, r.copies - row_number() OVER (PARTITION BY r.number)
                     FROM {rows} t JOIN (

@@ -11,6 +11,7 @@ from psycopg.errors import InsufficientPrivilege
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel.edit import DivergedError
+from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.postgres import type_shapes
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
@@ -102,6 +103,9 @@ class Target:
             self.alter(f"ADD PRIMARY KEY ({key})")
             # Without statistics, the planner may scan the whole table for a few keys.
             self.connection.execute(f"ANALYZE {self.name.sql} ({key})")
+        elif self.layout.is_merged:  # so that one member's rows are found without the others'
+            whose = ", ".join(cdc_columns.MEMBER.values())
+            self.connection.execute(f"CREATE INDEX ON {self.name.sql} ({whose})")
 
     def drop_key(self) -> None:
         for name, key in self.connection.execute(_KEY, [self.name.sql]).fetchall():

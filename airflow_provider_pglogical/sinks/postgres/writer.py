@@ -172,9 +172,11 @@ class PostgresWriter(SinkWriter):
             quiet = _prepare(connection, [commit.layout.target for commit, _ in published])
             batch = applying.Batch(connection, self._pool, batch_id, quiet, self._kind)
             found = [self._read(connection, commit.layout.target) for commit, _ in published]
-            if [each.watermark for each in found] != [commit.previous for commit, _ in published]:
-                raise LostRaceError("Another job has committed to these tables. Retry.")
-            for (commit, staged), stored in zip(published, found, strict=True):
+            fenced = [
+                (commit.onto(stored.watermark), staged, stored)
+                for (commit, staged), stored in zip(published, found, strict=True)
+            ]
+            for commit, staged, stored in fenced:
                 try:
                     batch.apply(commit, staged, stored)
                 except psycopg.Error as error:
