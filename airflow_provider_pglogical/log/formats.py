@@ -387,6 +387,7 @@ class Watermark:
     # that it has been cleared of.
     cleared_names: tuple[str, ...] | None = None
     gaps: tuple[Break, ...] = ()  # the latest ranges whose changes its past rows lack, and why
+    last_erasure: tuple[str, int] = ("", 0)  # whose rows it is without: a log's id, and a number
     merged: Merged | None = None
 
     def lacking(self, gaps: Iterable[Break]) -> "Watermark":
