@@ -21,6 +21,7 @@ from benchmarks import (
     shapes,
     tables,
     throughput,
+    upgrade,
     week,
     window,
 )
@@ -41,6 +42,7 @@ DEFAULT: dict[str, Callable[[Bench], None]] = {
     "week": week.run,
     "scattered": scattered.run,
     "aging": aging.run,
+    "upgrade": upgrade.run,
     "idle": idle.run,
     "transactions": shapes.run_transactions,
     "shapes": shapes.run,

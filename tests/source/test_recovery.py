@@ -15,7 +15,7 @@ from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import snapshot, sync
 from airflow_provider_pglogical.steps.check import check
-from dev import postgres, tools
+from dev import moves, postgres, tools
 from dev.postgres import Server
 from dev.process import wait_for
 from tests.support.logs import assert_base_equal
@@ -385,7 +385,7 @@ def test_a_base_beyond_the_fork_is_not_kept(make_rig, monkeypatch, as_in_format_
 
 
 @pytest.mark.slow
-def test_the_runbook_for_a_major_upgrade(make_rig):
+def test_an_upgrade_to_18_publishes_generated_columns_of_an_identity(make_rig):
     table = """
         CREATE TABLE {0} (id int PRIMARY KEY, n int, twice int GENERATED ALWAYS AS (2 * n) STORED);
         ALTER TABLE {0} REPLICA IDENTITY FULL; INSERT INTO {0} VALUES (1, 1);
@@ -394,11 +394,7 @@ def test_the_runbook_for_a_major_upgrade(make_rig):
     with Server(tools.postgres_bin(17)) as old:
         rig = make_rig(old)
         rig.sync(table.format("t"))
-        rig.sql(f"SELECT pg_drop_replication_slot('{rig.name}')")
-        old.run("pg_ctl", "stop", "-D", old.data, "-m", "fast")
-        new.run("pg_checksums", "--disable", new.data)  # 18 turns them on by default
-        places = ["-b", old.programs, "-d", old.data, "-D", new.data, "-s", new.folder]
-        new.run("pg_upgrade", *places, "-U", "postgres", "--no-sync")
+        moves.upgrade(old, new)
     with new:
         rig.server, rig.uris["source"] = new, new.uri(rig.name)
         assert "SET (publish_generated_columns = stored);" in check(rig.bound)[0]
