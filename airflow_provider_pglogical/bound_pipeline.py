@@ -22,9 +22,12 @@ from airflow_provider_pglogical.postgres.connection import Connection, Database
 from airflow_provider_pglogical.source import slot
 from airflow_provider_pglogical.spark.launchers.launcher import Launcher, for_pipeline
 from airflow_provider_pglogical.spark.launchers.running import Directing, run_job
+from airflow_provider_pglogical.wording import some
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_TABLES_NAMED = 50
 
 
 @dataclass
@@ -155,14 +158,19 @@ class BoundPipeline:
         return self.connections.storage(conn_id) if conn_id else {}
 
     def followed(self, tables: Iterable[str]) -> tuple[str, ...]:
-        """These tables' names as the log spells them. Raises for one that it does not have."""
+        """These tables' names as the log spells them. Raises for one that it does not have.
+
+        A merged table stands for its members.
+        """
         names, known = tuple(str(TableName.parse(text)) for text in tables), self.log.head().tables
+        members = self.pipeline.members(known) if set(names) - known.keys() else {}
         raise_all(
-            f"Pipeline {self.pipeline.name} has no table {name}. It has: {', '.join(known)}."
+            f"Pipeline {self.pipeline.name} has no table {name}. It has: "
+            f"{some([*members, *known], _TABLES_NAMED)}."
             for name in names
-            if name not in known
+            if name not in known and name not in members
         )
-        return names
+        return tuple(each for name in names for each in members.get(name) or [name])
 
 
 def open_log(uri: str, conn_id: str | None, connections: Connections) -> Log:

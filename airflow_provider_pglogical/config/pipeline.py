@@ -1,7 +1,8 @@
 """What the user declares. Frozen and validated when the DAG is parsed; no I/O and no secrets."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Annotated, Literal
@@ -252,6 +253,15 @@ class Pipeline:
             f"{[sink.name for sink in self.sinks]}. Name one of them.",
         )
         return matching[0]
+
+    def members(self, tables: Iterable[str]) -> dict[str, list[str]]:
+        """Those of these source tables that some sink merges, by the merged table's name."""
+        found, selection = defaultdict[str, list[str]](list), self.selection
+        for table in tables if any(entry.merge_into for entry in self.entries) else ():
+            for merged in {sink.merged_into(selection, table) for sink in self.sinks}:
+                if merged:
+                    found[merged].append(table)
+        return dict(found)
 
     def location_inside(self, sink: Sink, table: TableName) -> str | None:
         """The log or the warehouse that lies in this table's folder, if one does."""

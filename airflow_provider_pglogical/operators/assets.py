@@ -1,5 +1,6 @@
 """Sink tables as Airflow assets."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -21,11 +22,13 @@ def table_asset(pipeline: Pipeline, table: str, sink: str | None = None) -> Asse
     Use it as a DAG's ``schedule``. See ``docs/monitoring.md``.
 
     :param pipeline: The pipeline that copies the table.
-    :param table: The source table, such as ``public.orders``.
+    :param table: The source table, such as ``public.orders``; or a merged table, as
+        ``merge_into`` names it. A member has the asset of its merged table.
     :param sink: The sink's name. Needed if the pipeline has several.
     """
-    name = quote(str(TableName.parse(table)), safe="")
-    return Asset(f"pglogical://{pipeline.name}/{pipeline.sink(sink).name}/{name}")
+    chosen = pipeline.sink(sink)
+    name = chosen.merged_into(pipeline.selection, table) or str(TableName.parse(table))
+    return Asset(f"pglogical://{pipeline.name}/{chosen.name}/{quote(name, safe='')}")
 
 
 def sink_alias(pipeline: Pipeline, sink: str) -> AssetAlias:
@@ -48,11 +51,16 @@ def announce(
     if not (pending := announcements.pending(log, sink)):
         return
     alias = context["outlet_events"][sink_alias(pipeline, sink.name)]
-    for name, news in pending.items():
-        position = news.announcement.position
-        span = {"start": str(news.since), "end": str(position)}
-        report = serialization.plain(TableReport.from_totals(position, news.counts))
-        alias.add(table_asset(pipeline, name, sink.name), extra={**span, **extra, **report})
+    by_asset, selection = defaultdict(list), pipeline.selection
+    for name in pending:
+        by_asset[sink.merged_into(selection, name) or name].append(name)
+    for names in by_asset.values():
+        news = [pending[name] for name in names]
+        position = max(each.announcement.position for each in news)
+        span = {"start": str(min(each.since for each in news)), "end": str(position)}
+        counts = sum((each.counts for each in news), Counter[str]())
+        report = serialization.plain(TableReport.from_totals(position, counts))
+        alias.add(table_asset(pipeline, names[0], sink.name), extra={**span, **extra, **report})
     # Airflow calls this once it has stored the task's success, and the events with it.
     task: Any = context["task"]
     task.on_success_callback = [

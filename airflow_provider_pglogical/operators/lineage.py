@@ -3,6 +3,7 @@
 Datasets have the names that OpenLineage's own integrations give them, so that graphs join up.
 """
 
+from collections import defaultdict
 from typing import Any
 
 from airflow.providers.openlineage.extractors import OperatorLineage
@@ -36,12 +37,15 @@ def of_step(bound: BoundPipeline, step: str, sink_name: str | None, report: Any)
     sink, lineage = bound.pipeline.sink(sink_name), OperatorLineage()
     marks = receipts.read(bound.log, sink).watermarks
     databases = [bound.connections.postgres(each) for each in sink.database_conn_ids]
-    for name, done in report.tables.items():
-        if name in tables and name in marks:
-            layout, rows = marks[name].layout, done.inserts + done.updates + done.deletes
-            facets = _facets(_of_postgres(source, name), tables[name], layout)
-            lineage.inputs.append(_input(source, tables[name]))
-            lineage.outputs.append(_output(_of_target(sink, databases, layout), rows, facets))
+    sources = defaultdict(list)  # a merged table has many
+    for name in (name for name in report.tables if name in tables and name in marks):
+        sources[marks[name].layout.table].append(name)
+        lineage.inputs.append(_input(source, tables[name]))
+    for names in sources.values():
+        name, layout = names[0], marks[names[0]].layout
+        rows = sum(e.inserts + e.updates + e.deletes for e in map(report.tables.get, names))
+        facets = {} if layout.member else _facets(_of_postgres(source, name), tables[name], layout)
+        lineage.outputs.append(_output(_of_target(sink, databases, layout), rows, facets))
     return lineage
 
 
@@ -57,8 +61,8 @@ def _output(name: _Name, rows: int, facets: dict[str, Any]) -> Any:
 
 def _of_target(sink: Sink, databases: list[dict[str, Any]], layout: Layout) -> _Name:
     if databases:
-        return _of_postgres(databases[0], layout.target)
-    target, warehouse = TableName.parse(layout.target), (sink.location or "").rstrip("/")
+        return _of_postgres(databases[0], layout.table)
+    target, warehouse = TableName.parse(layout.table), (sink.location or "").rstrip("/")
     return sink.catalog_entry(target) or _of_folder("/".join([warehouse, *target]))
 
 

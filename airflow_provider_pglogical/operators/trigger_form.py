@@ -124,6 +124,7 @@ def _known_tables(bound: "BoundPipeline", wanted: Collection[str]) -> set[str]:
 
     head = bound.log.find_head()
     known = set(head.tables if head else ())
+    known.update(bound.pipeline.members(known))
     if not known.issuperset(wanted):
         try:
             with bound.source.connect() as connection:

@@ -1,13 +1,14 @@
 """Whether a sink's table has reached an LSN or a time."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
 
 from airflow_provider_pglogical.config.edges import Edge
 from airflow_provider_pglogical.config.sinks.sink import Sink
-from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log import declarations, receipts
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.log.table_log import table_logs
+from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.log.times import PrunedError, position_at, time_of
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.plan.ranges import placed
@@ -23,14 +24,20 @@ class Freshness(NamedTuple):
 
 
 def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
-    """The target is reached once the table holds every commit before it."""
-    receipt = receipts.read(log, sink)
-    mark = receipt.watermarks.get(table)
-    if mark is None or target is None or table in receipt.went_back:
+    """The target is reached once the table holds every commit before it.
+
+    A merged table is as far as the last of its members.
+    """
+    receipt, tables, mode = receipts.read(log, sink), table_logs(log), mode_of(sink)
+    names = [table] if table in tables else _members(log, sink, table, tables) or [table]
+    marks = receipt.watermarks
+    if target is None or any(name not in marks or name in receipt.went_back for name in names):
         return Freshness(False)
-    table_log, floor = table_logs(log).get(table), log.segment(log.floor())
-    head = table_log.head if table_log else log.head()
-    watermark = mode_of(sink).complete_until(table_log, mark) if table_log else mark.position
+    watermark, table = min(
+        (mode.complete_until(tables[n], marks[n]) if n in tables else marks[n].position, n)
+        for n in names
+    )
+    head, floor = tables[table].head if table in tables else log.head(), log.segment(log.floor())
     # An idle source's WAL goes on, and continuous capture stores no segment for that.
     reach = max(watermark, log.progress(head).end) if watermark >= head.end else watermark
     try:
@@ -41,3 +48,9 @@ def measure(log: Log, sink: Sink, table: str, target: Edge) -> Freshness:
         needed = floor.end
     complete_at = time_of(log, head, floor, watermark, table)
     return Freshness(bool(needed and reach >= needed), watermark, complete_at)
+
+
+def _members(log: Log, sink: Sink, merged: str, tables: Mapping[str, TableLog]) -> list[str]:
+    declared = next(declarations.newest_first(log), None)
+    taken = (name for name, each in tables.items() if sink.takes(name, each.definition.ancestors))
+    return [n for n in taken if declared and sink.merged_into(declared.selection, n) == merged]

@@ -38,7 +38,7 @@ def _remembered(function: F) -> F:
 
 def target_of(sink: Sink, selection: Selection, name: TableName) -> tuple[TableName, bool]:
     """A table's name in a sink, before its mode has added to that, and whether it is merged."""
-    entry = sink.picked.naming(name) or selection.naming(name)
+    entry = sink.naming(selection, name)
     target = entry.target(name) if entry else name
     if sink.namespace:
         target = target._replace(schema=TableName.parse(f"{sink.namespace}.t").schema)

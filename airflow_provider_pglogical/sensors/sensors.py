@@ -180,11 +180,12 @@ class FreshnessSensor(_Sensor):
     ) -> None:
         super().__init__(**kwargs)
         name = TableName.parse(table)
-        if not self.pipeline.selection.options(name):
+        is_merged = self.pipeline.sink(sink).has_merged(self.pipeline.selection, name)
+        if not (is_merged or self.pipeline.selection.options(name)):
             raise ConfigurationError(
                 f"Pipeline {self.pipeline.name} does not follow {name}. Name one of its tables."
             )
-        if not self.pipeline.sink(sink).takes(str(name)):
+        if not (is_merged or self.pipeline.sink(sink).takes(str(name))):
             raise ConfigurationError(
                 f"Sink {self.pipeline.sink(sink).name} does not take {name}. Name another sink."
             )

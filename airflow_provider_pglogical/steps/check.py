@@ -1,6 +1,7 @@
 """The `check` command: list every problem of a pipeline at once, and change nothing."""
 
 import logging
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,12 +12,14 @@ import psycopg
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.locations import local_path
+from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.selection import Selection
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.definition import Column, Definition
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.plan import planner
+from airflow_provider_pglogical.plan import merged_layout, planner
 from airflow_provider_pglogical.plan.lake_columns import roomy_decimal, with_stored_types
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.postgres.connection import Connection, scalar
@@ -24,9 +27,18 @@ from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.sinks.access import access_to
 from airflow_provider_pglogical.source import backlog, continuity, generated_columns
 from airflow_provider_pglogical.source.pacing import DEFAULT_BOUNDS
+from airflow_provider_pglogical.source.problems import Problem, summarised
 from airflow_provider_pglogical.steps import setup
+from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
+
+_LOCKS_PER_TABLE = 2
+_LOCKS = """
+    SELECT current_setting('max_locks_per_transaction')::int AS locks,
+           current_setting('max_connections')::int
+           + current_setting('max_prepared_transactions')::int AS sessions
+"""
 
 
 def check(bound: BoundPipeline) -> list[str]:
@@ -58,6 +70,8 @@ def source_problems(bound: BoundPipeline) -> Iterator[str]:
             logger.warning("%s", warning)
         yield from inspection.findings.all + inspection.findings.exclusions
         yield from setup.foreign_files(bound)
+        yield from _lock_problems(connection, tables)
+        yield from _merge_problems(bound, tables)
         _warn_of_numbers(bound, inspection.tables.definitions)
         if not inspection.findings.server:
             head = bound.log.find_head()
@@ -75,10 +89,37 @@ def _require_readable(bound: BoundPipeline) -> None:
         pass
 
 
+def _lock_problems(connection: Connection, tables: list[Definition]) -> Iterator[str]:
+    """Publishing locks all tables in one transaction, and a snapshot takes a lock for each."""
+    locks, sessions = connection.execute(_LOCKS).fetchall()[0]
+    count = sum(len(table.leaves) + table.partitioned for table in tables)
+    if (needed := math.ceil(_LOCKS_PER_TABLE * count / sessions)) > locks:
+        yield (
+            f"The pipeline's {count:,} tables and partitions need up to "
+            f"{_LOCKS_PER_TABLE * count:,} locks at once, and the server has room for "
+            f"{locks * sessions:,}. Have a DBA run this, and restart the server: "
+            f"ALTER SYSTEM SET max_locks_per_transaction = {needed + locks};"
+        )
+
+
+def _merge_problems(bound: BoundPipeline, tables: list[Definition]) -> list[str]:
+    """The members that have no room beside the others. Other pipelines' are known only to a job."""
+    found: dict[tuple[str, str], None] = {}
+    for sink in bound.pipeline.sinks:
+        members: dict[str, dict[str, Layout]] = defaultdict(dict)
+        for name, layout in planner.layouts(sink, bound.pipeline.selection, tables).usable.items():
+            if layout.member:
+                members[layout.table][name] = layout
+        for merged, own in members.items():
+            logger.info("%s in sink %s has %s", merged, sink.name, counted(len(own), "member"))
+            found |= dict.fromkeys(merged_layout.union(own).problems.items())
+    return summarised((name, Problem(text)) for name, text in found)
+
+
 def _warn_of_numbers(bound: BoundPipeline, tables: dict[str, Definition]) -> None:
     """Name the numeric columns that a lake has, or will get, as strings."""
     pipeline, head = bound.pipeline, bound.log.find_head()
-    as_text: dict[str, dict[str, str]] = defaultdict(dict)  # the decimal for each, by table
+    as_text: dict[tuple[str, str | None], dict[str, str]] = defaultdict(dict)  # each one's decimal
     for sink in pipeline.sinks:
         if not (sink.typed and mode_of(sink).has_source_columns):
             continue
@@ -88,14 +129,24 @@ def _warn_of_numbers(bound: BoundPipeline, tables: dict[str, Definition]) -> Non
         ).usable.items():
             mark, table = marks.get(name), tables[name]
             layout = with_stored_types(wanted, mark.layout, table) if mark else wanted
+            entry = _entry_for(sink, pipeline.selection, name)
             for column in _numbers_as_text(layout, table):
-                as_text[name][column.name] = roomy_decimal(column)
-    for name, decimals in as_text.items():
+                as_text[entry][column.name] = roomy_decimal(column)
+    for (name, merged), decimals in as_text.items():
+        merge = f"merge_into={merged!r}, " if merged else ""
         logger.warning(
             "%s: Its columns %s are numbers that a lake has as strings, where 9.5 exceeds 10.25. "
-            "To have decimals, use Table(%r, column_types=%r). That rewrites the table.",
-            *(name, ", ".join(decimals), name, decimals),
+            "To have decimals, use Table(%r, %scolumn_types=%r). That rewrites the table.",
+            *(merged or name, ", ".join(decimals), name, merge, decimals),
         )
+
+
+def _entry_for(sink: Sink, selection: Selection, table: str) -> tuple[str, str | None]:
+    """The name of a `Table` for all the members of a table's merged table, and its `merge_into`."""
+    entry = sink.naming(selection, name := TableName.parse(table))
+    if not (entry and entry.merge_into):
+        return table, None
+    return str(entry.pattern._replace(table=name.table)), str(entry.target(name))
 
 
 def _numbers_as_text(layout: Layout, table: Definition) -> list[Column]:

@@ -1,12 +1,16 @@
 """The state of the slot, the log and each table, from the slot and the log alone."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import receipts, retention, snapshot_failures, snapshot_progress
+from airflow_provider_pglogical.log.formats import UNKNOWN
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
@@ -17,7 +21,7 @@ from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.source import health
 from airflow_provider_pglogical.source.health import Health
 from airflow_provider_pglogical.threads import side_by_side
-from airflow_provider_pglogical.wording import duration
+from airflow_provider_pglogical.wording import counted, duration
 
 _READS_AT_ONCE = 8
 
@@ -35,6 +39,10 @@ class TableStatus:
     age_seconds: int | None = None  # since then
     loading: bool = False  # it is yet to be written whole
     gaps: tuple[str, ...] = ()  # the changes that its past rows lack, and why; oldest first
+    members: int = 0  # of a merged table. It is as far as those of them that are not listed
+
+
+_Found = tuple[TableStatus, TableLog]
 
 
 @dataclass(frozen=True)
@@ -110,8 +118,10 @@ def status(bound: BoundPipeline) -> Status:
             failed[sink.name] = cause
         taken = (e for name, e in followed.items() if sink.takes(name, e.definition.ancestors))
         state = [(_table(sink, each, receipt, uncopied.get(each.name)), each) for each in taken]
-        tables += side_by_side(lambda pair: _dated(*pair, now), state, _READS_AT_ONCE)
-        for name in filter(sink.takes, head.dropped):
+        merged_into = partial(sink.merged_into, pipeline.selection)
+        shown = _merged(state, merged_into)
+        tables += side_by_side(lambda pair: _dated(*pair, now), shown, _READS_AT_ONCE)
+        for name in (name for name in head.dropped if sink.takes(name) and not merged_into(name)):
             mark = receipt.watermarks.get(name)
             tables.append(TableStatus(sink.name, name, "dropped", mark.position if mark else None))
         tables += [
@@ -170,9 +180,37 @@ def _table(sink: Sink, table_log: TableLog, receipt: Receipt, uncopied: str | No
     return TableStatus(sink.name, name, state, watermark, detail, loading=loading, gaps=gaps)
 
 
+def _merged(tables: Iterable[_Found], merged_into: Callable[[str], str | None]) -> Iterator[_Found]:
+    """One state for each merged table, with the log of its last member, and those in trouble."""
+    members = defaultdict(list)
+    for each in tables:
+        if merged := merged_into(each[0].table):
+            members[merged].append(each)
+        else:
+            yield each
+    for name, own in members.items():
+        troubled = [each for each in own if _is_in_trouble(each[0])]
+        well = [each for each in own if not _is_in_trouble(each[0])] or own
+        loaded = [each for each in well if each[0].watermark] or well
+        last, table_log = min(loaded, key=lambda each: each[0].watermark or UNKNOWN)
+        states = {each.state for each, _ in well}
+        detail = counted(len(own), "member") + f", {len(troubled):,} in trouble" * bool(troubled)
+        state = states.pop() if len(states) == 1 else "behind"
+        loading = any(each.loading for each, _ in well)
+        whole = TableStatus(last.sink, name, state, last.watermark, f"It has {detail}.")
+        yield replace(whole, loading=loading, members=len(own)), table_log
+        yield from troubled
+
+
+def _is_in_trouble(member: TableStatus) -> bool:
+    """Not so one that is yet to be copied for the first time."""
+    is_new = member.state == "waiting" and member.watermark is None
+    return bool(member.detail) and not is_new
+
+
 def _dated(table: TableStatus, table_log: TableLog, now: datetime) -> TableStatus:
     if table.watermark is None:
         return table
-    time = time_of(table_log.log, table_log.head, table_log.floor, table.watermark, table.table)
+    time = time_of(table_log.log, table_log.head, table_log.floor, table.watermark, table_log.name)
     age = max(0, int((now - time).total_seconds())) if time else None
     return replace(table, complete_at=time, age_seconds=age)

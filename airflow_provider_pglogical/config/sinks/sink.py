@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from airflow_provider_pglogical.config.locations import folder
-from airflow_provider_pglogical.config.names import TableName
+from airflow_provider_pglogical.config.names import TableName, TablePattern
 from airflow_provider_pglogical.config.selection import Selection, Table, as_tables
 from airflow_provider_pglogical.config.serialization import Tagged
 from airflow_provider_pglogical.config.validation import (
@@ -104,6 +104,20 @@ class Sink(Tagged, metaclass=abc.ABCMeta):
     def takes(self, name: str, ancestors: Collection[str] = ()) -> bool:
         """Whether it gets this table, if the pipeline copies that."""
         return self.tables is None or bool(self.picked.options(TableName.parse(name), ancestors))
+
+    def naming(self, selection: Selection, name: TableName) -> Table | None:
+        """The entry that renames or merges a table in this sink, if any does."""
+        return self.picked.naming(name) or selection.naming(name)
+
+    def merged_into(self, selection: Selection, table: str) -> str | None:
+        """The merged table that a source table is a member of, as `merge_into` names it."""
+        entry = self.naming(selection, name := TableName.parse(table))
+        return str(entry.target(name)) if entry and entry.merge_into else None
+
+    def has_merged(self, selection: Selection, name: TableName) -> bool:
+        """Whether some `merge_into` can give this name."""
+        merges = (entry.merge_into for entry in (*self.picked.tables, *selection.tables))
+        return any(TablePattern.parse(each).matches(name) for each in merges if each)
 
     def has_own_options(self, entry: Table) -> bool:
         """Whether this one of its entries is a `Table(...)`, and not only a name."""
