@@ -1,6 +1,7 @@
 """All the events of some keys. Their values wait in a spool, and are fetched only when needed."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.kernel import events as ev
 from airflow_provider_pglogical.kernel import matching, records
 from airflow_provider_pglogical.kernel.events import KEY, MOMENT, ROW, STREAM, Events
-from airflow_provider_pglogical.kernel.inputs import Inputs, Role
+from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs, Role
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.kernel.spool import Spool
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask
@@ -127,7 +128,22 @@ class Bucket:
         for attnum in unchanged:
             lacks = tombstones | self._flags(records.unchanged(attnum))
             self._senders[attnum] = ev.chain_ends(np.where(lacks, earlier, rows))
-            self.lost |= lacks[self._senders[attnum]] & ~tombstones
+            self.lost |= (lacks[self._senders[attnum]] | self._stale(attnum) & lacks) & ~tombstones
+
+    def _stale(self, attnum: int) -> Mask:
+        """Which changes have a doubt between them and the event that sent this value."""
+        lsns = self.events[MOMENT] // ev.MOMENTS_PER_LSN
+        stale, sent = np.zeros(len(lsns), np.bool_), lsns[self._senders[attnum]]
+        for doubt in self.inputs.doubts:
+            if doubt.attnums is None or attnum in doubt.attnums:
+                crosses = (sent < doubt.latest) & (lsns >= doubt.earliest)
+                stale |= crosses & (doubt.leaf is None or self._leaves == doubt.leaf)
+        return np.asarray(stale & (self.events[STREAM] == TIMELINE))
+
+    @cached_property
+    def _leaves(self) -> Ints:
+        columns = (records.columns_of(b).get(ev.LEAF, pa.nulls(len(b))) for b in self.spool)
+        return np.concatenate([each.cast(pa.int64()).fill_null(0) for each in columns])
 
     def _by_stream(self, events: Events) -> Ints:
         return np.asarray(events[KEY] * len(self.inputs.streams) + events[STREAM])

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.kernel.decoder import Decoder, Part
+from airflow_provider_pglogical.kernel.edit import UnfitError
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.kernel.values import lake_types, money, printing
 from airflow_provider_pglogical.log.currency import Currency
@@ -41,19 +42,25 @@ class Conversion:
         converted = decoder.layout.converted_from(self.old)
         replaced = records.of(field.attnum for field in converted)
         result = {name: values for name, values in columns.items() if name not in replaced}
+        unfit = frozenset[int]()
         for field in converted:
             was = before[field.attnum]
-            text = self._as_logged(columns, size, was, field)
+            text = self.as_logged(columns, size, was, field)
             if was.hashed:  # no type has a cast for a hash
                 result |= decoder.converted(field, text)
-            else:
+                continue
+            try:
                 result |= decoder.retyped(field, text, was.base_oid, was.currency or _currency(was))
+            except UnfitError as error:  # each try to write the table finds as many as it can
+                unfit |= error.attnums
+        if unfit:
+            raise UnfitError(unfit)
         for field in decoder.layout.source_fields:
             if field.attnum not in before:
                 result |= decoder.missing(field, size)
         return result
 
-    def _as_logged(self, columns: Columns, size: int, was: Field, field: Field) -> pa.Array:
+    def as_logged(self, columns: Columns, size: int, was: Field, field: Field) -> pa.Array:
         """The text that the log had for a field's stored values."""
         values = columns.get(records.value(was.attnum), pa.nulls(size, pa.string()))
         kind = values.type.value_type if pa.types.is_list(values.type) else values.type

@@ -1,7 +1,7 @@
 """From one chunk, or one part of a base, to events with typed values."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_pglogical.errors import PglogicalError, ProtocolError
 from airflow_provider_pglogical.kernel import events, records
+from airflow_provider_pglogical.kernel.edit import UnfitError
 from airflow_provider_pglogical.kernel.events import Operation
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.kernel.values import casts, lake_types
@@ -95,6 +96,8 @@ class Decoder:
     # A row counts as absent while its key is NULL. That is for tables that outlive a new base.
     skips_null_keys: bool = False
     casts_old_types: bool = False  # changes may be from before a column got its type
+    # By attnum, what `casts` may assume of that change of type.
+    guesses: Mapping[int, Collection[str]] = dataclasses.field(default_factory=dict)
 
     def decode(self, part: Part) -> Iterator[Columns]:
         return self._base(part) if isinstance(part, BasePart) else self._changes(part)
@@ -250,13 +253,20 @@ class Decoder:
     def retyped(
         self, field: Field, text: pa.LargeBinaryArray, was: int, currency: Currency | None
     ) -> Columns:
-        """Likewise for text of an earlier type, as in `casts.cast`. What that rounds is rescued."""
-        text, rounded = casts.cast(text, was, self.definition.by_attnum[field.attnum], currency)
+        """Likewise for text of an earlier type, as in `casts.cast`. What is inexact is rescued."""
+        column, guesses = self.definition.by_attnum[field.attnum], self.guesses.get(field.attnum)
+        if guesses is None or not (guesses or self.layout.typed):  # PostgreSQL spells it itself
+            guesses = [casts.AS_WRITTEN]
+        text, inexact, has_unknown = casts.cast(text, was, column, currency, guesses)
+        if has_unknown and not (self.layout.typed or field.type == "text"):
+            raise UnfitError(frozenset([field.attnum]))
         columns, name = self.converted(field, text), records.rescued(field.attnum)
-        if rounded is None or field.hashed or field.rounded or not self.layout.typed:
+        if inexact is None or field.hashed or field.rounded or not self.layout.typed:
+            return columns
+        if has_unknown and field.type == "string" and field.attnum in self.layout.key:
             return columns
         self._require_outside_key(field)
-        former = lake_types.readable(rounded)
+        former = lake_types.readable(inexact)
         return columns | {name: pc.coalesce(former, columns[name]) if name in columns else former}
 
     def _typed(self, field: Field, text: pa.LargeBinaryArray) -> Columns:

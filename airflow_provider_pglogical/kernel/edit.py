@@ -21,6 +21,17 @@ class DivergedError(PglogicalError):
     """The table is not as its watermark says, so only writing all its rows again will do."""
 
 
+class UnfitError(DivergedError):
+    """A sink that cannot rescue values has no room for some values of an earlier type."""
+
+    def __init__(self, attnums: frozenset[int]) -> None:
+        super().__init__(attnums)
+        self.attnums = attnums
+
+    def __str__(self) -> str:
+        return "A column's new type refuses one of its old values."
+
+
 class Edit(NamedTuple):
     """Some of a commit's rows. A commit removes rows first, whichever edits name them.
 

@@ -25,6 +25,7 @@ MOVED = "moved"  # on both halves of a change of key. Without a key, every updat
 CARRIES = "carries"  # on both halves of such a change that takes an unchanged value along
 STREAM = "stream"  # which of `Inputs.streams` it is in
 REMOVAL = "removal"  # which of `Inputs.removals` takes its row unless a change does, or else -1
+LEAF = "leaf"  # the OID of a change's partition, where there are doubts
 
 ROW = "row"  # where its values are in the bucket
 KEY = "key"  # a number that events of one key share

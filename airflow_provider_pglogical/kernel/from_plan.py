@@ -81,6 +81,7 @@ def _merge(plan: Plan, options: Table, decoder: Decoder) -> Merge:
         [each._replace(members=()) for each in plan.removals],
         plan.pairing,
         incomplete=plan.incomplete,
+        doubts=plan.doubts,
         names_later_changes=bool(base and plan.span.start >= base.position),
     )
     loads, has_events, stored = plan.action is Action.LOAD, bool(changes or plan.removals), None
@@ -135,7 +136,7 @@ def _new_cdc_values(plan: Plan, decoder: Decoder) -> dict[int, object]:
         values[cdc_columns.LSN] = int(plan.span.start.lsn) - 1
     defaults = (c.missing for c in decoder.definition.columns if c.attnum in added)
     is_filled = cdc_columns.OPERATION in added or any(each is not None for each in defaults)
-    if is_filled or plan.converted:
+    if is_filled or new.converted_from(old):
         values[cdc_columns.SYNCED_AT] = _synced_at(plan)
     return values
 

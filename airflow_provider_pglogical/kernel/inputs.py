@@ -12,9 +12,11 @@ import pyarrow as pa
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
 from airflow_provider_pglogical.kernel import events, matching, records
 from airflow_provider_pglogical.kernel.decoder import ChunkSlice, Decoder, Part, slices
+from airflow_provider_pglogical.kernel.edit import DivergedError
 from airflow_provider_pglogical.kernel.matching import Hashes
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.log.replay import Replay
+from airflow_provider_pglogical.plan.doubts import Doubt
 from airflow_provider_pglogical.plan.plan import Removal
 
 TIMELINE = 0  # the stream of the stored rows, and of the changes to them
@@ -55,6 +57,7 @@ class Inputs:
     pairing: Sequence[Sequence[int]] = ()
     incomplete: bool = False  # changes may be missing, so those that cannot be read are left out
     names_later_changes: bool = False  # the changes to be repaired come after the base
+    doubts: Sequence[Doubt] = ()
     # For work that fits one task: the parts that it has read, so that both passes share them.
     decoded: dict[tuple[int, Part], list[Columns]] | None = None
 
@@ -95,7 +98,8 @@ class Inputs:
                 self.decoded[stream, part] = list(self._events(stream, part, keys_only=False))
             return self.decoded[stream, part]
         except PglogicalError as error:
-            if stream != TIMELINE or not self.incomplete or isinstance(error, TransientError):
+            has_remedy = isinstance(error, TransientError | DivergedError)
+            if stream != TIMELINE or not self.incomplete or has_remedy:
                 raise
             skip(str(error))
             return []
@@ -107,6 +111,8 @@ class Inputs:
         for columns in decoder.decode(part):
             size = len(columns[events.ORDINAL])
             columns[events.STREAM] = pa.array(np.full(size, stream, np.int32))
+            if self.incomplete and isinstance(part, ChunkSlice):
+                columns[events.LEAF] = pa.repeat(part.chunk.leaf or 0, size)
             if stream == TIMELINE and self.removals and isinstance(part, ChunkSlice):
                 if self.removals[-1].operation == "missing":  # an earlier epoch's may be higher
                     lsns = columns[events.LSN].to_numpy().clip(max=self.removals[-1].lsn)

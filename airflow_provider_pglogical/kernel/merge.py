@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from airflow_provider_pglogical.kernel import events as ev
-from airflow_provider_pglogical.kernel import routing, survey, timeline
+from airflow_provider_pglogical.kernel import routing, survey, timeline, witnesses
 from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.clock import Clock
 from airflow_provider_pglogical.kernel.counts import Counts
 from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, Reader, StoredRows
-from airflow_provider_pglogical.kernel.events import KEY, MOMENT, ROW
+from airflow_provider_pglogical.kernel.events import KEY, MOMENT, ROW, STREAM
 from airflow_provider_pglogical.kernel.folds import Fold, Folded
 from airflow_provider_pglogical.kernel.inputs import TIMELINE, Inputs, Role
 from airflow_provider_pglogical.kernel.output import Output
@@ -29,6 +29,7 @@ from airflow_provider_pglogical.log.formats import BasePart
 
 # One task reads the keys of so many rows in about the time that spreading the work would take.
 _ONE_TASK_KEYS = 30_000_000
+_UNKNOWN_VALUE = "they left a large value unchanged, and the log does not have it for that time"
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,16 @@ class Merge(Work):
     def run(
         self, stored: StoredRows | None, stage: Stage, tasks: Tasks, *, spread: bool
     ) -> Outcome:
-        merge = self._with(stored) if stored else self
+        merge = self._with(stored, tasks) if stored else self
         return merge._run(stored, stage, tasks, spread)
 
-    def _with(self, stored: StoredRows) -> "Merge":
+    def _with(self, stored: StoredRows, tasks: Tasks) -> "Merge":
         assert self.stored
         others = () if self.replace else tuple(stored.other_columns)
         output = replace(self.output, addressed=stored.addressed, other_columns=others)
-        return replace(self, output=output, stored=replace(self.stored, other_columns=others))
+        inputs = witnesses.with_guesses(self.stored, stored, tasks)
+        own = replace(self.stored, inputs=inputs, other_columns=others)
+        return replace(self, inputs=inputs, output=output, stored=own)
 
     def _run(self, stored: StoredRows | None, stage: Stage, tasks: Tasks, spread: bool) -> Outcome:
         inputs = self.inputs if spread else replace(self.inputs, decoded={})
@@ -75,6 +78,7 @@ class Merge(Work):
         if self._questions.commits:
             clock = Clock.monotonic(self.inputs.removals, found.commits, self.latest)
         readers = self._readers(stored, found) if stored else []
+        inputs = replace(inputs, doubts=(*inputs.doubts, *found.unread))
         inputs, numbers = _without_needless_parts(inputs, found), range(len(inputs.streams))
         router = routing.Router(
             inputs,
@@ -87,7 +91,7 @@ class Merge(Work):
         )
         results, counts = router.run(readers, tasks)
         total = self._total(counts)
-        total.written = sum(written for _, written in results)
+        total = Counts.total([total, *(own for _, own in results)])
         return Outcome([staged for staged, _ in results], total, clock.latest)
 
     @property
@@ -120,7 +124,9 @@ class Merge(Work):
         attnums = None if self.reads_values or self.replace else found.unchanged
         return list(stored.scan(self.stored.lookup(keys, attnums)))
 
-    def _of_lone(self, clock: Clock, stage: Stage, batches: Iterable[Columns]) -> tuple[Any, int]:
+    def _of_lone(
+        self, clock: Clock, stage: Stage, batches: Iterable[Columns]
+    ) -> tuple[Any, Counts]:
         counts = Counts()
 
         def edits() -> Iterator[Edit]:
@@ -129,9 +135,9 @@ class Merge(Work):
                 counts.written += int(np.sum(~ev.is_stored(events)))
                 yield Edit(self.output.rows(columns, events))
 
-        return stage(edits()), counts.written
+        return stage(edits()), counts
 
-    def _of_bucket(self, clock: Clock, stage: Stage, bucket: Bucket) -> tuple[Any, int]:
+    def _of_bucket(self, clock: Clock, stage: Stage, bucket: Bucket) -> tuple[Any, Counts]:
         events = timeline.of(bucket, clock)
         if self._presumes_rows:
             events = timeline.with_presumed_rows(events, self.inputs)
@@ -156,7 +162,10 @@ class Merge(Work):
                 yield from map(Edit, self.output.added(bucket, each))
 
         gone = np.sum(~np.isin(folded.removed[KEY], folded.added[KEY]))
-        return stage(edits()), len(folded.added) + int(gone)
+        counts = Counts(written=len(folded.added) + int(gone))
+        if self.inputs.incomplete and bucket.lost[bucket.events[STREAM] == TIMELINE].any():
+            counts.skipped.append(_UNKNOWN_VALUE)
+        return stage(edits()), counts
 
     def _total(self, by_stream: dict[int, Counts]) -> Counts:
         """A load counts what it loads, and a mirror also the partitions that come and go."""

@@ -17,6 +17,7 @@ from airflow_provider_pglogical.kernel.matching import Hashes
 from airflow_provider_pglogical.kernel.records import Columns
 from airflow_provider_pglogical.kernel.tasks import Tasks, packed
 from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.plan.doubts import Doubt
 from airflow_provider_pglogical.protocol.arrays import Ints, Mask
 
 _MOST_TASKS = 16  # each brings its key sets to the driver
@@ -44,6 +45,7 @@ class Survey:
     tombstones: int = 0
     moves: list[Hashes] = field(default_factory=list)  # of old and new keys, where values go along
     commits: list[Ints] = field(default_factory=list)  # LSNs and times
+    unread: list[Doubt] = field(default_factory=list)  # for the chunks that are left out
 
     def update(self, other: "Survey") -> None:
         if self.contested and other.contested:
@@ -54,6 +56,13 @@ class Survey:
         self.tombstones += other.tombstones
         self.moves += other.moves
         self.commits += other.commits
+        self.unread += other.unread
+
+    def skip(self, part: Part, why: str) -> None:
+        if isinstance(part, ChunkSlice):
+            self.unread.append(
+                Doubt(part.chunk.first_lsn, part.chunk.last_lsn + 1, part.chunk.leaf)
+            )
 
 
 def take(inputs: Inputs, questions: Questions, tasks: Tasks) -> Survey:
@@ -88,7 +97,7 @@ def _replaced(old: Hashes, new: Hashes, hashes: Hashes) -> Hashes:
 def _has_answers(inputs: Inputs, questions: Questions, stream: int, part: Part) -> bool:
     if isinstance(part, ChunkSlice) and part.chunk.inserts < part.extent.rows:
         return True
-    if stream == TIMELINE and questions.commits:
+    if stream == TIMELINE and (questions.commits or inputs.incomplete):
         return True
     return questions.contested and _always_contests(inputs, questions, stream, part)
 
@@ -108,7 +117,7 @@ def _look(
     survey = Survey(contested, lacking_keys)
     for stream, part in parts:
         always, halves = _always_contests(inputs, questions, stream, part), []
-        for columns in inputs.read(stream, part, lambda _: None, keys_only=True):
+        for columns in inputs.read(stream, part, partial(survey.skip, part), keys_only=True):
             operations = columns[events.OPERATION].to_numpy()
             hashes = inputs.hashes(columns, len(operations))
             carries = records.flag(columns, events.CARRIES, len(hashes))

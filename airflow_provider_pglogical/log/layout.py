@@ -139,7 +139,9 @@ class Layout:
         """The fields whose values a table of the old layout has in another form."""
 
         def form(field: Field) -> object:
-            return field.type, field.hashed, field.rounded, field.currency
+            is_text = self.typed and "string" in field.type and not field.hashed
+            source = field.base_oid if is_text else None  # which says how that text is spelt
+            return field.type, field.hashed, field.rounded, field.currency, source
 
         before = {field.attnum: form(field) for field in old.source_fields}
         return [f for f in self.source_fields if before.get(f.attnum) not in (None, form(f))]

@@ -85,12 +85,16 @@ def with_stored_types(wanted: Layout, old: Layout, definition: Definition) -> La
 def upgraded(old: Layout, wanted: Layout, definition: Definition) -> Layout:
     """A layout of format 1 or 2, with what later ones say of rescued values, numerics and money."""
     numerics = _stored_numerics(wanted, old, definition).values()
-    money = {field.attnum for field in wanted.fields if field.base_oid == oids.MONEY}
+    sources = {
+        f.attnum: f.base_oid
+        for f in wanted.fields
+        if f.base_oid == oids.MONEY or "string" in f.type
+    }
 
     def known(field: Field) -> Field:
         if field in numerics:
             return replace(field, natural=True, base_oid=oids.NUMERIC)
-        return replace(field, base_oid=oids.MONEY) if field.attnum in money else field
+        return replace(field, base_oid=sources.get(field.attnum, field.base_oid))
 
     return replace(old, fields=tuple(map(known, old.fields)), nearest=True)
 

@@ -12,6 +12,7 @@ from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.replay import Replay
 from airflow_provider_pglogical.log.table_log import Span, TableLog
+from airflow_provider_pglogical.plan.doubts import Doubt
 from airflow_provider_pglogical.protocol.lsn import Position
 
 TABLE_VERSION = "0"  # among `Watermark.column_versions`
@@ -70,6 +71,7 @@ class Plan:
     arriving: tuple[Replay, ...] = ()
     # The changes are from before a break: some may be missing or unreadable, or of other types.
     incomplete: bool = False
+    doubts: tuple[Doubt, ...] = ()
     stored_layout: Layout | None = None  # if all rows are written again: how they are stored now
     pairing: tuple[tuple[int, ...], ...] = ()  # to keep archived rows: `modes.append_only.pairing`
 
@@ -80,9 +82,11 @@ class Plan:
 
     @property
     def converted(self) -> list[Field]:
-        """The fields whose stored values it turns into another kind."""
-        old = self.stored_layout
-        return self.watermark.layout.converted_from(old) if old else []
+        """The fields whose stored values, or whose changes, may be of another type."""
+        layout, old = self.watermark.layout, self.stored_layout
+        attnums = {field.attnum for field in layout.converted_from(old)} if old else set()
+        attnums = attnums.union(*(doubt.altered for doubt in self.doubts))
+        return [field for field in layout.source_fields if field.attnum in attnums]
 
     @property
     def size(self) -> int:

@@ -24,6 +24,7 @@ INPUTS = {
     "to uuid": ["A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11", "a0eebc999c0b4ef8bb6d6bb9bd380a11", "x"],
     "to time": ["2020-01-02T03:04:05Z", "2020-01-02 03:04+02", "2020-01-02", "20200102", "x"],
     "to bool": ["TRUE", " no", "1", "off", "x"],
+    "to json": ['{"bb":1e2, "c":[1.50,-0,"é\\n\\u0041"],"é":{}, "c" :null}', " [1E-3, true] ", "x"],
     "to number": ["1.50", "1e3", "-.5", "NaN", "x"],
 }
 
@@ -153,7 +154,7 @@ CASTS = {
 
 def assert_cast(oracle, texts, was, kind):
     column, old = oracle.column(kind), oracle.column(was)
-    result, rounded = casts.cast(packed(texts), old.base_oid, column)
+    result, rounded, _ = casts.cast(packed(texts), old.base_oid, column, None, ["UTC"])
     wanted = oracle.cast(texts, was, kind)
     rounded = rounded.to_pylist() if rounded else [None] * len(result)
     for text, ours, theirs, kept in zip(texts, result.to_pylist(), wanted, rounded, strict=False):
@@ -178,12 +179,31 @@ def test_a_value_is_cast_as_postgresql_casts_it(oracle, was):
         ("to uuid", ["uuid", "bytea"]),
         ("to time", ["date", "timestamp", "timestamptz"]),
         ("to bool", ["bool"]),
+        ("to json", ["jsonb"]),
         ("to number", ["numeric", "numeric(9,3)", "float8"]),
     ],
 )
 def test_text_is_read_as_postgresql_reads_it(oracle, inputs, kinds):
     for kind in kinds:
         assert_cast(oracle, INPUTS[inputs], "text", kind)
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Europe/Dublin", "Australia/Lord_Howe"])
+def test_a_time_is_cast_as_postgresql_casts_it_in_any_zone(oracle, zone):
+    days = ["2024-03-10", "2024-03-31", "2024-04-07", "2024-10-06", "2024-10-27", "2024-11-03"]
+    times = [f"{day} 0{hour}:45:00" for day in days for hour in range(8)]
+    for was, kind, texts in [
+        ("timestamp", "timestamptz", times),
+        ("date", "timestamptz", days),
+        *(("timestamptz", k, [f"{e}+00" for e in times]) for k in ("timestamp", "date", "time")),
+    ]:
+        with oracle.connection.transaction():
+            oracle.connection.execute(f"SET LOCAL TimeZone = '{zone}'")
+            wanted = oracle.cast(texts, was, kind)
+        ours = casts.cast(
+            packed(texts), oracle.column(was).base_oid, oracle.column(kind), None, [zone]
+        )
+        assert ours.text == packed(oracle.cast(wanted, kind, kind))
 
 
 @pytest.mark.parametrize(
@@ -198,4 +218,4 @@ def test_text_is_read_as_postgresql_reads_it(oracle, inputs, kinds):
 )
 def test_a_cast_tells_which_values_it_rounded(oracle, was, kind, exact, inexact):
     result = casts.cast(packed([exact, inexact]), oracle.column(was).base_oid, oracle.column(kind))
-    assert result.rounded.to_pylist() == [None, inexact.encode(), None]
+    assert result.inexact.to_pylist() == [None, inexact.encode(), None]

@@ -1,7 +1,9 @@
 """Past versions and deleted rows, when a column gets another type or is hashed later."""
 
 import hmac
+from datetime import UTC, datetime
 
+import pyarrow.compute as pc
 import pytest
 
 from airflow_provider_pglogical import PgLogical, PgOutput, Table
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.no_spark
 # A column's type, its value, and its next type.
 MIGRATIONS = [
     ("timestamp", "2024-02-01 10:00:00.12", "timestamptz"),
-    ("timestamptz", "2024-02-01 00:00Z", "date"),
+    ("timestamptz", "2024-02-01 05:00Z", "timestamp"),
     ("date", "2024-02-01", "timestamptz"),
     ("date", "infinity", "timestamp"),
     ("date[]", "{2024-02-01,NULL}", "timestamptz[]"),
@@ -30,6 +32,9 @@ MIGRATIONS = [
     ("text", "192.0.2.1", "inet"),
     ("text", "abc", "bytea"),
     ("text", " 42", "bigint"),
+    ("json", '{"bb":1.0,  "c":[]}', "jsonb"),
+    ("text", "A0EEBC999C0B4EF8BB6D6BB9BD380A11", "uuid"),
+    ("char(5)", "a", "text"),
 ]
 TYPES = "SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute WHERE attrelid = %s::regclass AND attname ~ '^c[0-9]' ORDER BY 1"
 
@@ -57,9 +62,8 @@ def source_columns(sinks, variant):
 def test_old_values_get_a_columns_new_type(make_rig, kind, variant, plugin):
     sinks = Reconciled(make_rig, kind, variant, plugin=plugin)
     # pglogical does not tell which type a pending change had, and some casts depend on that.
-    columns = [
-        e for e in MIGRATIONS if plugin == PgOutput() or e[0] not in ("bool", "real", "money")
-    ]
+    unsure = () if plugin == PgOutput() else ("bool", "real", "money", "timestamptz", "char(5)")
+    columns = [each for each in MIGRATIONS if each[0] not in unsure]
     rig = sinks.rig
     rig.sync(create(columns))
     rig.sync("DELETE FROM t WHERE id = 1")
@@ -69,7 +73,7 @@ def test_old_values_get_a_columns_new_type(make_rig, kind, variant, plugin):
     )
     rig.sync(f"""
         INSERT INTO t VALUES (3); DELETE FROM t WHERE id = 3;
-        SET TimeZone = 'UTC'; ALTER TABLE t {", ".join(retyping)}
+        SET TimeZone = 'America/New_York'; ALTER TABLE t {", ".join(retyping)}
     """)
     assert not verify.findings(verify.verify(rig.bound))
     ended, present, pending = source_columns(sinks, variant)
@@ -105,6 +109,50 @@ def test_no_old_value_is_lost_to_a_type_that_refuses_it(make_rig, kind, caplog):
         types = [kind for _, kind in rig.target(TYPES, "t_history")]
         assert types == ["text", "text", "integer", "numeric(5,1)"]
         assert "Column 'c1' of public.t_history is text now" in caplog.text
+
+
+@kinds("iceberg", "postgres")
+def test_an_old_value_that_the_rows_do_not_explain_keeps_its_text(make_rig, kind):
+    sinks = Reconciled(make_rig, kind, "history")
+    rig = sinks.rig
+    rig.sync("""
+        CREATE TABLE t (id int PRIMARY KEY, at timestamp, span text);
+        INSERT INTO t VALUES (1, '2024-01-05 10:00', '60 min'), (2, '2024-07-05 10:00', '1 h');
+        CREATE TABLE gone (at timestamp PRIMARY KEY, n int); INSERT INTO gone VALUES ('2024-01-05', 1), ('2024-01-06', 2);
+    """)
+    rig.sync("DELETE FROM t WHERE id = 2; DELETE FROM gone WHERE n = 2")
+    rig.sync("""
+        SET TimeZone = 'Europe/London';
+        ALTER TABLE t ALTER at TYPE timestamptz, ALTER span TYPE interval USING span::interval;
+        SET TimeZone = 'Asia/Tokyo'; ALTER TABLE gone ALTER at TYPE timestamptz;
+    """)
+    assert not verify.findings(verify.verify(rig.bound))
+    # The row that is left fits UTC as well as London, and those differ in July.
+    (summer,) = (row for row in sinks.rows("history", "t") if row["id"] == "2")
+    assert summer["at"] == "2024-07-05 10:00:00"
+    if kind == "iceberg":
+        (row,) = rig.rows("t_history").filter(pc.field("id") == 2).to_pylist()
+        assert row["at"] is None
+        assert dict(row["_cdc_rescued"]) == {"at": summer["at"], "span": "1 h"}
+    else:
+        assert rig.target("SELECT span::text FROM t_history WHERE id = 2") == [("1:00:00",)]
+    times = sorted(datetime.fromisoformat(row["at"]) for row in sinks.rows("history", "gone"))
+    assert times == [datetime(2024, 1, day, 15, tzinfo=UTC) for day in (4, 5)]
+
+
+@kinds("postgres", "iceberg")
+def test_a_column_that_was_retyped_there_and_back_keeps_its_values(make_rig, kind):
+    sinks = Reconciled(make_rig, kind, "history")
+    sinks.rig.sync(
+        "CREATE TABLE t (id int PRIMARY KEY, a int, b int); INSERT INTO t VALUES (1, 1, 1)"
+    )
+    sinks.rig.sync("""
+        ALTER TABLE t ALTER a TYPE text, ALTER b TYPE text;
+        UPDATE t SET a = 'x', b = '2'; UPDATE t SET a = '3';
+        ALTER TABLE t ALTER a TYPE int USING a::int, ALTER b TYPE int USING b::int;
+    """)
+    sinks.rig.sync("UPDATE t SET a = 4")
+    assert sinks.show("history", "t", "id", "a", "b") == ["1 1 1", "1 x 2", "1 3 2", "1 4 2"]
 
 
 HASHED = [

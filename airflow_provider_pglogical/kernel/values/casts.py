@@ -1,18 +1,24 @@
 """PostgreSQL's casts, from the text of one type to that of another.
 
-They are for the values from before an `ALTER COLUMN ... TYPE`. Its `USING` clause and its session's
-time zone are not known, so the plain cast is assumed, in UTC. A value that the cast would refuse
-keeps its text.
+They are for the values from before an `ALTER COLUMN ... TYPE`. Its `USING` clause is not known, so
+the plain cast is assumed. A value that the cast would refuse keeps its text.
+
+Some casts rest on a *guess*: the time zone that the statement ran in or, for a type that has no
+cast here, that it prints a value as it was written. A value is unknown, and keeps its text too,
+unless some guesses are left and they all agree on it.
 """
 
-import contextlib
 import decimal
+import json
 import re
 import uuid
-from collections.abc import Callable
+import zoneinfo
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +30,7 @@ from airflow_provider_pglogical.log.definition import Column
 from airflow_provider_pglogical.log.layout import numeric_digits
 from airflow_provider_pglogical.protocol import binary, oids
 
+AS_WRITTEN = ""  # a guess; the others are names of time zones
 _INTEGERS = {oids.INT2: 16, oids.INT4: 32, oids.INT8: 64}  # with their bits
 _FLOAT_DIGITS = {oids.FLOAT4: 6, oids.FLOAT8: 15}  # that a cast to numeric keeps
 _BOOLEANS = {
@@ -38,14 +45,26 @@ _Cast = Callable[[str, int, Column], tuple[str, bool]]
 
 
 class Cast(NamedTuple):
-    """Values after a cast, and the former text of those that it rounded."""
+    """Values after a cast, and the former text of those that it rounded or that are unknown."""
 
     text: pa.LargeBinaryArray
-    rounded: pa.LargeBinaryArray | None = None
+    inexact: pa.LargeBinaryArray | None = None
+    has_unknown: bool = False
+
+
+def possible_guesses(was: int, column: Column) -> Collection[str]:
+    """All that a cast may rest on. Most need none."""
+    if _needs_zone(was, column.base_oid):
+        return zoneinfo.available_timezones()
+    return [AS_WRITTEN] * _needs_spelling(was, column.base_oid)
 
 
 def cast(
-    text: pa.LargeBinaryArray, was: int, column: Column, currency: Currency | None = None
+    text: pa.LargeBinaryArray,
+    was: int,
+    column: Column,
+    currency: Currency | None = None,
+    guesses: Collection[str] = (),
 ) -> Cast:
     """To a column's type, from the type with the OID `was`. If that is money, it had `currency`.
 
@@ -59,24 +78,37 @@ def cast(
     if was == oids.MONEY:
         text = (money.printed if _CASTS.get(now) is _characters else money.amounts)(text, currency)
     if now not in _CASTS:
-        return Cast(text)
-    exact = True
+        is_unknown = _needs_spelling(was, now) and not guesses and text.null_count < len(text)
+        return Cast(text, text, has_unknown=True) if is_unknown else Cast(text)
+    one, needs_zone = _CASTS[now], _needs_zone(was, now)
+    if needs_zone:
+        one = partial(_time_in, [ZoneInfo(name) for name in guesses if name != AS_WRITTEN])
+    exact, has_unknown = True, False
 
     def changed(value: str, *, if_exact: bool = False) -> str:
-        nonlocal exact
-        with contextlib.suppress(ValueError, ArithmeticError):
-            result, is_exact = _CASTS[now](value, was, column)
-            exact &= is_exact
-            return result if is_exact or not if_exact else value
-        return value
+        nonlocal exact, has_unknown
+        try:
+            result, is_exact = one(value, was, column)
+        except (ValueError, ArithmeticError, RecursionError):
+            if not needs_zone or value.endswith("infinity"):
+                return value
+            result, is_exact, has_unknown = value, False, True
+        exact &= is_exact
+        return result if is_exact or not if_exact else f"not {result}"
 
     result = printing.each_element(text, changed, of_arrays=column.is_array)
     if exact:
         return Cast(result)
-    unrounded = printing.each_element(
-        text, lambda value: changed(value, if_exact=True), of_arrays=column.is_array
-    )
-    return Cast(result, pc.if_else(pc.equal(result, unrounded), None, text))
+    marked = printing.each_element(text, partial(changed, if_exact=True), of_arrays=column.is_array)
+    return Cast(result, pc.if_else(pc.equal(result, marked), None, text), has_unknown)
+
+
+def _needs_zone(was: int, now: int) -> bool:
+    return was != now and oids.TIMESTAMPTZ in (was, now) and _CASTS.get(now) is _time
+
+
+def _needs_spelling(was: int, now: int) -> bool:
+    return was != now and now not in (*_CASTS, oids.MONEY, oids.JSON, oids.NAME, oids.OID)
 
 
 def _number(text: str, was: int) -> Decimal:
@@ -152,6 +184,36 @@ def _time(text: str, was: int, column: Column) -> tuple[str, bool]:
     return shown + "+00" * (now == oids.TIMESTAMPTZ), result == moment
 
 
+def _time_in(zones: Sequence[ZoneInfo], text: str, was: int, column: Column) -> tuple[str, bool]:
+    """To or from a timestamp with a zone. Raises unless these zones all give one result."""
+    moment = datetime.fromisoformat(text.strip())
+    if column.base_oid != oids.TIMESTAMPTZ:
+        moments = {moment.astimezone(zone).replace(tzinfo=None) for zone in zones}
+    elif moment.tzinfo:
+        moments = {moment}
+    else:  # of a time that a change of clocks skips or repeats, PostgreSQL takes the later reading
+        readings = moment, moment.replace(fold=1)
+        moments = {moment - min(z.utcoffset(e) or timedelta() for e in readings) for z in zones}
+    results = [_time(str(each), was, column) for each in moments]
+    (result,) = {result for result, _ in results}
+    return result, all(is_exact for _, is_exact in results)
+
+
+def _jsonb(text: str, was: int, column: Column) -> tuple[str, bool]:
+    def shown(value: object) -> str:
+        if isinstance(value, dict):
+            keys = sorted(value, key=lambda key: (len(key.encode()), key.encode()))
+            return "{" + ", ".join(f"{shown(key)}: {shown(value[key])}" for key in keys) + "}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(shown, value))}]"
+        if isinstance(value, Decimal):
+            return printing.numeric(value, max(-int(value.as_tuple().exponent), 0))
+        return json.dumps(value, ensure_ascii=False)
+
+    number = _ANY_SIZE.create_decimal
+    return shown(json.loads(text, parse_int=number, parse_float=number)), True
+
+
 def _characters(text: str, was: int, column: Column) -> tuple[str, bool]:
     if was == oids.BOOL:
         text = {"t": "true", "f": "false"}.get(text, text)
@@ -173,6 +235,7 @@ _CASTS: dict[int, _Cast] = {
     **dict.fromkeys((oids.TEXT, oids.VARCHAR, oids.BPCHAR), _characters),
     oids.NUMERIC: _numeric,
     oids.BOOL: _boolean,
+    oids.JSONB: _jsonb,
     oids.BYTEA: _bytes,
     oids.UUID: lambda text, was, column: (str(uuid.UUID(text)), True),
 }

@@ -7,7 +7,7 @@ from airflow_provider_pglogical.log import cdc_columns, replay
 from airflow_provider_pglogical.log.formats import UNRECONCILED, Break, Watermark
 from airflow_provider_pglogical.log.table_log import Span
 from airflow_provider_pglogical.log.times import time_at
-from airflow_provider_pglogical.plan import lake_columns
+from airflow_provider_pglogical.plan import doubts, lake_columns
 from airflow_provider_pglogical.plan.modes import append_only, pending, removals, reshaping
 from airflow_provider_pglogical.plan.plan import Action, Plan, Removal, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
@@ -102,7 +102,14 @@ def past_changes(
     readable, gaps = pending.fitted(state.table_log, span, state.layout, stored, leaves)
     plan = state.plan(Action.MERGE, readable, since)
     ended = tuple(removals.within(state.table_log, span))
-    return replace(plan, watermark=plan.watermark.lacking(gaps), removals=ended, incomplete=True)
+    unsure = (
+        *doubts.of_breaks(state.table_log, state.start, span),
+        *doubts.of_leaves(span),
+        *doubts.of_gaps(gaps),
+        *[doubts.of_stored_rows(span)] * _may_be_stale(state, state.watermark, span),
+    )
+    watermark = plan.watermark.lacking(gaps)
+    return replace(plan, watermark=watermark, removals=ended, incomplete=True, doubts=unsure)
 
 
 def rewriting(plan: Plan) -> Plan:
@@ -120,6 +127,14 @@ def missing_at(
     if cdc_columns.TIME not in state.layout.attnums:
         return removal
     return removal._replace(time=time_at(state.table_log, position))
+
+
+def _may_be_stale(state: TableState, mark: Watermark, span: Span) -> bool:
+    """Whether the stored rows may differ from the source's at the span's start."""
+    is_ours = state.of_this_log(mark) and mark.table == state.table_log.name
+    is_halfway = mark.unbroken_since == UNRECONCILED and (mark.gaps or not state.table_log.departed)
+    lacks_changes = any(_never_logged(state, mark, span.end))
+    return bool(not is_ours or mark.is_unknown or is_halfway or lacks_changes)
 
 
 def _never_logged(state: TableState, mark: Watermark, end: Position) -> Iterator[Break]:
