@@ -106,12 +106,14 @@ class _Watch:
 
     def __init__(self, bound: BoundPipeline) -> None:
         self._bound, self.report = bound, SnapshotReport()
-        self._dealt_with: object = None
+        self._head, self._dealt_with = bound.log.head(), object()
         self._tried_at = self._said_at = time.monotonic()
 
     def look(self) -> None:
         log, now = self._bound.log, time.monotonic()
-        causes, failures = _causes(log.head()), self.report.failures.values()
+        if log.head_number() != self._head.number:
+            self._head = log.head()
+        causes, failures = _causes(self._head), self.report.failures.values()
         is_retried = any(e.transient for e in failures) and now - self._tried_at > _RETRY_SECONDS
         is_routine = now - self._said_at >= _ROUTINE_SECONDS
         if causes != self._dealt_with or is_retried or (is_routine and self._is_unfinished()):
@@ -129,7 +131,7 @@ class _Watch:
         return bool(self.report.failures or any(lacking) or snapshot_progress.plans(log))
 
     def _take(self) -> None:
-        self._dealt_with, earlier = None, self.report
+        self._dealt_with, earlier = object(), self.report
         self.report = report = take_missing(self._bound)
         self._tried_at = time.monotonic()
         rows = Counter(earlier.rows)

@@ -15,7 +15,7 @@ from airflow_provider_pglogical.plan.failures import failure, raise_failures
 from airflow_provider_pglogical.plan.job_specs import Failure
 from airflow_provider_pglogical.steps import setup
 from airflow_provider_pglogical.steps.capture_continuously import capture_continuously
-from airflow_provider_pglogical.steps.continuous import apply_continuously
+from airflow_provider_pglogical.steps.continuous import RESTART_SECONDS, apply_continuously
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.negotiate import negotiate
 from airflow_provider_pglogical.steps.snapshot import snapshot_continuously
@@ -82,7 +82,7 @@ def _persist(
             report = step()
         except Exception as error:
             logger.warning("%s failed: %s", name.capitalize(), (failed := failure(error)).message)
-            if stop.wait(_RETRY_SECONDS):
+            if stop.wait(RESTART_SECONDS if failed.transient else _RETRY_SECONDS):
                 return {name: failed}
         else:
             return {f"{k} in {name}": v for k, v in report.failures.items()} if report else {}

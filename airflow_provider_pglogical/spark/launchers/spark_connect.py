@@ -1,6 +1,7 @@
 """Run a job on a standing Spark Connect server. This process is its driver."""
 
 import tempfile
+import threading
 from concurrent.futures import wait
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +20,8 @@ from airflow_provider_pglogical.spark.launchers.connect_sessions import SharedSe
 from airflow_provider_pglogical.threads import in_background
 
 _PREPARED = "spark.pglogical.prepared"
+# PySpark's modules import each other, which fails if two threads begin at different ones.
+_importing = threading.Lock()
 
 
 class ConnectLauncher:
@@ -37,9 +40,11 @@ class ConnectLauncher:
 
     def launch(self, job_uri: str, secrets: Secrets, sink: Sink | None) -> None:
         self.check()
-        from pyspark.errors import PySparkException
+        with _importing:
+            import pyspark.sql.connect.session  # noqa: F401
+            from pyspark.errors import PySparkException
 
-        from airflow_provider_pglogical.spark import job
+            from airflow_provider_pglogical.spark import job
 
         hook: Any = SparkConnectHook(self._connection.conn_id)
         hook.get_connection = lambda _: self._connection  # a command's hook would not see it
