@@ -51,11 +51,11 @@ class Bench(contextlib.ExitStack):
         return self.enter_context(local_session(Path(self.enter_context(_scratch())), conf))
 
     @contextlib.contextmanager
-    def rig(self) -> Iterator["Rig"]:
+    def rig(self, **settings: Any) -> Iterator["Rig"]:
         """New servers, so that no measurement inherits another's slots, WAL or failure."""
         with (
             _scratch() as folder,
-            Server(max_wal_size="32GB") as source,
+            Server(max_wal_size="32GB", **settings) as source,
             Server(max_wal_size="32GB") as target,
         ):
             yield Rig(source, target, Path(folder), self.env, lambda: self.spark)

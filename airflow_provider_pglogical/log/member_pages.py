@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log import envelope
@@ -30,7 +31,7 @@ class Member:
         columns = () if is_gone else tuple(each.name for each in mark.layout.fields)
         return cls(envelope.seal_watermark(mark).decode(), columns, max(rows, 0))
 
-    @property
+    @cached_property
     def watermark(self) -> Watermark:
         return envelope.unseal_watermark(self.sealed, "a merged table's member")
 

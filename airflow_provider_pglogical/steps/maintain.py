@@ -51,7 +51,8 @@ def _compact(bound: BoundPipeline, sink: Sink, report: Maintained) -> None:
     shared = planner.shared_folders(pipeline, sink, due, bound.log.head().definitions.values())
     failures = {name: Failure(why) for name, why in shared.items()}
     if tables := tuple(name for name in due if name not in shared):
-        logger.info("Compacting %s in sink %s", ", ".join(tables), sink.name)
+        names = dict.fromkeys(due[name].table if due[name].member else name for name in tables)
+        logger.info("Compacting %s in sink %s", ", ".join(names), sink.name)
         job = CompactJob(sink, tables, only_mends=pipeline.compact_every is None)
         try:
             failures |= bound.run(job, dict[str, Failure], sink)
@@ -80,7 +81,9 @@ def _due(bound: BoundPipeline, sink: Sink) -> dict[str, Layout]:
 
     taken = {name for name, e in log.head().definitions.items() if sink.takes(name, e.ancestors)}
     healthy = sorted(receipt.watermarks.keys() & taken - receipt.errors.keys())
-    return {name: receipt.watermarks[name].layout for name in healthy if due(name)}
+    layouts = {name: receipt.watermarks[name].layout for name in healthy}
+    tables = {layouts[name].table for name in healthy if due(name)}  # with all their members
+    return {name: layout for name, layout in layouts.items() if layout.table in tables}
 
 
 def _prune(bound: BoundPipeline, report: Maintained) -> None:

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from airflow_provider_pglogical.kernel.edit import StoredRows
@@ -220,18 +221,24 @@ class MergingWriter(SinkWriter):
         return self._locks.setdefault(table, threading.Lock())
 
     def _once(self, what: str, table: str, work: Callable[[], T]) -> T:
-        """Within `at_a_glance`, all members get the result that the first one got."""
+        """Within `at_a_glance`, all members get the result or the error that the first one got."""
         with self._lock(table):
             done = self._glance[1] if self._glance else {}
             if (what, table) not in done:
-                done[what, table] = work()
-            return cast(T, done[what, table])
+                done[what, table] = _attempt(work)
+        if isinstance(result := done[what, table], Exception):
+            raise result
+        return cast(T, result)
 
     def _each(self, tables: Collection[str], work: Callable[[str], T]) -> dict[str, T | Exception]:
         def attempt(table: str) -> tuple[str, T | Exception]:
-            try:
-                return table, work(table)
-            except Exception as error:
-                return table, error
+            return table, _attempt(partial(work, table))
 
         return dict(side_by_side(attempt, tables, 1 if self.atomic else _AT_ONCE))
+
+
+def _attempt(work: Callable[[], T]) -> T | Exception:
+    try:
+        return work()
+    except Exception as error:
+        return error
