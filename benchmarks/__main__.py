@@ -28,8 +28,9 @@ from benchmarks import (
 from benchmarks.rig import Bench
 from benchmarks.sizes import SIZES
 
-DEFAULT: dict[str, Callable[[Bench], None]] = {
+BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "throughput": throughput.run,
+    "flink": flink_cdc.run,
     "age": age.run,
     "handover": handover.run,
     "scaling": scaling.run,
@@ -47,22 +48,19 @@ DEFAULT: dict[str, Callable[[Bench], None]] = {
     "transactions": shapes.run_transactions,
     "shapes": shapes.run,
 }
-BENCHMARKS = DEFAULT | {"flink": flink_cdc.run}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = ", ".join(BENCHMARKS)
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {names}; by default all but flink"
-    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}; by default all")
     parser.add_argument("--size", choices=SIZES, default="default")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in BENCHMARKS]:
         parser.error(f"There is no benchmark {unknown[0]!r}. Choose from {names}.")
     failed = []
     with Bench(SIZES[args.size]) as bench:
-        for name in args.names or DEFAULT:
+        for name in args.names or BENCHMARKS:
             began = time.monotonic()
             report.heading(name)
             try:

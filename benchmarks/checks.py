@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 from deltalake import DeltaTable
 
 from airflow_provider_pglogical import Pipeline
+from airflow_provider_pglogical.postgres.connection import Connection
 from benchmarks.report import Figure
 from benchmarks.rig import Rig
 from dev.lake import iceberg_table
 
 _SUFFIXES = {"mirror": "", "history": "_history", "changelog": "_changes"}
 _CURRENT = {"history": "_cdc_valid_to IS NULL", "soft": "_cdc_deleted = false"}
+_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"
 _COLUMNS = """
     SELECT attname FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0 ORDER BY attnum
 """
@@ -22,21 +24,23 @@ _COLUMNS = """
 
 def check(rig: Rig, pipeline: Pipeline, changes: int = 0) -> None:
     """The rows that the source still has, in any mode; and that a changelog has `changes` rows."""
-    tables = rig.source.query("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
-    assert tables and pipeline.sinks
-    for sink, (table,) in itertools.product(pipeline.sinks, tables):
-        name, current = table + _SUFFIXES[sink.mode], _CURRENT.get(sink.variant, "true")
-        folder = rig.lake(pipeline, sink.name) / name
-        if sink.mode == "changelog":
-            assert iceberg_table(folder).scan().count() == changes
-        elif sink.name == "postgres":
-            columns = ", ".join(row[0] for row in rig.source.query(_COLUMNS, table))
-            check_copy(rig, table, rows=f"(SELECT {columns} FROM {name} WHERE {current})")
-        elif sink.name == "iceberg":
-            check_rows(rig, table, iceberg_table(folder).scan(current).to_arrow_batch_reader())
-        else:
-            rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
-            check_rows(rig, table, rows.to_batches())
+    with rig.source.connect() as source, rig.target.connect() as target:
+        tables = source.execute(_TABLES).fetchall()
+        assert tables and pipeline.sinks
+        for sink, (table,) in itertools.product(pipeline.sinks, tables):
+            name, current = table + _SUFFIXES[sink.mode], _CURRENT.get(sink.variant, "true")
+            folder = rig.lake(pipeline, sink.name) / name
+            if sink.mode == "changelog":
+                assert iceberg_table(folder).scan().count() == changes
+            elif sink.name == "postgres":
+                columns = ", ".join(row[0] for row in source.execute(_COLUMNS, [table]))
+                check_copy(source, target, table, f"(SELECT {columns} FROM {name} WHERE {current})")
+            elif sink.name == "iceberg":
+                scan = iceberg_table(folder).scan(current)
+                _check_rows(source, table, scan.to_arrow_batch_reader())
+            else:
+                rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
+                _check_rows(source, table, rows.to_batches())
 
 
 def checked_sync(rig: Rig, pipeline: Pipeline) -> Figure:
@@ -51,14 +55,14 @@ def captured_changes(rig: Rig, pipeline: Pipeline) -> int:
     return sum(log.segment(number).changes for number in range(log.head().number + 1))
 
 
-def check_copy(rig: Rig, table: str, database: str = "postgres", rows: str = "") -> None:
+def check_copy(source: Connection, target: Connection, table: str, rows: str = "") -> None:
     """By a hash of every row."""
     query = "SELECT count(*), sum(hashtextextended(t::text, 0)) FROM {} t"
-    found = rig.target.query(query.format(rows or table), database=database)
-    assert found == rig.source.query(query.format(table)), f"{table} differs"
+    found = target.execute(query.format(rows or table)).fetchall()
+    assert found == source.execute(query.format(table)).fetchall(), f"{table} differs"
 
 
-def check_rows(rig: Rig, table: str, batches: Iterable[pa.RecordBatch]) -> None:
+def _check_rows(source: Connection, table: str, batches: Iterable[pa.RecordBatch]) -> None:
     """By the count, the sum of each number, and the bytes of each string."""
     totals = Counter({"count(*)": 0})
     for batch in batches:
@@ -71,5 +75,5 @@ def check_rows(rig: Rig, table: str, batches: Iterable[pa.RecordBatch]) -> None:
                 name, values = f"octet_length(concat({name}))", lengths
             if pa.types.is_integer(values.type) or pa.types.is_decimal(values.type):
                 totals[f"coalesce(sum({name}), 0)"] += pc.sum(values, min_count=0).as_py()
-    (wanted,) = rig.source.query(f"SELECT {', '.join(totals)} FROM {table}")
+    (wanted,) = source.execute(f"SELECT {', '.join(totals)} FROM {table}")
     assert wanted == tuple(totals.values()), f"{table} differs"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks import peers, timing
-from benchmarks.checks import check
+from benchmarks.checks import checked_sync
 from benchmarks.report import Figure, row
 from benchmarks.rig import Bench, Rig
 from benchmarks.workloads import ORDERS
@@ -15,7 +15,7 @@ _TOTALS = "SELECT count(*), sum(id), sum(qty), sum(amount), sum(length(status ||
 
 
 def run(bench: Bench) -> None:
-    changes, class_path = bench.sizes.changes, peers.built("flink")
+    changes, class_path = bench.sizes.changes // 5, peers.built("flink")
     with bench.rig() as rig:
         # The connector needs whole old rows, so both contenders read them.
         rig.source.script(f"{ORDERS} ALTER TABLE orders REPLICA IDENTITY FULL")
@@ -23,8 +23,7 @@ def run(bench: Bench) -> None:
         peers.prepare(rig, "flink")
         rig.source.script(f"CALL load_orders({changes}); INSERT INTO orders (id) VALUES (0)")
         rig.settle()
-        ours = rig.sync(lake)
-        check(rig, lake)
+        ours = checked_sync(rig, lake)
         # Each insert and update writes a row, so the last insert has landed once all those have.
         theirs = _flink(rig, class_path, rows_written=changes * 9 // 10 + 1)
         # PyIceberg cannot read Flink's equality deletes.

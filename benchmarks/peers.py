@@ -108,7 +108,8 @@ def subscription(rig: Rig, end: str) -> Figure:
 
     rig.target.script("ALTER SYSTEM SET wal_receiver_status_interval = 1; SELECT pg_reload_conf()")
     took = timing.stopwatch(apply)
-    checks.check_copy(rig, "orders", "peer")
+    with rig.source.connect() as source, rig.target.connect("peer") as target:
+        checks.check_copy(source, target, "orders")
     rig.target.script("DROP SUBSCRIPTION peer", "peer")
     rig.target.script("DROP DATABASE peer WITH (FORCE)")
     return took
