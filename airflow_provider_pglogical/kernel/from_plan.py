@@ -106,7 +106,8 @@ def _depends_on_stored_values(plan: Plan) -> bool:
     layout = plan.watermark.layout
     if layout.mode == "metadata" and layout.key:
         return bool(plan.removals or plan.incomplete or plan.stored_layout)
-    return layout.mode != "mirror"
+    is_reconciled = plan.action is Action.MERGE and plan.reason and not plan.stored_layout
+    return layout.mode != "mirror" or bool(is_reconciled)
 
 
 def _fold(plan: Plan, options: Table, *, reads_values: bool) -> Fold:

@@ -23,6 +23,8 @@ BreakKind = Literal["join", "departure", "gap", "loss", "alteration"]
 # A partition was attached; its rows may have changed without a message; it was detached or dropped;
 # or it was truncated, and its table was not.
 LeafEventKind = Literal["arrival", "alteration", "removal", "truncation"]
+# Some rows are the same; all are; or no changes that undid one another can have been made either.
+Verdict = Literal["partly equal", "equal", "untouched"]
 
 
 @dataclass(frozen=True)
@@ -329,10 +331,10 @@ class Base:
     lacks: tuple[int, ...] = ()  # partitions that may have had rows, and are left to later copies
     partial: bool = False  # it is such a later copy, and says nothing of the other partitions
     time: datetime | None = None  # when the source was at `position`; format 1 lacks it
-    # The `snapshot_position` of a base from before a gap. That one and the changes up to the gap
-    # have been proved to leave the very rows that this one's snapshot saw.
+    # If a proof made it: the `snapshot_position` of the base from before the gap, and how the rows
+    # that the log had at the gap compare with those that this one's snapshot saw.
     continues: Position | None = None
-    is_seamless: bool = False  # nor can that gap hide changes which undid one another
+    verdict: Verdict | None = None
     # How many of the table's rows the server had counted as updated or deleted, if that is known.
     replaced_rows: int | None = None
 

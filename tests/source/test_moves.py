@@ -125,6 +125,8 @@ def move_with_changes_behind_our_back(sinks, move, caplog):
     for variant in VARIANTS:
         for table in (applied[variant].tables[f"public.{name}"] for name in ("same", "late")):
             assert (table.reason, table.gaps) == (None, [])
+        parted = applied[variant].tables["public.parted"]
+        assert (parted.loaded, parted.rewritten) == (False, 1 + (variant == "history"))
     assert sinks.with_gaps(*NAMES) == {"updated", "deleted", "parted"}
     rig.sync(AFTER)
     sinks.assert_equal()
@@ -134,7 +136,7 @@ def move_with_changes_behind_our_back(sinks, move, caplog):
         "2 0 4 5",
         "2 - 6 5",
     ]
-    assert sinks.show("history", "late", "id", "v") == ["1 a", "1 c", "2 b", "4 d"]
+    assert sinks.show("history", "late", "id", "v") == ["1 a", "1 c", "2 b", "3 d", "4 d"]
     assert sinks.show("soft", "deleted", "id", "_cdc_deleted") == ["1 false", "2 true"]
 
 
@@ -338,6 +340,27 @@ def test_what_the_log_cannot_give_is_copied_and_a_sink_that_is_late_goes_on(make
     assert set(recover(rig).values()) == {0}
     maintain.maintain(rig.bound)
     rig.check()
+
+
+@kinds("postgres", "iceberg", "delta")
+def test_of_a_mirror_only_the_rows_that_differ_in_some_partitions_are_written(make_rig, kind):
+    rig = make_rig(sinks=[kind])
+    rig.sync("""
+        CREATE TABLE t (day int, v text) PARTITION BY LIST (day);
+        CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1); CREATE TABLE t2 PARTITION OF t FOR VALUES IN (2);
+        CREATE TABLE t3 PARTITION OF t FOR VALUES IN (3);
+        ALTER TABLE t1 REPLICA IDENTITY FULL; ALTER TABLE t2 REPLICA IDENTITY FULL; ALTER TABLE t3 REPLICA IDENTITY FULL;
+        INSERT INTO t SELECT day, 'twice' FROM generate_series(1, 3) day, generate_series(1, 2);
+    """)
+    for script, copied, written in [
+        ("INSERT INTO t VALUES (3, 'twice')", 3, 1),
+        ("DROP TABLE t1", 0, 2),
+    ]:
+        lose_slot(rig)
+        rig.sql(script)
+        assert recover(rig) == {"t": copied}
+        report = rig.check()["public.t"]
+        assert (report.loaded, report.rewritten) == (False, written)
 
 
 class Killed(BaseException):

@@ -105,7 +105,7 @@ def _missed_nothing(table_log: TableLog, mark: Watermark) -> bool:
     base, before = table_log.base, table_log.continued
     return bool(
         base
-        and base.is_seamless
+        and base.verdict == "untouched"
         and before
         and _has_last_gap(before, mark)
         and table_log.entry.last_gap.earliest <= base.snapshot_position

@@ -5,7 +5,7 @@
 | The table in the sink                                             | Step                    |
 |-------------------------------------------------------------------|-------------------------|
 | Is a merged table's member that the source has dropped            | Purge (`departure`)     |
-| Lies before a gap that has left its rows `unchanged`              | Merge                   |
+| Lies before a gap that has left rows of it `unchanged`            | Merge, or reconcile     |
 | Is to be reloaded: by a repair without a start, or as it diverged | Load                    |
 | Cannot go on from its watermark (`why_not_continued`)             | Load                    |
 | Has a layout that cannot be changed in place (`Layout.obstacle`)  | Load                    |
@@ -81,8 +81,8 @@ class Mirror(Mode):
             why = "no longer has it" if state.of_this_log(state.receipt) else "does not have it yet"
             return commits.load(state, self._load_position(state, goal), f"the sink {why}")
         layout = self.carried(state.layout, mark.layout, definition, goal.unfit)
-        if crossing := unchanged.next_step(state, goal, layout, self.next_step):
-            return crossing
+        if crossing := unchanged.crossing(state, goal, layout):
+            return self._cross(state, goal, layout, crossing)
         state = replace(state, layout=layout)
         reason = self._why_loaded(state, mark, goal)
         if reason and not append_only.keeps_rows(state):
@@ -112,6 +112,23 @@ class Mirror(Mode):
             return table_log.next_change(mark.position)
         # Without a base, its next one will be newer than all that is in the log.
         return table_log.base.position if table_log.base else None
+
+    def _cross(
+        self, state: TableState, goal: Goal, layout: Layout, crossing: unchanged.Crossing
+    ) -> Plan:
+        """The next commit of a table that keeps its files across a gap."""
+        if crossing.pending:
+            return crossing.catch_up(state, goal)
+        if state.base.verdict == "partly equal":
+            state = replace(state, layout=layout, watermark=crossing.renumbered)
+            return self._reconcile(state, self._load_position(state, goal), unchanged.PARTLY)
+        state = replace(state, watermark=crossing.at(state.base))
+        nothing = replace(state, layout=layout).plan(Action.MERGE, Span(state.start, state.start))
+        return replace(self.next_step(state, goal) or nothing, previous=crossing.renumbered)
+
+    def _reconcile(self, state: TableState, position: Position, reason: str) -> Plan:
+        """Write only the rows that differ from the log's. It has no use for earlier changes."""
+        return replace(commits.load(state, position, reason), action=Action.MERGE)
 
     def _why_loaded(self, state: TableState, mark: Watermark, goal: Goal) -> str | None:
         """Why the table is to get the log's rows in place of its own, if it is."""

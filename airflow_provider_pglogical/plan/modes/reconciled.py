@@ -92,6 +92,10 @@ class Reconciled(Mirror):
     def _why_loaded(self, state: TableState, mark: Watermark, goal: Goal) -> str | None:
         return "it is to have metadata" if mark.layout.mode == "mirror" else None
 
+    def _reconcile(self, state: TableState, position: Position, reason: str) -> Plan:
+        assert state.watermark
+        return commits.reconcile(state, state.watermark, position, reason)
+
     def _load_position(self, state: TableState, goal: Goal) -> Position:
         """The first at which the log has the whole table, so later changes keep their times."""
         table_log, receipt = state.table_log, state.of_this_log(state.receipt)

@@ -1,26 +1,47 @@
-"""Take a table across a gap that has left its rows as they were, as `source.snapshot.proof` found.
+"""Tables whose rows a gap has left as they were, or some of them, as `source.snapshot.proof` found.
 
-The table first gets the changes that it lacks from before the gap. It then has the rows of the new
-base, so it goes on from there, with its columns numbered as the source numbers them now. Where
-anything else is due as well, it is loaded or reconciled, as after any new base.
+Such a table keeps its files. It first gets the changes that it lacks from before the gap. Then its
+columns are numbered as the source numbers them now. If it is equal, it goes on from the new base;
+if only some partitions are, it is reconciled with that. Where anything else is due as well, it is
+treated as after any new base.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Break
+from airflow_provider_pglogical.log.formats import Base, Break, Watermark
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.log.table_log import Span
+from airflow_provider_pglogical.log.table_log import Span, TableLog
 from airflow_provider_pglogical.plan.modes import commits, reshaping
-from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
+from airflow_provider_pglogical.plan.plan import Goal, Plan, TableState
 
+PARTLY = "some of its rows have changed in a gap"
 _UNDONE = "changes that undid one another may have been lost in a gap of the source's history"
 
 
-def next_step(
-    state: TableState, goal: Goal, layout: Layout, go_on: Callable[[TableState, Goal], Plan | None]
-) -> Plan | None:
+class Crossing(NamedTuple):
+    """One table's way across a gap."""
+
+    before: TableLog  # as of the gap
+    pending: Span  # the changes that it lacks up to there
+    renumbered: Watermark  # the one that it has, with today's attnums
+
+    def catch_up(self, state: TableState, goal: Goal) -> Plan:
+        """Merge pending changes, under the numbers that they have."""
+        assert state.watermark
+        span = self.before.span(self.pending.start, min(goal.end, self.pending.end))
+        then = replace(state, table_log=self.before, layout=state.watermark.layout)
+        return commits.follow(then, span or self.pending)
+
+    def at(self, base: Base) -> Watermark:
+        """The watermark that the rows of an equal table have, once none is pending."""
+        position = base.snapshot_position
+        gaps = [] if base.verdict == "untouched" else [Break(_UNDONE, self.pending.end, position)]
+        return replace(self.renumbered, position=position, unbroken_since=position).lacking(gaps)
+
+
+def crossing(state: TableState, goal: Goal, layout: Layout) -> Crossing | None:
     """None if the table does not cross a gap so. `layout` is the one that it is to have."""
     table_log, base = state.table_log, state.table_log.base
     mark, receipt = state.of_this_log(state.watermark), state.of_this_log(state.receipt)
@@ -38,19 +59,12 @@ def next_step(
         or (receipt and receipt.position > mark.position)
         or not table_log.kept_since(mark.position)
         or pending.leaf_events  # which need the former base
+        or (base.verdict == "partly equal" and table_log.definition.append_only)
         or not _is_alike(stored, layout)
         or _sources(mark.layout, before.definition) != _sources(layout, table_log.definition)
     ):
         return None
-    if pending:
-        span = before.span(mark.position, min(goal.end, pending.end)) or pending
-        return commits.follow(replace(state, table_log=before, layout=mark.layout), span)
-    at = base.snapshot_position
-    gaps = [] if base.is_seamless else [Break(_UNDONE, pending.end, at)]
-    moved_on = replace(mark, position=at, unbroken_since=at, layout=stored).lacking(gaps)
-    crossed = replace(state, watermark=moved_on)
-    plan = go_on(crossed, goal) or replace(crossed, layout=layout).plan(Action.MERGE, Span(at, at))
-    return replace(plan, previous=replace(mark, layout=stored))
+    return Crossing(before, pending, replace(mark, layout=stored))
 
 
 def _is_alike(stored: Layout, wanted: Layout) -> bool:

@@ -15,7 +15,7 @@ from functools import partial
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import hashing, snapshot_progress
 from airflow_provider_pglogical.log.definition import Definition
-from airflow_provider_pglogical.log.formats import Base
+from airflow_provider_pglogical.log.formats import Base, Verdict
 from airflow_provider_pglogical.log.snapshot_progress import SnapshotPlan
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.postgres import checksums, copy
@@ -141,16 +141,9 @@ def _base(
 
 def _publish(snapshotter: Snapshotter, base: Base, table_log: TableLog) -> None:
     before, table = table_log.before_gap, base.definition
-    if (
-        before
-        and before.base
-        and not base.lacks
-        and _outline(before.definition) == _outline(table)
-        and {leaf.name for leaf in before.definition.leaves} <= {e.name for e in table.leaves}
-        and not table_log.next_span(before.head.end, base.position)
-    ):
-        since = before.base.snapshot_position
-        base = replace(base, continues=since, is_seamless=_is_seamless(before, base))
+    if before and before.base and _outline(before.definition) == _outline(table):
+        verdict = _verdict(before, table_log, base)
+        base = replace(base, continues=before.base.snapshot_position, verdict=verdict)
     snapshotter.publish(base)
     snapshotter.rows[table.name] = 0  # none was copied
     if base.lacks:
@@ -160,7 +153,15 @@ def _publish(snapshotter: Snapshotter, base: Base, table_log: TableLog) -> None:
         logger.info("%s: it equals the log's rows, so nothing is copied", table.name)
 
 
-def _is_seamless(before: TableLog, base: Base) -> bool:
+def _verdict(before: TableLog, table_log: TableLog, base: Base) -> Verdict:
+    """Only with no change in between does a base's snapshot show the table as the gap left it."""
+    then, now = ({leaf.name for leaf in each.definition.leaves} for each in (before, base))
+    if base.lacks or then - now or table_log.next_span(before.head.end, base.position):
+        return "partly equal"
+    return "untouched" if _is_untouched(before, base) else "equal"
+
+
+def _is_untouched(before: TableLog, base: Base) -> bool:
     """Changes that undo one another include an update, a delete or a truncation.
 
     The server counts the first two, from 0 on after a move or a restore. The third gives a leaf
