@@ -14,6 +14,8 @@ class Sizes:
     loaded_rows: int = 20_000_000
     large_rows: int = 3_000_000
     small_rows: int = 100_000
+    second_windows: int = 20_000  # of one table, a second apart
+    first_windows: int = 100
     day_windows: int = 288
     compared_windows: int = 24  # one round of compaction, at its default
     segments: int = 10_000
@@ -36,6 +38,8 @@ SIZES = {
         loaded_rows=100_000,
         large_rows=100_000,
         small_rows=2000,
+        second_windows=40,
+        first_windows=4,
         day_windows=4,
         compared_windows=3,
         segments=20,

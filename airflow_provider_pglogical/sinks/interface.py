@@ -52,10 +52,11 @@ class Commit:
     options: Table
     replace: bool = False  # the edits add all the table's rows, and remove none
     converted: Sequence[Field] = ()  # these have values that were of another type before
-    compacts: bool = True  # a writer may merge small files after it
+    compacts: bool = True  # a writer may merge small files after it, and let old versions go
     erases: bool = False  # it only removes rows, and no file that it leaves may hold them
     # Of a merged table: the watermark to commit after another, if that leaves its rows alone.
     rebase: Callable[[Watermark], Watermark | None] | None = None
+    named: int | None = None  # the version that the table of versions has, and which must stay
 
     @property
     def layout(self) -> Layout:

@@ -56,7 +56,7 @@ class Apply:
         self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
         self._at_rest: dict[str, object] = {}  # all that was known of each when it needed nothing
-        self._versions = Versions(log, job.sink, writer)
+        self._versions = Versions(log, job.sink, writer, compacts=job.compacts)
         self._turns = Turns(Leases(log, job.sink.name), atomic=writer.atomic)
         self._level = logging.INFO  # of the line about an ordinary commit
 
@@ -196,7 +196,8 @@ class Apply:
 
     def _commit(self, plans: list[Plan]) -> None:
         by_name = {plan.table_log.name: plan for plan in plans}
-        begun = each_table(by_name, lambda name: self._begin(by_name[name]))
+        named = self._versions.named() if self._job.compacts else None
+        begun = each_table(by_name, lambda name: self._begin(by_name[name], named))
         ready = {name: each for name, each in begun.items() if not isinstance(each, Exception)}
         outcomes = begun | writing.write(self._tasks, self._writer, ready)
         errors = [each for each in outcomes.values() if isinstance(each, Exception)]
@@ -210,7 +211,8 @@ class Apply:
                 self._report.failures[name] = failure(outcome)
         receipts.record(self._log, self._job.sink, committed, counts=counts)
 
-    def _begin(self, plan: Plan) -> tuple[Commit, Work]:
+    def _begin(self, plan: Plan, named: Mapping[str, int] | None) -> tuple[Commit, Work]:
+        """Without the versions that are `named`, the commit brings no upkeep."""
         name, mark = plan.table_log.name, plan.watermark
         reason = f", because {plan.reason}" if plan.reason else ""
         level = logging.INFO if reason else self._level
@@ -218,7 +220,13 @@ class Apply:
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
         work = work_of(plan, options, self._hash_key)
         commit = Commit(
-            plan.previous, mark, options, work.replace, plan.converted, self._job.compacts
+            plan.previous,
+            mark,
+            options,
+            work.replace,
+            plan.converted,
+            compacts=named is not None,
+            named=named.get(mark.layout.target) if named else None,
         )
         if plan.action is Action.ERASE and plan.previous:
             self._writer.erase(plan.previous)  # the commit then records that

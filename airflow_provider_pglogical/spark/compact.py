@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import receipts
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.receipts import Compaction
@@ -21,6 +22,8 @@ def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
 
     def compact(name: str) -> None:
         target = marks[name].layout.target if name in marks else name
+        if named is None:
+            raise TransientError(f"{versions.target} cannot be read, and says what to keep. Retry.")
         writer.compact(target, named.get(target))
 
     def maintain(name: str) -> None:
@@ -31,10 +34,10 @@ def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
 
     outcomes = each_table(job.tables, maintain)
     versions.publish(compacted=job.tables)
-    before, named = named, versions.named()
+    before, named = named or {}, versions.named()
     if versions.target and not job.only_mends:
         # What the last set kept can expire now.
-        freed = {target for target in before if before[target] != named.get(target)}
+        freed = {target for target in before if named and before[target] != named.get(target)}
         again = [n for n in job.tables if not outcomes[n] and marks[n].layout.target in freed]
         outcomes |= each_table([*again, versions.target], compact)
     now = datetime.now(UTC)

@@ -66,16 +66,21 @@ class _Set(NamedTuple):
 class Versions:
     """One job's view of a sink's table of versions. For a sink that is no lake, it does nothing."""
 
-    def __init__(self, log: Log, sink: Sink, writer: SinkWriter) -> None:
-        self._log, self._sink, self._writer = log, sink, writer
+    def __init__(self, log: Log, sink: Sink, writer: SinkWriter, *, compacts: bool = False) -> None:
+        self._log, self._sink, self._writer, self._compacts = log, sink, writer, compacts
         self.target = versions.target_of(log, sink) if isinstance(sink, LakeSink) else None
         self._set = _Set(None, {})
         self.settled = ""  # the digest of the watermarks that it has last dealt with
         self._said = ""
 
-    def named(self) -> dict[str, int]:
-        """The newest set, which expiry must keep."""
-        return {target: row.version for target, row in self._read().rows.items()}
+    def named(self) -> dict[str, int] | None:
+        """The newest set, which expiry must keep. None if it cannot be read just now."""
+        try:
+            self._read()
+        except Exception as error:  # a login that may not read it has not written it either
+            if failure(error).transient:
+                return None
+        return {target: row.version for target, row in self._set.rows.items()}
 
     def publish(self, compacted: Collection[str] = ()) -> None:
         """Publish the tables' present versions, if they are of one commit.
@@ -134,8 +139,8 @@ class Versions:
 
     def _read(self) -> _Set:
         if not self.target or (mark := self._writer.watermark(self.target)) is None:
-            return _Set(None, {})
-        if mark != self._set.watermark:
+            self._set = _Set(None, {})
+        elif mark != self._set.watermark:
             with self._writer.reading(self.target) as (mark, stored):
                 lookup = Lookup(["table_name", "version", "_cdc_commit"])
                 batches = (batch for reader in stored.scan(lookup) for batch in reader())
@@ -167,7 +172,7 @@ class Versions:
             records.value(number): pa.array(column)
             for number, column in enumerate(zip(*values, strict=True), 1)
         }
-        commit = Commit(previous, mark, Table(self.target), replace=True)
+        commit = Commit(previous, mark, Table(self.target), replace=True, compacts=self._compacts)
         draft = self._writer.begin(commit)
         staged = draft.stage([Edit(add=records.to_rows(columns, layout, len(rows)))])
         self._writer.publish(commit, draft.finish([staged], mark, InProcess()))

@@ -20,12 +20,11 @@ from airflow_provider_pglogical.kernel.tasks import InProcess
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
 from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderCatalog
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
 from airflow_provider_pglogical.sinks.interface import Commit
-from airflow_provider_pglogical.sinks.lake import leftovers
+from airflow_provider_pglogical.sinks.lake import history, leftovers
 from dev.lake import iceberg_table
 
 FIELDS = (Field(1, "id", "bigint"), Field(2, "text", "string"), Field(3, "ended", "int"))
@@ -65,7 +64,7 @@ class Lake:
     def alter(self, *updates):
         """As another program would."""
         table = self.catalog.table("public.t")
-        transaction = Transaction(table.current()[0])
+        transaction = Transaction(table.current())
         watermark, snapshot = self.writer.watermark("public.t"), self.table.current_snapshot()
         table.publish(transaction.stage_watermark(watermark, snapshot.snapshot_id, *updates))
 
@@ -308,8 +307,9 @@ def test_metadata_is_compressed_while_the_table_asks_for_it(tmp_path):
 def test_old_snapshots_go_once_they_outweigh_the_table_unless_it_has_an_age(
     tmp_path, monkeypatch, properties, kept
 ):
-    monkeypatch.setattr(cleanup, "_ALWAYS_KEPT", 3)
-    monkeypatch.setattr(cleanup, "_MIN_HISTORY_BYTES", 0)
+    monkeypatch.setattr(history, "ALWAYS_KEPT", 3)
+    monkeypatch.setattr(history, "READER_SECONDS", 0)
+    monkeypatch.setattr(history, "_MIN_BYTES", 0)
     lake = Lake(tmp_path, **properties)
     for _ in range(9):
         lake.put(range(1000), noise(1000))
@@ -318,7 +318,8 @@ def test_old_snapshots_go_once_they_outweigh_the_table_unless_it_has_an_age(
 
 
 @pytest.mark.slow
-def test_a_day_of_windows_leaves_a_folder_at_most_three_times_as_large(tmp_path):
+def test_a_day_of_windows_leaves_a_folder_at_most_three_times_as_large(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "READER_SECONDS", 0)  # that is two of these windows
     lake, rows, sizes = Lake(tmp_path), 100_000, []
     lake.put(range(rows), noise(rows))
     for window in range(1, 289):

@@ -96,9 +96,9 @@ def test_a_task_renews_vended_keys_and_gets_the_catalogs_secret_only_for_that(re
         rest.table["storage-credentials"] = [{"prefix": str(tmp_path), "config": keys}]
 
     table = table_of(rest)
-    assert b"b3arer" not in pickle.dumps(table.current()[0])
+    assert b"b3arer" not in pickle.dumps(table.current())
     vend("first", 0)
-    storage = pickle.loads(pickle.dumps(table.current()[0].for_task())).io
+    storage = pickle.loads(pickle.dumps(table.current().for_task())).io
     assert storage.properties["s3.access-key-id"] == "first"
     for key in ("second", "third"):
         vend(key, 3600)

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
 from airflow_provider_pglogical.sinks.iceberg.sql import editing
 from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
-from airflow_provider_pglogical.sinks.lake import compaction
+from airflow_provider_pglogical.sinks.lake import compaction, upkeep
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
 from tests.support.leaks import files_with
@@ -68,7 +68,7 @@ def test_partitioning_properties_and_routine_compaction(make_rig, sink):
 @pytest.mark.no_spark
 def test_an_apply_merges_a_crowd_of_files_unless_compaction_is_left_to_the_user(rig, monkeypatch):
     monkeypatch.setattr(compaction, "_CROWD", 2)
-    monkeypatch.setattr(compaction, "_LOOK_EVERY", 1)
+    monkeypatch.setattr(upkeep, "MERGE_EVERY", 1)
     rig.configure(compact_every=None)
     rig.sync("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
     for key, (compact_every, files) in enumerate([(None, 2), (100, 1)], 2):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -17,7 +16,7 @@ from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.delta import features, partitions, schema, statistics, vectors
 from airflow_provider_pglogical.sinks.delta.log import Action, Fields, Snapshot
-from airflow_provider_pglogical.sinks.lake import leftovers, parquet, scan
+from airflow_provider_pglogical.sinks.lake import history, leftovers, parquet, scan
 from airflow_provider_pglogical.sinks.lake.files import (
     DataFile,
     FileChanges,
@@ -48,6 +47,9 @@ class DeltaFiles(TableFiles):
         chosen = statistics.chosen(columns, layout, table.properties)
         described = [name for name in chosen if name not in partitioning]
         return cls(store, columns, partitioning, described, not features.has_vectors(table))
+
+    def is_hot(self, file: DataFile) -> bool:
+        return self.copy_on_write and file.entry["modificationTime"] > history.oldest_reader()
 
     def open(self, path: str) -> Any:
         return self.store.open(path)
@@ -93,7 +95,7 @@ class DeltaFiles(TableFiles):
             "path": path,
             "partitionValues": dict(zip(self.partition_columns, values, strict=True)),
             "size": len(data),
-            "modificationTime": int(time.time() * 1000),
+            "modificationTime": history.now(),
             "stats": statistics.of(rows, self.described),
         }
 
@@ -133,7 +135,7 @@ def stored_rows(store: Store, table: Snapshot, layout: Layout) -> StoredRows:
 def actions(changes: FileChanges, *, data_change: bool) -> Iterator[Action]:
     """A file that gets a new deletion vector is removed with its old one, and added again."""
     both = {"dataChange": data_change}
-    removal = both | {"deletionTimestamp": int(time.time() * 1000), "extendedFileMetadata": True}
+    removal = both | {"deletionTimestamp": history.now(), "extendedFileMetadata": True}
     for file in (*changes.removed, *(file for file, _ in changes.deletes)):
         kept = ("path", "partitionValues", "size", "deletionVector")
         yield "remove", {key: file.entry[key] for key in kept if key in file.entry} | removal

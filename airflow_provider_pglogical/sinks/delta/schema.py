@@ -14,6 +14,7 @@ from airflow_provider_pglogical.log.layout import RESCUED, Layout
 from airflow_provider_pglogical.sinks.delta import features, watermarks
 from airflow_provider_pglogical.sinks.delta.log import Action, Fields, Snapshot
 from airflow_provider_pglogical.sinks.interface import Commit
+from airflow_provider_pglogical.sinks.lake import history
 
 _NAMES = {"int": "integer", "bigint": "long"}  # where Delta's differ from Spark's
 _INTEGERS = {"byte": pa.int8(), "short": pa.int16(), "integer": pa.int32(), "long": pa.int64()}
@@ -53,6 +54,7 @@ def changes(table: Snapshot, commit: Commit, partition_columns: Sequence[str]) -
     comments = layout.changed_comments(old) | (layout.comments if commit.replace else {})
     properties, asked = features.split(commit.options.properties)
     kept = {k: v for k, v in table.properties.items() if k not in watermarks.OLD_PROPERTIES}
+    kept |= {} if table.get("metaData") else {history.RATIO: "1"}
     stored = table.get("metaData") or {
         "id": str(uuid.uuid4()),
         "format": {"provider": "parquet", "options": {}},

@@ -2,13 +2,15 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
 
 from airflow_provider_pglogical.errors import ConfigurationError
 from airflow_provider_pglogical.log.store import SCRATCH
-from airflow_provider_pglogical.sinks.delta import change_feed, vectors
+from airflow_provider_pglogical.sinks.delta import change_feed, features, vectors
 from airflow_provider_pglogical.sinks.delta.log import (
     VERSIONED,
     Action,
@@ -17,8 +19,14 @@ from airflow_provider_pglogical.sinks.delta.log import (
     Snapshot,
     checkpoints,
 )
-from airflow_provider_pglogical.sinks.lake import disk, leftovers
+from airflow_provider_pglogical.sinks.lake import disk, history, leftovers
 
+_FILES_RETENTION, _LOG_RETENTION = (
+    "delta.deletedFileRetentionDuration",
+    "delta.logRetentionDuration",
+)
+_NEVER = datetime.fromtimestamp(0, UTC)
+_ENTRY_BYTES = 4 << 10  # about what a removed file takes in the log and its checkpoints
 _UNDER_WAY = timedelta(days=1)  # a younger file may be of a commit that is yet to be made
 _OURS = re.compile(
     rf"({change_feed.FOLDER}/)?pglogical-[-0-9a-f]+\.parquet"
@@ -27,23 +35,61 @@ _OURS = re.compile(
 _PERIOD = re.compile(r"(\d+) +((?:micro|milli)?second|minute|hour|day|week)s? *")
 
 
-def delete_expired(log: DeltaLog, named: int | None) -> None:
-    """As the table's retention properties say. The version that is `named` stays readable."""
-    written, table, now = log.table.list(), log.latest(), datetime.now(UTC)
-    retention = _period(table, "delta.deletedFileRetentionDuration", "7 days")
-    since = (now - retention).timestamp() * 1000
-    recent = _paths(
-        each for each in table.all("remove") if each.get("deletionTimestamp", 0) > since
-    )
+def expire(log: DeltaLog, named: int | None) -> Callable[[], None]:
+    """Have the table forget the files whose time is up, and give the function that deletes them.
+
+    That goes by its retention properties, or else by `history`. The `named` version stays readable.
+    """
+    table, now = log.latest(), datetime.now(UTC)
+    retention, cut = _period(table, _FILES_RETENTION, "7 days"), _cut(table)
+    since = max(now - retention, cut).timestamp() * 1000
+    log_since = max(now - _period(table, _LOG_RETENTION, "30 days"), cut)
     named = table.version if named is None else named
-    if named < table.version:
-        recent |= _paths(log.at(named).all("add"))
-    old = {path for path, time in written.items() if time < now - max(retention, _UNDER_WAY)}
-    delete_unused(log, table, (old | _paths(table.all("remove"))) & written.keys() - recent)
-    if table.properties.get("delta.enableExpiredLogCleanup", "true").lower() == "true":
-        oldest = now - _period(table, "delta.logRetentionDuration", "30 days")
-        expired = checkpoints(name for name, time in log.store.list().items() if time < oldest)
-        delete_log_before(log, max((at for at in expired if at <= named), default=0))
+    pinned = _paths(log.at(named).all("add")) if named < table.version else set()
+    gone = {
+        subject
+        for subject, (kind, file) in table.actions.items()
+        if kind == "remove" and _removed_at(file) <= since and pinned.isdisjoint(_paths_of(file))
+    }
+    remaining = replace(table, actions={k: v for k, v in table.actions.items() if k not in gone})
+    if gone:
+        log.write_checkpoint(remaining)
+
+    def delete() -> None:
+        written = log.table.list()
+        old = {path for path, time in written.items() if time < now - max(retention, _UNDER_WAY)}
+        needed = _paths(remaining.all("remove")) | pinned
+        delete_unused(log, table, (old | _paths(table.all("remove"))) & written.keys() - needed)
+        if table.properties.get("delta.enableExpiredLogCleanup", "true").lower() == "true":
+            expired = checkpoints(name for name, at in log.store.list().items() if at < log_since)
+            delete_log_before(log, max((at for at in expired if at <= named), default=0))
+
+    return delete
+
+
+def _cut(table: Snapshot) -> datetime:
+    """The time up to which its history is too heavy or too dense to keep."""
+    is_asked_for = table.properties.keys() & {_FILES_RETENTION, _LOG_RETENTION}
+    if is_asked_for or features.is_on(table, features.CHANGE_FEED):
+        return _NEVER
+    live = {file["path"]: file["size"] for file in table.all("add")}
+    room = history.room(table.properties.get(history.RATIO), sum(live.values()))
+    commits = Counter[int]()
+    for file in table.all("remove"):
+        own = 0 if file["path"] in live else file.get("size", 0)
+        commits[_removed_at(file)] += own + _ENTRY_BYTES
+    now, oldest = history.now(), history.oldest_reader()
+    for count, (time, size) in enumerate(sorted(commits.items(), reverse=True), 1):
+        room -= size
+        is_heavy = room < 0 and count >= history.ALWAYS_KEPT
+        is_dense = count >= history.RECENT and history.is_dense(now - time, count)
+        if time <= oldest and (is_heavy or is_dense):
+            return datetime.fromtimestamp(time / 1000, UTC)
+    return _NEVER
+
+
+def _removed_at(file: Fields) -> int:
+    return int(file.get("deletionTimestamp", 0))
 
 
 def delete_unused(log: DeltaLog, table: Snapshot, paths: set[str]) -> None:

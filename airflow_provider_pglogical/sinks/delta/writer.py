@@ -29,7 +29,7 @@ from airflow_provider_pglogical.sinks.delta.log import (
     subject_of,
 )
 from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter, lost_race
-from airflow_provider_pglogical.sinks.lake import compaction, folders, rollback
+from airflow_provider_pglogical.sinks.lake import compaction, folders, rollback, upkeep
 from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
 from airflow_provider_pglogical.sinks.lake.watermarks import clear_names
 
@@ -48,6 +48,7 @@ class DeltaWriter(SinkWriter):
         self._logs: dict[str, DeltaLog] = {}
         self._seen: dict[str, tuple[Snapshot, Watermark | None]] = {}
         self._bases: dict[str, Snapshot] = {}  # the version that each draft began with
+        self._sweeps = upkeep.Sweeps()
 
     def watermark(self, target: str) -> Watermark | None:
         return self._latest(target)[1]
@@ -81,13 +82,12 @@ class DeltaWriter(SinkWriter):
                 target,
                 name,
             )
-        store = self._log(target).table
-        own = files.DeltaFiles.of(store, table, mark.layout)
-        try:  # between its own commits, a busy writer is not in its own way
-            if compaction.is_crowded(own, files.live_files(store, table), commit):
-                self._rewrite(target, compaction.groups)
-        except Exception as error:
-            logger.warning("The small files of %s stay for now: %s", target, error)
+        with upkeep.attempting(target):
+            if upkeep.is_due(commit, upkeep.MERGE_EVERY):
+                with contextlib.suppress(LostRaceError):
+                    self._rewrite(target, compaction.pressing)
+            if upkeep.is_due(commit, upkeep.EXPIRE_EVERY) and self._sweeps.is_due(target):
+                self._sweeps.start(target, vacuum.expire(self._log(target), commit.named))
 
     @contextlib.contextmanager
     def reading(self, target: str) -> Iterator[tuple[Watermark, StoredRows]]:
@@ -105,7 +105,7 @@ class DeltaWriter(SinkWriter):
             folders.require_own(self._log(target).table.uri, folders.DELTA)
             with contextlib.suppress(LostRaceError):  # it is left to the next compaction
                 self._rewrite(target, compaction.groups)
-            vacuum.delete_expired(self._log(target), named)
+            vacuum.expire(self._log(target), named)()
 
     def mend(self, target: str) -> None:
         """Spark made NaN a file's maximum, and readers that compare with it skip that file."""
@@ -131,8 +131,13 @@ class DeltaWriter(SinkWriter):
         log.write_checkpoint(table.only("protocol", "metaData", "txn", "domainMetadata", "add"))
         vacuum.delete_log_before(log, table.version)
 
+    def close(self) -> None:
+        self._sweeps.finish()
+
     def _log(self, target: str) -> DeltaLog:
-        return self._logs.setdefault(target, DeltaLog(self._warehouse, target))
+        if target not in self._logs:
+            self._logs[target] = DeltaLog(self._warehouse, target)
+        return self._logs[target]
 
     def _latest(self, target: str) -> tuple[Snapshot, Watermark | None]:
         log = self._log(target)

@@ -9,8 +9,9 @@ logger = logging.getLogger(__name__)
 
 
 def of_users(refs: Collection[str]) -> list[str]:
-    """These tags and branches, but for the SQL writer's own."""
-    return sorted(set(refs) - marks.branch_commits(refs).keys())
+    """These tags and branches, but for our own."""
+    ours = {*marks.branch_commits(refs), *(name for name in refs if name.startswith(marks.KEPT))}
+    return sorted(set(refs) - ours)
 
 
 def warn_of_dropped_refs(table: str, refs: Collection[str]) -> None:

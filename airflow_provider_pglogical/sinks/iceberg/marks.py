@@ -6,7 +6,6 @@ branch on which it made the snapshot until then.
 """
 
 import re
-import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,10 +13,9 @@ from typing import Any, NamedTuple
 from airflow_provider_pglogical.kernel.edit import StoredRows
 from airflow_provider_pglogical.log.formats import UNKNOWN, Watermark
 from airflow_provider_pglogical.plan.modes import mode_of
-from airflow_provider_pglogical.sinks.lake import rollback
+from airflow_provider_pglogical.sinks.lake import history, rollback
 from airflow_provider_pglogical.sinks.lake.watermarks import STATE, as_properties, from_state
 
-HISTORY_RATIO = "pglogical.history.max-size-ratio"  # of files that only old snapshots need
 DEFAULTS = {  # the properties of a new table
     "format-version": "2",
     "write.merge.mode": "merge-on-read",
@@ -25,10 +23,11 @@ DEFAULTS = {  # the properties of a new table
     "write.spark.fanout.enabled": "false",  # or a task keeps a file open for each partition
     "write.metadata.delete-after-commit.enabled": "true",
     "write.metadata.previous-versions-max": "10",  # each repeats every snapshot
-    HISTORY_RATIO: "1",
+    history.RATIO: "1",
 }
 _SNAPSHOT, _COPIED_AT = "pglogical.snapshot-id", "pglogical.copied-at-ms"
 _BRANCH = re.compile(r"pglogical_(\d+)_\w+")
+KEPT = "pglogical_kept_"  # with a snapshot's id, the tag of one that expiry has passed over
 
 
 class Ancestor(NamedTuple):
@@ -42,8 +41,7 @@ class Ancestor(NamedTuple):
 
 def copy(watermark: Watermark, snapshot_id: int | None) -> dict[str, str]:
     """The properties that say that this snapshot has this watermark."""
-    when = {_SNAPSHOT: str(snapshot_id), _COPIED_AT: str(time.time_ns() // 1_000_000)}
-    return as_properties(watermark) | when
+    return as_properties(watermark) | {_SNAPSHOT: str(snapshot_id), _COPIED_AT: str(history.now())}
 
 
 def copied(properties: Mapping[str, str], table: str) -> Watermark | None:
@@ -61,17 +59,22 @@ def branch_commits(refs: Iterable[str]) -> dict[str, int]:
     return {name: int(match[1]) for name in refs if (match := _BRANCH.fullmatch(name))}
 
 
+def kept_snapshots(refs: Iterable[str]) -> set[int]:
+    """The snapshots that have our own tag."""
+    ids = (name.removeprefix(KEPT) for name in refs if name.startswith(KEPT))
+    return {int(each) for each in ids if each.isdigit()}
+
+
 def from_metadata(
     table: str, metadata: Mapping[str, Any], rows: Callable[[Watermark], StoredRows]
 ) -> Watermark | None:
     """The watermark of the current snapshot, by the table's metadata as JSON."""
     properties, current = metadata.get("properties", {}), metadata.get("current-snapshot-id")
-    snapshots = {
-        str(each["snapshot-id"]): _ancestor(each) for each in metadata.get("snapshots", ())
-    }
-    snapshot_id = current if str(current) in snapshots else None
+    listed = metadata.get("snapshots", ())
+    snapshot_id = current if any(each["snapshot-id"] == current for each in listed) else None
     if is_copied(properties, snapshot_id):
         return copied(properties, table)
+    snapshots = {str(each["snapshot-id"]): _ancestor(each) for each in listed}
     branches = branch_commits(metadata.get("refs", ()))
     return from_history(table, snapshot_id, properties, snapshots, branches, rows)
 

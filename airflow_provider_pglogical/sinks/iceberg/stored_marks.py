@@ -38,7 +38,7 @@ def watermarks(
 
         def in_catalog(target: str) -> _Metadata:
             current = catalog.table(target).current()
-            return current[1] if current else None
+            return current.as_json() if current else None
 
         return _read(in_catalog, targets)
 

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import accumulate
 
 from airflow_provider_pglogical.kernel.tasks import Tasks, packed
-from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake import edits
 from airflow_provider_pglogical.sinks.lake.files import (
+    PIECE_BYTES,
     TASK_BYTES,
     DataFile,
     FileChanges,
@@ -16,8 +16,7 @@ from airflow_provider_pglogical.sinks.lake.files import (
 )
 
 _TINY = 64 << 10  # all files up to this size count as equally small
-_CROWD = 32  # more files than arise between two compactions, by default
-_LOOK_EVERY = 8  # commits
+_CROWD = 8  # small files, which a writer merges without waiting for `maintain`
 _WORN = 0.3  # the share of deleted rows at which Iceberg's own compaction rewrites a file
 
 
@@ -42,22 +41,22 @@ def groups(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
     return [group for group in chosen if len(group) > 1 or _is_worn(group[0])]
 
 
-def is_crowded(files: TableFiles, live: Iterable[DataFile], commit: Commit) -> bool:
-    """Whether a partition has so many small files that its writer should merge them at once.
+def pressing(files: TableFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
+    """The groups that a writer rewrites between its commits: crowds, and files that are worn.
 
-    Only some commits look, since an append needs no list of the table's files otherwise.
+    Its next commit waits for that, so they are one task's work at most.
     """
-    is_due = commit.compacts and commit.watermark.commit % _LOOK_EVERY == 0
-    chosen = groups(files, live) if is_due else ()
+    chosen = groups(files, live)
     counts = Counter(file.partition for group in chosen for file in group)
-    return any(count >= _CROWD for count in counts.values())
+    urgent = (g for g in chosen if counts[g[0].partition] >= _CROWD or any(map(_is_worn, g)))
+    return next(iter(packed(sorted(urgent, key=_total), _total, TASK_BYTES)), [])
 
 
 def rewritten(
     files: TableFiles, chosen: Sequence[Sequence[DataFile]], tasks: Tasks
 ) -> list[FileChanges]:
     """The changes for each group. Each holds for as long as its files lose no more rows."""
-    shares = packed(chosen, lambda group: sum(map(_size, group)), TASK_BYTES)
+    shares = packed(chosen, _total, TASK_BYTES)
     return [each for share in tasks.each(shares, partial(_rewrite, files)) for each in share]
 
 
@@ -67,7 +66,7 @@ def _rewrite(files: TableFiles, share: Sequence[Sequence[DataFile]]) -> list[Fil
 
 def _is_small(files: TableFiles, file: DataFile) -> bool:
     """Rows take several times less room on disk. Row groups tell if it is very many times less."""
-    if file.size >= files.target_bytes // 16:
+    if file.size >= files.target_bytes // 16 or (file.size > PIECE_BYTES and files.is_hot(file)):
         return False
     full_groups = files.row_groups(file) - 1 if file.size > _TINY else 0
     return full_groups * files.group_bytes < files.target_bytes // 2
@@ -79,6 +78,10 @@ def _is_worn(file: DataFile) -> bool:
 
 def _weight(file: DataFile) -> int:
     return max(file.size, _TINY)
+
+
+def _total(group: Sequence[DataFile]) -> int:
+    return sum(map(_size, group))
 
 
 def _size(file: DataFile) -> int:

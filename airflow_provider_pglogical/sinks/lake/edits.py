@@ -16,12 +16,14 @@ from airflow_provider_pglogical.log.layout import RESCUED, Layout
 from airflow_provider_pglogical.sinks.interface import Commit
 from airflow_provider_pglogical.sinks.lake import scan
 from airflow_provider_pglogical.sinks.lake.files import (
+    PIECE_BYTES,
     TASK_BYTES,
     DataFile,
     FileChanges,
     TableFiles,
 )
 
+_PIECES = 16
 _Names = (
     dict[str, str] | None
 )  # the new name of each key of `_cdc_rescued` that stays, if any changes
@@ -84,7 +86,9 @@ def finish(
     return FileChanges.joined([added, *tasks.each(shares, partial(_remove, files, names))])
 
 
-def write(files: TableFiles, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+def write(
+    files: TableFiles, batches: Iterable[pa.RecordBatch], most_rows: int | None = None
+) -> Iterator[Any]:
     """Write rows that have the table's names. Columns that they lack are NULL."""
     held, size = [], 0
     for batch in filter(len, batches):
@@ -97,10 +101,10 @@ def write(files: TableFiles, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]
         ]
         held.append(pa.record_batch(columns, files.schema))
         if (size := size + held[-1].nbytes) >= files.target_bytes:
-            yield from _write_partitions(files, pa.Table.from_batches(held))
+            yield from _write_pieces(files, pa.Table.from_batches(held), most_rows)
             held, size = [], 0
     if held:
-        yield from _write_partitions(files, pa.Table.from_batches(held))
+        yield from _write_pieces(files, pa.Table.from_batches(held), most_rows)
 
 
 def rewrite(files: TableFiles, group: Sequence[DataFile]) -> FileChanges:
@@ -114,6 +118,20 @@ def rescued_names(old: Layout, new: Layout) -> _Names:
     names = {field.attnum: field.name for field in new.fields}
     kept = {field.name: names[field.attnum] for field in old.fields if field.attnum in names}
     return None if all(kept.get(field.name) == field.name for field in old.fields) else kept
+
+
+def _piece_rows(files: TableFiles, file: DataFile, removed: BitMap64) -> int | None:
+    """A hot file that loses rows in few places is cut up, so that later commits write less."""
+    if (pieces := min(file.size // (2 * PIECE_BYTES), _PIECES)) < 2 or not files.is_hot(file):
+        return None
+    rows = -(-file.rows // pieces)
+    touched = np.unique(np.frombuffer(removed.to_array(), np.int64) // rows)
+    return rows if 0 < len(touched) <= pieces // 2 else None
+
+
+def _write_pieces(files: TableFiles, rows: pa.Table, most_rows: int | None) -> Iterator[Any]:
+    for start in range(0, len(rows), most_rows or len(rows)):
+        yield from _write_partitions(files, rows.slice(start, most_rows))
 
 
 def _write_partitions(files: TableFiles, rows: pa.Table) -> Iterator[Any]:
@@ -145,7 +163,8 @@ def _remove(
             or (positions and files.copy_on_write)
             or _has_rescued(files, file, names)
         ):
-            changes.added += write(files, _remaining(files, file, positions, names))
+            remaining = _remaining(files, file, positions, names)
+            changes.added += write(files, remaining, _piece_rows(files, file, positions))
             changes.removed.append(file)
         elif positions:
             changes.deletes.append((file, files.write_deletes(file, positions)))

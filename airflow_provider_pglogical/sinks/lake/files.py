@@ -13,6 +13,7 @@ from pyroaring import BitMap64
 MAX_HELD_BYTES = 256 << 20  # of rows that wait in memory for their files
 ROW_GROUP_BYTES = 32 << 20  # in memory. A lookup by key decodes whole row groups.
 TASK_BYTES = 32 << 20  # of files, compressed, that one task reads
+PIECE_BYTES = 128 << 10  # a smaller file is no quicker to write again
 
 
 class DataFile(NamedTuple):
@@ -64,6 +65,10 @@ class TableFiles(abc.ABC):
     outdated = False  # the commit must write every file again, as they do not fit `schema`
     target_bytes = MAX_HELD_BYTES  # how much goes in one file, measured in memory
     group_bytes = ROW_GROUP_BYTES
+
+    def is_hot(self, file: DataFile) -> bool:
+        """Whether a file is likely to be written again soon, and so is better kept small."""
+        return False
 
     def row_groups(self, file: DataFile) -> int:
         with self.open(file.path) as stream:

@@ -18,6 +18,7 @@ from airflow_provider_pglogical.log.layout import RESCUED
 
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _TAG = re.compile(r"pglogical-[0-9a-f]{16}-")
+_STAMP = re.compile(rf"{_TAG.pattern}([0-9a-f]{{12}})_(\d+)_")
 _PARTITIONS = r"([^/]+=[^/]*/)*"
 ICEBERG = re.compile(
     rf"data/([01]+/)*{_PARTITIONS}([01]+-)?"  # the digits are those of the object storage layout
@@ -33,6 +34,17 @@ DELTA = re.compile(
 def new_tag() -> str:
     """What the names of all the Arrow writer's files for one commit have in common."""
     return f"pglogical-{uuid.uuid4().hex[:16]}-"
+
+
+def stamped(tag: str, table: uuid.UUID, sequence_number: int) -> str:
+    """The tag of files that can only be committed with this sequence number, to this table."""
+    return f"{tag}{table.hex[-12:]}_{sequence_number}_"
+
+
+def is_settled(path: str, table: uuid.UUID, sequence_number: int) -> bool:
+    """Whether a file has been committed by this sequence number, or never will be."""
+    stamp = _STAMP.search(path.rpartition("/")[2])
+    return bool(stamp and stamp[1] == table.hex[-12:] and int(stamp[2]) <= sequence_number)
 
 
 def new_name(tag: str) -> str:

@@ -7,12 +7,14 @@ from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
 
 STATE = "pglogical.state"
+_last: list[tuple[Watermark, str] | None] = [None]  # a commit stores its watermark twice
 
 
 def as_properties(watermark: Watermark) -> dict[str, str]:
-    # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
-    state = zlib.compress(envelope.seal_watermark(watermark)).hex()
-    return {"pglogical.watermark": str(watermark.position), STATE: state}
+    if not (last := _last[0]) or last[0] is not watermark:
+        # Hexadecimal, since Spark redacts a property that mentions a column such as "token".
+        last = _last[0] = watermark, zlib.compress(envelope.seal_watermark(watermark)).hex()
+    return {"pglogical.watermark": str(watermark.position), STATE: last[1]}
 
 
 def from_state(state: str, table: str) -> Watermark:

@@ -204,6 +204,7 @@ class MergedCommit:
             self.table.commit_of(roster.mark, layout, merged),
             replace=self._replaces,
             compacts=all(each.compacts for each in commits),
+            named=next((each.named for each in commits if each.named is not None), None),
             erases=any(each.erases for each in commits),
         )
 

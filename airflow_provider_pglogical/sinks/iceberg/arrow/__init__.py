@@ -7,11 +7,14 @@
 | `transaction` | One change to a table's metadata: its schema, its snapshot and its properties |
 | `evolution` | The schema and partitioning that a layout calls for |
 | `data_files` | Iceberg's side of Parquet files: field ids, partitions and delete files |
+| `shapes` | What follows from a schema for those files |
 | `metrics` | The counts and bounds of a file that is written |
 | `mending` | Find the faulty files of earlier releases |
 | `manifests` | List a snapshot's files, and write the next snapshot |
+| `avro` | The bytes of manifests and of their list |
 | `updates` | The changes to metadata that PyIceberg lacks |
-| `cleanup` | Snapshot expiry and orphan removal |
+| `expiry` | Which snapshots go |
+| `cleanup` | Delete the files that nothing needs |
 | `tables` | What the writer needs of a table in any catalog |
 | `catalog`, `storage` | PyIceberg's catalogs, and its access to files |
 | `folder_catalog` | Iceberg's file-system catalog, which PyIceberg lacks |

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import requests
 from pyiceberg import exceptions
@@ -64,12 +64,17 @@ class CatalogVersion:
     _metadata: TableMetadata
     io: Storage
 
+    is_light: ClassVar[bool] = False
+
     @property
     def location(self) -> str:
         return self._metadata.location
 
     def metadata(self) -> TableMetadata:
         return self._metadata
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(json.loads(self._metadata.model_dump_json()))
 
     def for_task(self) -> "CatalogVersion":
         """Without its history, which may be megabytes."""
@@ -186,12 +191,10 @@ class CatalogTable:
     catalog: ServedCatalog
     target: str
 
-    def current(self) -> tuple[CatalogVersion, dict[str, Any]] | None:
+    def current(self) -> CatalogVersion | None:
         with self.catalog.asking():
             table = self._load()
-        return (
-            (self._version(table), json.loads(table.metadata.model_dump_json())) if table else None
-        )
+        return self._version(table) if table else None
 
     def first_version(self, commit: Commit) -> CatalogVersion:
         schema, spec, properties = evolution.new_table(commit)

@@ -1,28 +1,22 @@
-"""Expire a table's old snapshots, and delete the files that nothing needs any more."""
+"""Delete the files that a table does not need any more."""
 
 import contextlib
 import logging
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from pyiceberg.manifest import ManifestFile
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
-from pyiceberg.table.refs import SnapshotRefType
-from pyiceberg.table.snapshots import Snapshot, ancestors_of
+from pyiceberg.table.snapshots import Snapshot
 
 from airflow_provider_pglogical.config.locations import folder, local_path
-from airflow_provider_pglogical.sinks.iceberg import marks
+from airflow_provider_pglogical.sinks.iceberg.arrow import avro, expiry
 from airflow_provider_pglogical.sinks.iceberg.arrow.storage import Storage
 from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
 logger = logging.getLogger(__name__)
 
-_DAY_MILLIS = 86_400_000
-_MAX_AGE = "history.expire.max-snapshot-age-ms"
-_ALWAYS_KEPT = 24  # snapshots, whatever they weigh, since queries may still be reading them
-_MIN_HISTORY_BYTES = 4 << 20
 ORPHAN_SECONDS = 3 * 86_400  # a younger file may belong to a commit that is under way
 
 
@@ -30,47 +24,6 @@ def is_allowed(metadata: TableMetadata, location: str) -> bool:
     """Not if it shares its files: it says so, or its folder is a copy of another table's."""
     is_own = folder(metadata.location) == folder(location)
     return is_own and metadata.properties.get("gc.enabled", "true").lower() == "true"
-
-
-def expired(metadata: TableMetadata) -> list[int]:
-    """The snapshots that no tag, branch or `history.expire.*` property keeps.
-
-    A table without an age of its own may also limit its history by size.
-    """
-    properties, now = metadata.properties, time.time_ns() // 1_000_000
-    max_age = int(properties.get(_MAX_AGE, 5 * _DAY_MILLIS))
-    if _MAX_AGE not in properties and (heavy := _first_too_heavy(metadata)):
-        max_age = min(max_age, now - heavy.timestamp_ms - 1)
-    min_count = int(properties.get("history.expire.min-snapshots-to-keep", 1))
-    kept = {each.snapshot_id for each in metadata.snapshots if now - each.timestamp_ms <= max_age}
-    for ref in metadata.refs.values():
-        kept.add(ref.snapshot_id)
-        if ref.snapshot_ref_type == SnapshotRefType.BRANCH:
-            line = ancestors_of(metadata.snapshot_by_id(ref.snapshot_id), metadata)
-            kept.update(
-                each.snapshot_id
-                for count, each in enumerate(line, 1)
-                if count <= (ref.min_snapshots_to_keep or min_count)
-                or now - each.timestamp_ms <= (ref.max_snapshot_age_ms or max_age)
-            )
-    return [each.snapshot_id for each in metadata.snapshots if each.snapshot_id not in kept]
-
-
-def _first_too_heavy(metadata: TableMetadata) -> Snapshot | None:
-    """The newest snapshot that would make the table's history too large a multiple of its size."""
-    ratio, current = metadata.properties.get(marks.HISTORY_RATIO), metadata.current_snapshot()
-    if not (ratio and current):
-        return None
-    room = max(float(ratio) * _bytes(current, "total-files-size"), _MIN_HISTORY_BYTES)
-    for count, snapshot in enumerate(ancestors_of(current, metadata)):
-        if room < 0 and count >= _ALWAYS_KEPT:
-            return snapshot
-        room -= _bytes(snapshot, "removed-files-size")  # which only earlier snapshots need
-    return None
-
-
-def _bytes(snapshot: Snapshot, key: str) -> int:
-    return int((snapshot.summary and snapshot.summary[key]) or 0)
 
 
 def stale_metadata(before: TableMetadata, after: TableMetadata) -> list[str]:
@@ -82,15 +35,20 @@ def stale_metadata(before: TableMetadata, after: TableMetadata) -> list[str]:
 
 
 def delete_unused(
-    io: Storage, before: TableMetadata, after: TableMetadata, orphans_before: float
+    io: Storage,
+    before: TableMetadata,
+    after: TableMetadata,
+    orphans_before: float,
+    thinned: Collection[int] = (),
 ) -> None:
     """Delete the files that an expiry has freed, and our orphans from before this time.
 
+    Those of snapshots that were `thinned`, now or earlier, stay until no query can be reading them.
     Files go by their names, which are unique, since one folder's path has many spellings.
     """
     needed = {_name(path) for path in (*_files(io, after.snapshots), *_statistics(after))}
-    gone = [each for each in before.snapshots if not after.snapshot_by_id(each.snapshot_id)]
-    ids = {each.snapshot_id for each in gone}
+    ids = {s.snapshot_id for s in before.snapshots} - {s.snapshot_id for s in after.snapshots}
+    gone = [s for s in before.snapshots if s.snapshot_id in ids and s.snapshot_id not in thinned]
     freed = (p for p in (*_files(io, gone), *_statistics(before, ids)) if _name(p) not in needed)
     delete(io, [*freed, *_orphans(io, after, needed, orphans_before)])
 
@@ -119,17 +77,21 @@ def _orphans(io: Storage, metadata: TableMetadata, needed: set[str], before: flo
     except OSError as error:  # storage that a catalog manages may not be listed
         logger.warning("Orphan files stay in %s, which cannot be listed: %s", folder, error)
         return []
+    unused, unread = (
+        {path for path in files if _name(path) not in needed},
+        expiry.last_unread(metadata),
+    )
+    settled = {path for path in unused if leftovers.is_settled(path, metadata.table_uuid, unread)}
     orphans = [
-        f"{folder}/{path}"
-        for path, file in files.items()
-        if _name(path) not in needed
-        and file.mtime.timestamp() < before
+        path
+        for path in unused - settled
+        if files[path].mtime.timestamp() < before
         and leftovers.is_ours(folder, path, leftovers.ICEBERG, lambda at: io.new_input(at).open())
     ]
     if orphans and _holds_another_table(io, metadata, files):
         logger.warning("Orphan files stay in %s, since it also holds another table", folder)
-        return []
-    return orphans
+        orphans = []
+    return [f"{folder}/{path}" for path in (*settled, *orphans)]
 
 
 def _holds_another_table(io: Storage, metadata: TableMetadata, paths: Iterable[str]) -> bool:
@@ -153,10 +115,10 @@ def _files(io: Storage, snapshots: Iterable[Snapshot]) -> Iterator[str]:
     manifests: dict[str, ManifestFile] = {}
     for snapshot in snapshots:
         yield snapshot.manifest_list
-        manifests |= {each.manifest_path: each for each in snapshot.manifests(io)}
+        manifests |= {e.manifest_path: e for e in avro.read_list(io, snapshot.manifest_list)}
     for path, manifest in manifests.items():
         yield path
-        yield from (entry.data_file.file_path for entry in manifest.fetch_manifest_entry(io))
+        yield from (entry.data_file.file_path for entry in avro.read_manifest(io, manifest, {}))
 
 
 def _name(path: str) -> str:

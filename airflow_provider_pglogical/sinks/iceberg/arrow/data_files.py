@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 from pyiceberg import manifest as m
 from pyiceberg import transforms, types
 from pyiceberg.io import FileIO
-from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.partitioning import PartitionField
-from pyiceberg.schema import Schema, sanitize_column_names
+from pyiceberg.schema import Schema
 from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.sorting import NullOrder, SortDirection, SortField
@@ -26,6 +25,7 @@ from airflow_provider_pglogical.kernel.records import column_types
 from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
+from airflow_provider_pglogical.sinks.iceberg.arrow.shapes import FileShape, shape_of
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.lake import leftovers, parquet
 from airflow_provider_pglogical.sinks.lake.files import (
@@ -37,11 +37,13 @@ from airflow_provider_pglogical.sinks.lake.files import (
 )
 
 _PATH_ID = 2147483546
-_DELETES = Schema(
-    types.NestedField(_PATH_ID, "file_path", types.StringType(), required=True),
-    types.NestedField(2147483545, "pos", types.LongType(), required=True),
+_DELETES = shape_of(
+    Schema(
+        types.NestedField(_PATH_ID, "file_path", types.StringType(), required=True),
+        types.NestedField(2147483545, "pos", types.LongType(), required=True),
+    ),
+    {"write.metadata.metrics.default": "full"},  # so readers match deletes to one file
 )
-_WHOLE_PATHS = {"write.metadata.metrics.default": "full"}  # so readers match deletes to one file
 _BLOOM = "write.parquet.bloom-filter"
 
 
@@ -67,7 +69,7 @@ class IcebergFiles(TableFiles):
         self._schema, self._spec = metadata.schema(), metadata.spec()
         self._order, self._properties = metadata.sort_order(), metadata.properties
         self.fields = {field.name: field for field in self._schema.fields}
-        self.schema = schema_to_pyarrow(self._schema)
+        self.schema = self._shape.named
         # Iceberg's default applies to a table that someone else has made.
         mode = self._properties.get("write.merge.mode", "copy-on-write")
         self.copy_on_write = mode == "copy-on-write"
@@ -116,17 +118,17 @@ class IcebergFiles(TableFiles):
         return [self._transformed(rows, field) for field in self._spec.fields]
 
     def write_file(self, rows: pa.Table, partition: Sequence[pa.Scalar]) -> m.DataFile:
-        schema = sanitize_column_names(self._schema)  # readers go by field ids
-        rows = pa.table(self._sorted(rows).columns, schema=schema_to_pyarrow(schema))
+        shape = self._shape
+        rows = pa.table(self._sorted(rows).columns, schema=shape.stored)
         return self._write(
             rows,
-            schema,
+            shape,
             f"{leftovers.new_name(self._tag)}.parquet",
             self._bloom_filters(rows),
             self._spec.spec_id,
             content=m.DataFileContent.DATA,
             partition=Record(*(value.as_py() for value in partition)),
-            **metrics.of_rows(rows, schema, self._properties),
+            **metrics.of_rows(rows, shape),
         )
 
     def write_deletes(self, file: DataFile, positions: BitMap64) -> NewDeletes:
@@ -140,7 +142,7 @@ class IcebergFiles(TableFiles):
         paths = pa.repeat(pa.scalar(file.path, pa.large_string()), min(len(positions), 1 << 16))
         count, numbers = len(positions), np.frombuffer(positions.to_array(), np.int64)
         column = pa.chunked_array([paths] * -(-count // len(paths)))[:count]
-        rows = pa.table([column, numbers], schema=schema_to_pyarrow(_DELETES))
+        rows = pa.table([column, numbers], schema=_DELETES.stored)
         written = self._write(
             rows,
             _DELETES,
@@ -149,9 +151,13 @@ class IcebergFiles(TableFiles):
             data.spec_id,
             content=m.DataFileContent.POSITION_DELETES,
             partition=data.partition,
-            **metrics.of_rows(rows, _DELETES, _WHOLE_PATHS),
+            **metrics.of_rows(rows, _DELETES),
         )
         return NewDeletes(written, merged)
+
+    @property
+    def _shape(self) -> FileShape:
+        return shape_of(self._schema, self._properties)
 
     def _positions(self, deletes: m.DataFile, file: DataFile) -> BitMap64:
         is_own = _is_for_one_file(deletes)
@@ -205,7 +211,7 @@ class IcebergFiles(TableFiles):
     def _write(
         self,
         rows: pa.Table,
-        schema: Schema,
+        shape: FileShape,
         name: str,
         options: dict[str, Any],
         spec_id: int,
@@ -222,7 +228,7 @@ class IcebergFiles(TableFiles):
             file_format=m.FileFormat.PARQUET,
             file_size_in_bytes=len(output),
             **described,
-            **metrics.of_footer(footer, schema),
+            **metrics.of_footer(footer, shape),
         )
         file.spec_id = spec_id
         return file

@@ -15,7 +15,7 @@ from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import IcebergFil
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
 from airflow_provider_pglogical.sinks.interface import Commit, Draft, lost_race
-from airflow_provider_pglogical.sinks.lake import compaction, leftovers, scan
+from airflow_provider_pglogical.sinks.lake import history, leftovers, scan
 from airflow_provider_pglogical.sinks.lake.edits import Staged, finish, stage
 from airflow_provider_pglogical.sinks.lake.files import FileChanges
 
@@ -32,7 +32,6 @@ class Finished(NamedTuple):
     """A commit that is ready for `Table.publish`."""
 
     staged: Any
-    is_crowded: bool  # the table's small files should be merged at once
     discard: Callable[[], None]
     # Of a merged table: stages the same files again, to follow another pipeline's commit.
     restage: Callable[[Version, Watermark], Any] | None = None
@@ -45,6 +44,7 @@ class IcebergDraft(Draft):
     version: Version
     outline: Outline
     commit: Commit
+    is_patient: bool = False  # its files wait for it, however long other pipelines commit first
     tag: str = field(default_factory=leftovers.new_tag)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,9 +64,8 @@ class IcebergDraft(Draft):
         transaction = self._evolved
         files, listing = transaction.files, transaction.listing
         changes = finish(files, listing, staged, self.commit, tasks)
-        is_crowded = compaction.is_crowded(files, listing, self.commit)
         restage = partial(self._restaged, changes) if watermark.layout.is_merged else None
-        return Finished(transaction.stage(changes, watermark), is_crowded, self.discard, restage)
+        return Finished(transaction.stage(changes, watermark), self.discard, restage)
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):
@@ -78,9 +77,20 @@ class IcebergDraft(Draft):
         now, touched = transaction.metadata, [*changes.removed, *(f for f, _ in changes.deletes)]
         live = {file.path: file for file in transaction.listing} if touched else {}
         is_alike = (now.schema(), now.spec()) == (planned.schema(), planned.spec())
-        if not is_alike or any(live.get(file.path) != file for file in touched):
+        # Another pipeline's writer may have deleted its files by now.
+        is_late = now.last_updated_ms - self._planned_at >= history.READER_SECONDS * 1000
+        if (
+            (is_late and not self.is_patient)
+            or not is_alike
+            or any(live.get(file.path) != file for file in touched)
+        ):
             raise lost_race(self.commit.layout.target)
         return transaction.stage(changes, watermark)
+
+    @property
+    def _planned_at(self) -> int:
+        base = self._transaction.base
+        return base.last_updated_ms if base else 0
 
     def _scan(self, lookup: Lookup) -> list[Reader]:
         return self._scanner(lookup)
@@ -91,7 +101,7 @@ class IcebergDraft(Draft):
 
     @cached_property
     def _transaction(self) -> Transaction:
-        return Transaction(self.version, self.tag)
+        return Transaction(self.version, self.tag, fenced=not self.is_patient)
 
     @cached_property
     def _evolved(self) -> Transaction:

@@ -112,19 +112,24 @@ def schema_for(
         present = actual.pop(name if name in actual else had[name] or "", None)
         present_kind = present and lake_type(present.field_type)
         if present and present_kind == kind:
-            columns.append(present.model_copy(update={"name": name}))
+            columns.append(_with(present, name=name))
         elif present and wider(present_kind or "", kind):
-            columns.append(
-                present.model_copy(update={"name": name, "field_type": _type(kind, ids)})
-            )
+            columns.append(_with(present, name=name, field_type=_type(kind, ids)))
         elif emptied or not (present or had[name]):
             columns.append(types.NestedField(next(ids), name, _type(kind, ids), required=False))
         else:
             raise DivergedError(f"{new.target} lacks column {name!r} of type {kind}.")
     comments = new.changed_comments(old) | new.comments
-    columns = [c.model_copy(update={"doc": comments.get(c.name, c.doc)}) for c in columns]
+    columns = [_with(c, doc=comments.get(c.name, c.doc)) for c in columns]
     theirs = [field for name, field in actual.items() if name not in old_names.values()]
-    return Schema(*columns, *([] if emptied else theirs))
+    fields = (*columns, *([] if emptied else theirs))
+    return table.schema() if table and fields == table.schema().fields else Schema(*fields)
+
+
+def _with(field: types.NestedField, **changes: Any) -> types.NestedField:
+    """Mostly it is as it is to be, and PyIceberg's models are slow to make."""
+    is_so = all(getattr(field, name) == value for name, value in changes.items())
+    return field if is_so else field.model_copy(update=changes)
 
 
 def spec_for(

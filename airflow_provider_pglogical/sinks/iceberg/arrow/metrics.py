@@ -1,26 +1,23 @@
 """A data file's counts and bounds, by which readers skip it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg import conversions, types
-from pyiceberg.io import pyarrow as arrow_io
 from pyiceberg.io.pyarrow import MetricModeTypes
 from pyiceberg.manifest import DataFile
-from pyiceberg.schema import Schema
 
+from airflow_provider_pglogical.sinks.iceberg.arrow.shapes import FileShape
 from airflow_provider_pglogical.sinks.lake import parquet
 from airflow_provider_pglogical.sinks.lake.files import Statistics
 
 
-def of_rows(rows: pa.Table, schema: Schema, properties: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of a manifest's entry that describe values, as far as `properties` want them."""
-    plan = arrow_io.compute_statistics_plan(schema, {**properties})
+def of_rows(rows: pa.Table, shape: FileShape) -> dict[str, Any]:
+    """The fields of a manifest's entry that describe values, as far as the table wants them."""
     values, nulls, nans, lower, upper = (dict[int, Any]() for _ in range(5))
-    for field, column in zip(schema.fields, rows.columns, strict=True):
-        number, wanted = field.field_id, plan.get(field.field_id)
+    for field, column in zip(shape.fields, rows.columns, strict=True):
+        number, wanted = field.field_id, shape.metrics.get(field.field_id)
         if wanted is None or wanted.mode.type == MetricModeTypes.NONE:  # lists and maps have none
             continue
         values[number], nulls[number] = len(column), column.null_count
@@ -44,9 +41,9 @@ def of_rows(rows: pa.Table, schema: Schema, properties: Mapping[str, str]) -> di
     }
 
 
-def of_footer(footer: pq.FileMetaData, schema: Schema) -> dict[str, Any]:
+def of_footer(footer: pq.FileMetaData, shape: FileShape) -> dict[str, Any]:
     """The fields of a manifest's entry that describe the file's layout."""
-    ids = arrow_io.parquet_path_to_id_mapping(schema)
+    ids = shape.ids
     sizes, offsets = dict.fromkeys(ids.values(), 0), []
     for group in map(footer.row_group, range(footer.num_row_groups)):
         offsets.append(group.column(0).dictionary_page_offset or group.column(0).data_page_offset)

@@ -5,7 +5,7 @@ prepares it, and nothing shows until the driver calls `Table.publish`.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.update import TableUpdate
@@ -17,6 +17,8 @@ from airflow_provider_pglogical.sinks.interface import Commit
 class Version(Protocol):
     """One state of a table, on which a commit is planned."""
 
+    is_light: ClassVar[bool]  # it only names its metadata, so a writer can keep it
+
     @property
     def io(self) -> Storage: ...
 
@@ -26,6 +28,9 @@ class Version(Protocol):
 
     def metadata(self) -> TableMetadata | None:
         """None if the commit is to create the table."""
+
+    def as_json(self) -> dict[str, Any]:
+        """The metadata of a table that exists, which is far quicker to get this way."""
 
     def for_task(self) -> "Version":
         """As much of it as a write needs. That is small, and can be pickled."""
@@ -42,8 +47,8 @@ class Table(Protocol):
     @property
     def target(self) -> str: ...
 
-    def current(self) -> tuple[Version, dict[str, Any]] | None:
-        """The present version, and its metadata as JSON. None if there is no table."""
+    def current(self) -> Version | None:
+        """The present version. None if there is no table."""
 
     def first_version(self, commit: Commit) -> Version:
         """What the first commit of a table that does not exist is to be planned on."""

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="call-arg"
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks.iceberg import marks
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution, updates
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, evolution, expiry, updates
 from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import IcebergFiles
 from airflow_provider_pglogical.sinks.iceberg.arrow.manifests import Listing, SnapshotWriter
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Version
@@ -32,13 +32,16 @@ class Transaction:
     `stage` methods, and nothing shows until their result is published.
     """
 
-    def __init__(self, version: Version, tag: str = "") -> None:
+    def __init__(self, version: Version, tag: str = "", *, fenced: bool = True) -> None:
+        """Unless it is `fenced`, its files may be committed by a later transaction."""
         self.base, self.io, self.tag = version.metadata(), version.io, tag or leftovers.new_tag()
         self.listing = Listing(self.base.current_snapshot() if self.base else None, self.io)
-        self._version = version
+        self._version, self._unstamped = version, self.tag
         self._updates: list[Any] = []  # from the base to `metadata`
-        if self.base:
-            self.metadata: TableMetadata = self.base
+        if base := self.base:
+            self.metadata: TableMetadata = base
+            if fenced:
+                self.tag = leftovers.stamped(self.tag, base.table_uuid, base.next_sequence_number())
 
     def evolve(self, commit: Commit) -> None:
         """Give the table the commit's layout and properties, creating it if need be."""
@@ -60,7 +63,7 @@ class Transaction:
     def discard(self) -> None:
         """Delete the files of a commit that was never published, as they may fill a disk."""
         with contextlib.suppress(Exception):
-            cleanup.delete_tagged(self.io, self.metadata, self.tag)
+            cleanup.delete_tagged(self.io, self.metadata, self._unstamped)
 
     def stage(self, changes: FileChanges, watermark: Watermark, *, same_rows: bool = False) -> Any:
         """Write a snapshot."""
@@ -89,13 +92,23 @@ class Transaction:
         return self._version.stage(self.metadata, self._updates, changes)
 
     def stage_expiry(
-        self, watermark: Watermark, snapshot_ids: list[int], refs: Iterable[str] = ()
+        self, watermark: Watermark, snapshot_ids: Collection[int], refs: Collection[str] = ()
     ) -> Any:
         """Remove these snapshots, and these tags and branches."""
+        had = marks.kept_snapshots(self.metadata.refs)
+        wanted = expiry.detached(self.metadata, set(snapshot_ids))
+        dropped = {*refs, *(f"{marks.KEPT}{each}" for each in had - wanted)}
+        tags = (
+            u.SetSnapshotRefUpdate(
+                ref_name=f"{marks.KEPT}{each}", type=SnapshotRefType.TAG, snapshot_id=each
+            )
+            for each in sorted(wanted - had)
+        )
         return self.stage_watermark(
             watermark,
             self.metadata.current_snapshot_id,
-            *(u.RemoveSnapshotRefUpdate(ref_name=name) for name in refs),
-            updates.TrimSnapshotLog(snapshot_ids),
-            u.RemoveSnapshotsUpdate(snapshot_ids=snapshot_ids),
+            *(u.RemoveSnapshotRefUpdate(ref_name=name) for name in sorted(dropped)),
+            *tags,
+            updates.TrimSnapshotLog(list(snapshot_ids)),
+            u.RemoveSnapshotsUpdate(snapshot_ids=list(snapshot_ids)),
         )

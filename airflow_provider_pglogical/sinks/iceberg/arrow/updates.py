@@ -4,12 +4,15 @@ They work wherever PyIceberg writes the metadata. A REST catalog writes its own,
 """
 
 import abc
+from collections.abc import Iterable
 from typing import Any
 
 from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import update as u
 from pyiceberg.table.metadata import TableMetadata
+
+from airflow_provider_pglogical.sinks.lake import history
 
 
 class OwnUpdate(abc.ABC):
@@ -56,6 +59,18 @@ class TrimSnapshotLog(OwnUpdate):
             number for number, entry in enumerate(log, 1) if entry.snapshot_id in self._removed
         )
         return {"snapshot_log": log[max(holes, default=0) :]}
+
+
+def applied(metadata: TableMetadata, changes: Iterable[Any], file: str | None) -> TableMetadata:
+    """The metadata that follows the one in `file`. PyIceberg's own function copies all of it."""
+    new, context = metadata, u._TableMetadataUpdateContext()
+    for change in changes:
+        new = u._apply_table_update(change, new, context)
+    if file:
+        new = u._update_table_metadata_log(new, file, metadata.last_updated_ms)
+    if new.last_updated_ms == metadata.last_updated_ms:
+        new = new.model_copy(update={"last_updated_ms": max(history.now(), new.last_updated_ms)})
+    return new
 
 
 @u._apply_table_update.register

@@ -2,9 +2,8 @@
 
 import contextlib
 import itertools
-import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks import interface
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
-from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, draft, mending
+from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup, draft, expiry, mending
 from airflow_provider_pglogical.sinks.iceberg.arrow.tables import Catalog, Table, Version
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
 from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
@@ -30,7 +29,7 @@ from airflow_provider_pglogical.sinks.interface import (
     lost_race,
     never_written,
 )
-from airflow_provider_pglogical.sinks.lake import compaction, disk, folders
+from airflow_provider_pglogical.sinks.lake import compaction, disk, folders, upkeep
 from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
 from airflow_provider_pglogical.sinks.lake.watermarks import (
     STATE,
@@ -38,8 +37,6 @@ from airflow_provider_pglogical.sinks.lake.watermarks import (
     clear_names,
     from_state,
 )
-
-logger = logging.getLogger(__name__)
 
 _MOST_REBASES = 100
 _again_after_lost_race = tenacity.retry(
@@ -70,6 +67,9 @@ class ArrowWriter(SinkWriter):
 
     def __init__(self, tasks: Tasks, catalog: Catalog) -> None:
         self._tasks, self._catalog = tasks, catalog
+        self._seen: dict[str, _Opened] = {}
+        self._overtaken: set[str] = set()  # the tables whose last commit has lost a race
+        self._sweeps = upkeep.Sweeps()
 
     def watermark(self, target: str) -> Watermark | None:
         opened = self._open(target)
@@ -85,19 +85,23 @@ class ArrowWriter(SinkWriter):
             return draft.IcebergDraft(version, draft.Outline(), commit)
         if opened.outline.rows and not commit.previous:
             raise foreign_rows(target)
-        return draft.IcebergDraft(opened.version.for_task(), opened.outline, commit)
+        is_patient = commit.layout.is_merged and target in self._overtaken
+        return draft.IcebergDraft(opened.version.for_task(), opened.outline, commit, is_patient)
 
     def publish(self, commit: Commit, finished: draft.Finished) -> None:
         try:
             self._publish(target := commit.layout.target, commit, finished)
         except LostRaceError:
             finished.discard()  # its files may have rows that the winner has erased
+            self._overtaken.add(target)
             raise
-        if finished.is_crowded:  # between its own commits, a busy writer is not in its own way
-            try:
-                self._merge_files(target)
-            except Exception as error:
-                logger.warning("The small files of %s stay for now: %s", target, error)
+        self._overtaken.discard(target)
+        with upkeep.attempting(target):
+            if upkeep.is_due(commit, upkeep.MERGE_EVERY):
+                self._merge_pressing(target)
+            if upkeep.is_due(commit, upkeep.EXPIRE_EVERY):
+                sweep = partial(self._sweeps.start, target) if self._sweeps.is_due(target) else None
+                self._expire(target, commit.named, sweep)
 
     def _publish(self, target: str, commit: Commit, finished: draft.Finished) -> None:
         """A commit to a merged table follows those of other pipelines, however many come first."""
@@ -143,12 +147,12 @@ class ArrowWriter(SinkWriter):
         try:
             self._merge_files(target)
         finally:
-            self._expire(target, named)
+            self._expire(target, named, lambda delete: delete())
 
     @_again_after_lost_race
     def mend(self, target: str) -> None:
         if (opened := self._open(target)) and opened.watermark:
-            transaction = Transaction(opened.version)
+            transaction = Transaction(opened.version, fenced=False)
             faulty = mending.faulty_files(transaction, self._tasks)
             if not self._rewrite(target, transaction, [[file] for file in faulty]):
                 raise lost_race(target)
@@ -196,12 +200,27 @@ class ArrowWriter(SinkWriter):
         disk.delete_empty_partitions(after.location)
 
     def close(self) -> None:
+        self._sweeps.finish()
         self._catalog.close()
+
+    def _merge_pressing(self, target: str) -> None:
+        """Unlike `compact`, this gives up if another job commits meanwhile."""
+        if (opened := self._open(target)) and opened.watermark:
+            transaction = Transaction(opened.version.for_task())
+            if groups := compaction.pressing(transaction.files, transaction.listing):
+                results = compaction.rewritten(transaction.files, groups, self._tasks)
+                changes = FileChanges.joined(results)
+                try:
+                    opened.table.publish(
+                        transaction.stage(changes, opened.watermark, same_rows=True)
+                    )
+                except LostRaceError:
+                    transaction.discard()
 
     def _merge_files(self, target: str) -> None:
         """Files that a writer changes meanwhile are left to it, or to the next compaction."""
         if (opened := self._open(target)) and opened.watermark:
-            transaction = Transaction(opened.version)
+            transaction = Transaction(opened.version, fenced=False)
             groups = compaction.groups(transaction.files, transaction.listing)
             self._rewrite(target, transaction, groups)
 
@@ -233,17 +252,24 @@ class ArrowWriter(SinkWriter):
         return len(valid) == len(results)
 
     @_again_after_lost_race
-    def _expire(self, target: str, named: int | None) -> None:
+    def _expire(
+        self, target: str, named: int | None, sweep: Callable[[Callable[[], None]], None] | None
+    ) -> None:
+        """`sweep` runs the deletion of files. Without it, snapshots are only thinned."""
         if not ((opened := self._open(target)) and opened.watermark):
             return
         transaction = Transaction(opened.version)
         if not cleanup.is_allowed(before := transaction.metadata, opened.version.location):
             return
-        if expired := [each for each in cleanup.expired(before) if each != named]:
-            opened.table.publish(transaction.stage_expiry(opened.watermark, expired))
+        ended, thinned = expiry.expired(before, named)
+        if going := ended | thinned if sweep else thinned:
+            opened.table.publish(transaction.stage_expiry(opened.watermark, going))
             opened = self._open(target) or opened
-        after, long_ago = Transaction(opened.version).metadata, time.time() - cleanup.ORPHAN_SECONDS
-        cleanup.delete_unused(opened.version.io, before, after, long_ago)
+        if sweep:
+            after, io = Transaction(opened.version).metadata, opened.version.io
+            long_ago = time.time() - cleanup.ORPHAN_SECONDS
+            spared = {each.snapshot_id for each in before.snapshots} - ended
+            sweep(partial(cleanup.delete_unused, io, before, after, long_ago, spared))
 
     def _open_at(self, watermark: Watermark) -> _Opened:
         opened = self._open(watermark.layout.target)
@@ -253,9 +279,11 @@ class ArrowWriter(SinkWriter):
 
     def _open(self, target: str) -> _Opened | None:
         table = self._catalog.table(target)
-        if (current := table.current()) is None:
+        if (version := table.current()) is None:
             return None
-        version, metadata = current
+        if (seen := self._seen.get(target)) and seen.version == version:
+            return seen
+        metadata = version.as_json()
         properties = metadata.get("properties", {})
         _require_supported(properties | {"format-version": str(metadata["format-version"])})
         summaries = {each["snapshot-id"]: each["summary"] for each in metadata.get("snapshots", ())}
@@ -267,7 +295,10 @@ class ArrowWriter(SinkWriter):
         is_tidy = marks.is_copied(properties, snapshot_id) and not (
             watermark and any(commit <= watermark.commit for commit in branches.values())
         )
-        return _Opened(table, version, outline, watermark, snapshot_id, is_tidy)
+        opened = _Opened(table, version, outline, watermark, snapshot_id, is_tidy)
+        if version.is_light:
+            self._seen[target] = opened
+        return opened
 
 
 def _rows(version: Version, outline: draft.Outline, watermark: Watermark) -> StoredRows:

@@ -33,7 +33,6 @@ WORN = (
     "options => map('delete-file-threshold', '1', 'min-file-size-bytes', '0', "
     "'remove-dangling-deletes', 'true')"
 )
-_KEPT = "pglogical_published"
 
 
 @dataclass(frozen=True)
@@ -177,15 +176,17 @@ class IcebergTable:
     def drop_branch(self, name: str) -> None:
         self.alter(f"DROP BRANCH IF EXISTS {name}")
 
-    def expire_snapshots(self, kept: int | None) -> None:
+    def expire_snapshots(self, named: int | None) -> None:
         """By the table's properties. Only a tag makes Java keep a snapshot beyond those."""
-        snapshots = self.spark.table(f"{self.name}.snapshots")
-        if kept and not snapshots.where(f"snapshot_id = {kept}").isEmpty():
-            self.alter(f"CREATE OR REPLACE TAG {_KEPT} AS OF VERSION {kept} RETAIN 1 DAYS")
-        try:
-            self.call("expire_snapshots")
-        finally:
-            self.alter(f"DROP TAG IF EXISTS {_KEPT}")
+        tagged = marks.kept_snapshots(self.other_refs())
+        earlier = self.spark.table(f"{self.name}.snapshots").where(f"snapshot_id = {named or 0}")
+        state = self.state()
+        wanted = {named} if state and named != state.snapshot and not earlier.isEmpty() else set()
+        for each in wanted - tagged:
+            self.alter(f"CREATE TAG IF NOT EXISTS {marks.KEPT}{each} AS OF VERSION {each}")
+        for each in tagged - wanted:
+            self.alter(f"DROP TAG IF EXISTS {marks.KEPT}{each}")
+        self.call("expire_snapshots")
 
     def drop_other_refs(self) -> list[str]:
         """Drop every tag and branch but `main`, and return their names."""
