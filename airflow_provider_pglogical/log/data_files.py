@@ -36,6 +36,7 @@ class Attempt:
     table: str | None = None
     snapshot_position: Position | None = field(default=None, metadata=stored_as("origin"))
     position: Position | None = None
+    merges: bool = False  # the segment is one of a `MergedBlock`
 
     @staticmethod
     def new_id() -> str:
@@ -103,6 +104,16 @@ def write(store: Store, attempt: str, tables: Sequence[pa.Table]) -> list[Extent
 def read(store: Store, extent: Extent, columns: Sequence[int] | None = None) -> pa.RecordBatch:
     _, data = _follow(store, extent, partial(store.get, extent.file))
     return _batch(data, columns)
+
+
+def read_all(store: Store, extents: Sequence[Extent]) -> list[pa.RecordBatch]:
+    """With one request for each file, which is read whole."""
+    files = {path: store.get(path) for path in {extent.file for extent in extents}}
+
+    def part(path: str, offset: int, length: int) -> bytes | None:
+        return None if (data := files[path]) is None else data[offset : offset + length]
+
+    return [_batch(_follow(store, each, partial(part, each.file))[1]) for each in extents]
 
 
 def rewrite(store: Store, changes: Mapping[Extent, Change]) -> bool:

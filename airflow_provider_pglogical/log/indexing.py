@@ -7,6 +7,7 @@ an unbroken run of segments, which begins with the one whose number it bears.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.config import serialization
@@ -24,6 +25,7 @@ from airflow_provider_pglogical.log.formats import (
 )
 from airflow_provider_pglogical.protocol.lsn import LSN
 
+BLOCK = 256  # segments that are merged at one time; see `merging`
 FOLDERS = ("indexes", "definitions")
 SHARED_NAME = r"\d{12}-[0-9a-f]{20}\.json"
 # About what an index takes: in any case, and compressed for each table.
@@ -86,6 +88,25 @@ class StoredManifest(Segment):
     amendments: Index = field(default_factory=Index)
     amended_bytes: int = 0  # of all amendments to that index, up to these
     definition_files: tuple[str, ...] = ()
+    # Its commits are later than this, if it follows windows that were too quiet to be stored.
+    began: datetime | None = None
+    merged: int = 0  # how many of the segments before it it stands for as well
+
+    @property
+    def numbers(self) -> range:
+        return range(self.number - self.merged, self.number + 1)
+
+
+@dataclass(frozen=True)
+class MergedBlock:
+    """The segments that stand for a block's. It has none if the block was left as it is."""
+
+    segments: tuple[StoredManifest, ...] = ()
+
+
+def block_of(number: int) -> int:
+    """A block is known by its last segment's number."""
+    return -(-number // BLOCK) * BLOCK
 
 
 _NO_AMENDMENTS = len(serialization.dumps(Index()))

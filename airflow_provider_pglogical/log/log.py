@@ -1,8 +1,9 @@
 """Where the log keeps its documents, and how they are found without listing the segments."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -14,9 +15,11 @@ from airflow_provider_pglogical.log import indexing, migrations
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.documents import DamagedError, Documents, damaged
 from airflow_provider_pglogical.log.formats import Identity, Manifest, Segment
-from airflow_provider_pglogical.log.indexing import Definitions, Index, StoredManifest
+from airflow_provider_pglogical.log.indexing import Definitions, Index, MergedBlock, StoredManifest
+from airflow_provider_pglogical.log.recent import Recent
 from airflow_provider_pglogical.log.store import SCRATCH, Store
 from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.threads import side_by_side
 
 T = TypeVar("T")
 IDENTITY, HEAD, AGREEMENT = "log.json", "head.json", "agreement.json"
@@ -35,6 +38,7 @@ _NAMES = {
     "indexes": indexing.SHARED_NAME,
     "jobs": r"[0-9a-f]{32}/((job|result|instructions)\.json|ready|login-request|logins"
     r"|[0-9a-f]{32}\.rows)",
+    "merged": r"\d{12}\.json",
     "protections": r"(relations|masked)\.json",
     "receipts": r"[a-z0-9_]+\.json",
     "runs": r"[0-9a-f]{20}\.json",
@@ -43,6 +47,9 @@ _NAMES = {
     "floor": r"\d{12}",
     SCRATCH: r"pglogical-[0-9a-f]{32}",
 }
+READS_AT_ONCE = 16
+_REMEMBERED = 32  # segments, for which a document that nothing uses stays in memory
+_UNMERGED_SECONDS = 60  # for which a block is taken to be still unmerged
 _NAMED_BY_SINK = ("announced", "receipts")  # such a name alone does not show that a file is ours
 
 
@@ -64,15 +71,18 @@ class _Hint:
 class Log(Documents):
     """A pipeline's durable record of captured windows and bases, as documents in a store.
 
-    It remembers the documents that never change. The head and the floor are always read afresh.
+    It remembers recent documents that never change. The head and the floor are always read afresh.
     """
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._hint = _Hint(0)  # as it was last seen
-        self._stored: dict[int, StoredManifest] = {}
-        self._manifests: dict[int, Manifest] = {}
-        self._shared: dict[str, Any] = {}
+        self._stored = Recent[int, StoredManifest]()
+        self._manifests = Recent[int, Manifest]()
+        self._shared = Recent[str, Any]()
+        self._merged = Recent[int, MergedBlock]()
+        self._unmerged = Recent[int, float]()  # when each block was found to be
+        self._aged_at = 0  # a head's number
         self._format_1: set[int] = set()  # segments, whose definitions lie in no shared file
         self._format_1_definitions: dict[str, Definition] = {}
 
@@ -132,8 +142,9 @@ class Log(Documents):
         """The newest segment. The hint may lag, so look beyond it."""
         hint = self._read_hint()
         floor = self.floor()
-        head = self.stored(max(hint.number, floor)) if hint else self._find(floor)
-        while head and (following := self._find(head.number + 1)):
+        head = self.stored(max(hint.number, floor)) if hint else self._find_or_merged(floor)
+        find = self._find if hint else self._find_or_merged
+        while head and (following := find(head.number + 1)):
             head = following
         return self.segment(head.number) if head else None
 
@@ -159,39 +170,106 @@ class Log(Documents):
 
     def _read_hint(self) -> _Hint | None:
         hint = self.read_replaceable(_Hint, HEAD)
-        self._hint = hint or _Hint(0)
+        self._see(hint or _Hint(0))
         return hint
 
     def _put_hint(self, hint: _Hint) -> None:
         self.put(HEAD, hint)
+        self._see(hint)
+
+    def _see(self, hint: _Hint) -> None:
         self._hint = hint
+        if hint.number >= self._aged_at + _REMEMBERED:
+            self._aged_at = hint.number
+            for each in (self._stored, self._manifests, self._shared, self._merged, self._unmerged):
+                each.age()
 
     def append(self, manifest: Manifest) -> bool:
         """Make a segment part of the log, unless another capture was first."""
         previous = self._resolve(self.stored(manifest.number - 1)) if manifest.number else None
         stored, shared = indexing.condense(manifest, previous)
+        if self._hint.number == manifest.number - 1 and self._hint.quiet:
+            stored = replace(stored, began=min(self._hint.quiet.reached, manifest.reached))
         for path, document in shared.items():
             self.put(path, document)
         if not self.create(segment_path(manifest.number), stored):
             return False
-        self._stored[manifest.number] = stored
+        self._stored.put(manifest.number, stored)
         self._put_hint(_Hint(manifest.number))
         return True
 
     def segment(self, number: int) -> Manifest:
         """A segment with all its tables. To go through many segments, `stored` is far lighter."""
-        if number not in self._manifests:
-            stored, path = self.stored(number), segment_path(number)
-            if number in self._format_1:
-                opened = self.open(path) or self._missing(path, number)
-                self._manifests[number] = migrations.manifest(opened.body)
-            else:
-                self._manifests[number] = indexing.expand(self._resolve(stored))
-        return self._manifests[number]
+        return self._manifests.get(number) or self._manifests.put(
+            number, self.whole(self.stored(number))
+        )
+
+    def whole(self, stored: StoredManifest) -> Manifest:
+        if stored.number in self._format_1:
+            path = segment_path(stored.number)
+            return migrations.manifest((self.open(path) or self._missing(path, stored.number)).body)
+        return indexing.expand(self._resolve(stored))
 
     def stored(self, number: int) -> StoredManifest:
-        """A segment with only the tables that it changes."""
-        return self._find(number) or self._missing(segment_path(number), number)
+        """A segment with only the tables that it changes; or the one that it was merged into."""
+        return self._find_or_merged(number) or self._missing(segment_path(number), number)
+
+    def coarsest(self, number: int, head: Segment, below: int) -> StoredManifest:
+        """`stored`, but the merged segment wherever there is one with a number `below` this."""
+        block = indexing.block_of(number)
+        if block + indexing.BLOCK <= head.number:  # no later one is merged
+            asked_at = self._unmerged.get(block)
+            if asked_at is None or time.monotonic() - asked_at > _UNMERGED_SECONDS:
+                merged = self._merged_into(number)
+                if merged and merged.number < below:
+                    return merged
+        if (stored := self.stored(number)).number >= below:
+            raise TransientError(f"Segment {number} was merged while it was being read. Retry.")
+        return stored
+
+    def before(self, segment: Segment, floor: int) -> StoredManifest:
+        """The last segment that ends before this one starts, or else the floor's."""
+        stored = self.stored(segment.number - 1)
+        while stored.end > segment.start and stored.number > floor:
+            if (number := stored.numbers.start - 1) <= floor:
+                return self.stored(floor)
+            stored = self.stored(number)
+        return stored
+
+    def between(self, first: int, last: int, *, twice: bool = False) -> Iterator[StoredManifest]:
+        """The segments that have the changes of these numbers, oldest first and not remembered.
+
+        With `twice`, a merged segment comes after those that it stands for, if they still exist.
+        """
+        for block in range(indexing.block_of(first), last + indexing.BLOCK, indexing.BLOCK):
+            numbers = range(max(first, block - indexing.BLOCK + 1), min(last, block) + 1)
+            merged = self.read(MergedBlock, merged_path(block)) if 0 < block < last else None
+            if not (merged and merged.segments):
+                found = {each.number: each for each in self.originals(numbers)}
+                yield from (found.get(number) or self.stored(number) for number in numbers)
+                continue
+            for segment in (each for each in merged.segments if each.number >= first):
+                own = range(max(first, segment.numbers.start), segment.number + 1)
+                if twice and segment.merged and (first in own or self.has_originals(segment)):
+                    yield from self.originals(own)
+                yield segment
+
+    def all_stored(self) -> Iterator[StoredManifest]:
+        """Every segment whose data files may exist, from the floor's on."""
+        return self.between(self.floor(), self.head().number, twice=True)
+
+    def originals(self, numbers: range) -> Sequence[StoredManifest]:
+        """Those of these segments that exist as they were captured."""
+        found = side_by_side(lambda n: self._stored.get(n) or self._read(n), numbers, READS_AT_ONCE)
+        return [each for each in found if each]
+
+    def has_originals(self, segment: StoredManifest) -> bool:
+        """Whether any is left of those that a merged segment stands for. The last goes last."""
+        return bool(self.store.get(segment_path(segment.number), length=1))
+
+    def merged_blocks(self) -> dict[int, datetime]:
+        """In order, each with the time at which it was merged."""
+        return {int(path[-17:-5]): at for path, at in sorted(self.list("merged").items())}
 
     def definition(self, stored: StoredManifest, digest: str) -> Definition:
         """A definition that this manifest names."""
@@ -208,7 +286,9 @@ class Log(Documents):
                 if new != file:
                     self.put(path, new)
         for number in range(self.floor(), self.head().number + 1):
-            if self.stored(number) and number in self._format_1:
+            if self.stored(number).masked:  # as are all later ones, which format 1 never was
+                break
+            if number in self._format_1:
                 whole = migrations.redefined(self.segment(number), change)
                 if whole != self.segment(number):
                     self.put(segment_path(number), whole)
@@ -234,7 +314,7 @@ class Log(Documents):
         low, high, step = self.floor() if floor is None else floor, head.number, 1
         while low < high:
             probe = max(high - step, (low + high) // 2)
-            if self._find(probe) is None and probe < (raised := self.floor()):
+            if self._find_or_merged(probe) is None and probe < (raised := self.floor()):
                 low = raised
             elif reached(self.stored(probe)):
                 high, step = probe, step * 2
@@ -243,17 +323,29 @@ class Log(Documents):
         return self.segment(high)
 
     def _find(self, number: int) -> StoredManifest | None:
-        if number not in self._stored:
-            if (opened := self.open(segment_path(number))) is None:
-                return None
-            if migrations.is_format_1(opened.body):
-                stored, definitions = migrations.changes_only(migrations.manifest(opened.body))
-                self._format_1_definitions |= definitions
-                self._format_1.add(number)
-            else:
-                stored = serialization.restore(StoredManifest, opened.body)
-            self._stored[number] = stored
-        return self._stored[number]
+        stored = self._stored.get(number) or self._read(number)
+        return stored and self._stored.put(number, stored)
+
+    def _read(self, number: int) -> StoredManifest | None:
+        if (opened := self.open(segment_path(number))) is None:
+            return None
+        if not migrations.is_format_1(opened.body):
+            return serialization.restore(StoredManifest, opened.body)
+        stored, definitions = migrations.changes_only(migrations.manifest(opened.body))
+        self._format_1_definitions |= definitions
+        self._format_1.add(number)
+        return stored
+
+    def _find_or_merged(self, number: int) -> StoredManifest | None:
+        return self._find(number) or self._merged_into(number)
+
+    def _merged_into(self, number: int) -> StoredManifest | None:
+        block = indexing.block_of(number)
+        if not (merged := self._merged.get(block) or self.read(MergedBlock, merged_path(block))):
+            self._unmerged.put(block, time.monotonic())
+            return None
+        self._merged.put(block, merged)
+        return next((each for each in merged.segments if number <= each.number), None)
 
     def _resolve(self, stored: StoredManifest) -> indexing.Resolved:
         index = self._read_shared(Index, stored.index, stored) if stored.index else Index()
@@ -264,9 +356,8 @@ class Log(Documents):
         return indexing.Resolved(stored, index, files)
 
     def _read_shared(self, kind: type[T], path: str, named_by: Segment) -> T:
-        if path not in self._shared:
-            self._shared[path] = self.read(kind, path) or self._missing(path, named_by.number)
-        return cast(T, self._shared[path])
+        known = self._shared.get(path) or self.read(kind, path)
+        return cast(T, self._shared.put(path, known or self._missing(path, named_by.number)))
 
     def _missing(self, path: str, number: int) -> Any:
         if number < self.floor():
@@ -282,3 +373,7 @@ class Log(Documents):
 
 def segment_path(number: int) -> str:
     return f"segments/{number:012}.json"
+
+
+def merged_path(block: int) -> str:
+    return f"merged/{block:012}.json"

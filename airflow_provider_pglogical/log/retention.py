@@ -1,15 +1,20 @@
 """What the log may let go of, and the deleting of it. Every step can be cut short and repeated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 from airflow_provider_pglogical.log import bases, data_files, indexing, snapshot_progress
 from airflow_provider_pglogical.log.formats import Base, Manifest, Segment
-from airflow_provider_pglogical.log.log import Log, segment_path
+from airflow_provider_pglogical.log.indexing import MergedBlock, StoredManifest
+from airflow_provider_pglogical.log.log import READS_AT_ONCE, Log, merged_path, segment_path
 from airflow_provider_pglogical.log.store import SCRATCH
 from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.protocol.lsn import Position
+from airflow_provider_pglogical.threads import side_by_side
 
+T = TypeVar("T")
+ORIGINALS_KEPT = timedelta(days=1)
 _ABANDONED = timedelta(days=3)
 
 
@@ -28,7 +33,7 @@ def horizon(log: Log, head: Manifest, before: datetime, needed_from: Position | 
     if floor == head.number or needed(log.stored(floor + 1)):
         return log.segment(floor)
     first = log.search(head, needed)
-    return log.segment(first.number - 1) if needed(first) else first
+    return log.segment(log.before(first, floor).number) if needed(first) else first
 
 
 def prune(log: Log, floor: Manifest) -> None:
@@ -39,13 +44,64 @@ def prune(log: Log, floor: Manifest) -> None:
         return  # an earlier call has left nothing either
     _delete_unshared(log, floor.number)
     undecided = _prepared_files(floor)
+    _prune_merged(log, floor.number, undecided)
     older = [p for p in sorted(log.list("segments"))[1:] if p < segment_path(floor.number)]
-    for path in [segment_path(floor.number), *older]:
+
+    def delete_data(path: str) -> None:
         if segment := log.read(Segment, path):
             _delete_data(log, segment.attempt, _prepared_files(segment), keep=undecided)
-        if path in older:
-            log.store.delete([path])
+
+    delete_data(segment_path(floor.number))
+    for at in range(0, len(older), indexing.BLOCK):
+        _for_each(delete_data, paths := older[at : at + indexing.BLOCK])
+        _delete_in_order(log, paths)
     _expire(log, "runs", floor.captured_at)
+
+
+def _prune_merged(log: Log, floor: int, undecided: set[str]) -> None:
+    for block in (each for each in log.merged_blocks() if each <= indexing.block_of(floor)):
+        merged = log.read(MergedBlock, merged_path(block)) or MergedBlock()
+        for segment in (each for each in merged.segments if each.number <= floor):
+            _delete_data(log, segment.attempt, _prepared_files(segment), keep=undecided)
+        if block < floor:
+            log.store.delete([merged_path(block)])
+
+
+def delete_originals(log: Log) -> None:
+    """Delete the segments that were merged so long ago that no job can still be reading them."""
+    long_ago, floor = datetime.now(UTC) - ORIGINALS_KEPT, log.floor()
+    due: list[StoredManifest] = []
+    for block in (each for each, at in reversed(log.merged_blocks().items()) if at < long_ago):
+        stored = log.read(MergedBlock, merged_path(block)) or MergedBlock()
+        merged = [each for each in stored.segments if each.merged and each.number > floor]
+        if merged and not log.has_originals(merged[-1]):
+            break  # they go oldest first
+        due += reversed(merged)
+    for segment in reversed(due):
+        _delete_originals(log, segment, floor)
+
+
+def _delete_originals(log: Log, merged: StoredManifest, floor: int) -> None:
+    originals = log.originals(range(max(floor + 1, merged.numbers.start), merged.number + 1))
+    keep = _prepared_files(merged)
+    _for_each(lambda each: _delete_data(log, each.attempt, set(), keep), originals)
+    indexes = {each.index for each in originals if each.index} - {merged.index}
+    own = [
+        path
+        for path in indexes
+        if indexing.written_by(path) >= max(floor + 1, merged.numbers.start)
+    ]
+    _delete_in_order(log, [*own, *(segment_path(each.number) for each in originals)])
+
+
+def _delete_in_order(log: Log, paths: list[str]) -> None:
+    """The last goes last, so that it shows whether any is left."""
+    _for_each(lambda path: log.store.delete([path]), paths[:-1])
+    log.store.delete(paths[-1:])
+
+
+def _for_each(work: Callable[[T], None], items: Iterable[T]) -> None:
+    list(side_by_side(work, items, READS_AT_ONCE))
 
 
 def _prepared_files(segment: Segment) -> set[str]:
@@ -113,6 +169,13 @@ def _resolve(
     log: Log, attempt: data_files.Attempt, table_log: TableLog | None, *, abandoned: bool
 ) -> None:
     """Keep an attempt's files if something refers to them, or delete them if nothing ever will."""
+    if attempt.segment is not None and attempt.merges:
+        block = log.read(MergedBlock, merged_path(indexing.block_of(attempt.segment)))
+        if block and any(each.attempt == attempt.id for each in block.segments):
+            attempt.keep(log)
+        elif block or abandoned:
+            attempt.discard(log)
+        return
     if attempt.segment is not None:
         overtaken = attempt.segment <= log.head().number
         winner = log.read(Segment, segment_path(attempt.segment))

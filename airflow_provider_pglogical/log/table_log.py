@@ -251,10 +251,11 @@ class TableLog:
         link, floor = self.head.link(self.name), self.floor.number
         if link and start < end < link.end:
             link = self.log.search(self.head, lambda each: each.end >= end, floor).link(self.name)
+        below = self.head.number + 1
         while link and start < min(end, link.end) and link.number > floor:
-            manifest = self.log.stored(link.number)
+            manifest = self.log.coarsest(link.number, self.head, below)
             yield manifest
-            link = manifest.changes[self.name].earlier
+            link, below = manifest.changes[self.name].earlier, manifest.numbers.start
 
 
 def table_logs(log: Log) -> dict[str, TableLog]:

@@ -67,10 +67,10 @@ def misdated(log: Log, head: Manifest, now: datetime) -> Misdated | None:
     limit = now + clock.SKEW
     if head.reached <= limit:
         return None
-    first = log.search(head, lambda each: _reached(head, each) > limit).number
-    if first == log.floor():
+    segment, floor = log.search(head, lambda each: _reached(head, each) > limit), log.floor()
+    if segment.number == floor:
         return Misdated(0, head.number, EPOCH)
-    return Misdated(first, head.number, _reached(head, log.stored(first - 1)))
+    return Misdated(segment.number, head.number, _reached(head, log.before(segment, floor)))
 
 
 def _reached(head: Manifest, segment: Segment) -> datetime:
@@ -91,7 +91,9 @@ def time_of(
     if position < floor.end:
         return None
     segment = log.search(head, lambda each: each.end > position, floor.number)
-    time = log.stored(segment.number - 1).reached
+    stored = log.stored(segment.number)
+    began = stored.began if stored.start <= position else None
+    time = began or log.before(segment, floor.number).reached
     entry = head.entry(table) if table else None
     # After a break, the table may have changed without a message.
     if table and entry and entry.last_gap.latest <= position and (own := segment.entry(table)):

@@ -81,9 +81,7 @@ class _ContinuousCapture:
 
     def _take_turns(self, source: Database, connection: Connection) -> None:
         bound, watch = self._bound, CatalogWatch(connection, self._bound.log)
-        following = Following(
-            watch, lambda: setup._publish(setup.inspect_source(bound, connection), running=True)
-        )
+        following = Following(watch, lambda: setup.publish_holding_slot(bound, connection))
         lock = SlotLock(connection, bound.pipeline.slot)
         bound.obey_newest_declaration()
         watch.read(bound.pipeline, bound.hash_key())  # while the last run is still at work

@@ -39,11 +39,11 @@ def in_log(bound: BoundPipeline, start: Edge, end: Edge) -> Iterator[Change]:
     first, stop = ranges.position(log, start) if start else floor.end, ranges.position(log, end)
     if floor.number and first < floor.end:
         raise PrunedError(start, floor)
-    for number in range(log.search(head, lambda s: s.end > first).number, head.number + 1):
-        segment = log.segment(number)
+    oldest = log.search(head, lambda each: each.end > first).number
+    for segment in map(log.whole, log.between(oldest, head.number)):
         if segment.start >= stop:
             return
-        if segment.agreement and number > floor.number:
+        if segment.agreement and segment.number > floor.number:
             definitions = {name: entry.definition for name, entry in segment.entries.items()}
             chunks = _chunks(log, segment, segment.agreement.dialect)
             for change in _Reader(segment.agreement.dialect, definitions).changes(chunks):

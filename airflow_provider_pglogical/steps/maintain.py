@@ -18,6 +18,7 @@ from airflow_provider_pglogical.plan import planner
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import CompactJob, Failure, RebaseJob
 from airflow_provider_pglogical.plan.planner import oldest_needed
+from airflow_provider_pglogical.steps.merge_segments import merge_segments
 from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ def maintain(bound: BoundPipeline) -> Maintained:
     bound.obey_newest_declaration()
     retention.sweep(bound.log)
     _prune(bound, report)
+    merge_segments(bound)
     for sink in bound.pipeline.sinks:
         if sink.needs_compaction:
             _compact(bound, sink, report)

@@ -164,7 +164,11 @@ def _enable_failover(bound: BoundPipeline, connection: Connection) -> None:
 def publish(bound: BoundPipeline) -> bool:
     """Bring the pipeline's own publication up to date, and say whether it changed."""
     with bound.holding_slot() as connection:
-        return _publish(inspect_source(bound, connection), running=True)
+        return publish_holding_slot(bound, connection)
+
+
+def publish_holding_slot(bound: BoundPipeline, connection: Connection) -> bool:
+    return _publish(inspect_source(bound, connection), running=True)
 
 
 def _publish(inspection: Inspection, *, running: bool) -> bool:

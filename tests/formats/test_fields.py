@@ -32,6 +32,7 @@ DOCUMENTS = {
     "identity": formats.Identity,
     "manifest": formats.Manifest,
     "stored_manifest": indexing.StoredManifest,
+    "merged_block": indexing.MergedBlock,
     "definitions": indexing.Definitions,
     "base": formats.Base,
     "base_index": bases.BaseIndex,

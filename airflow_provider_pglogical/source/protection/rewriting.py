@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class Rewriting:
-    """One pass over the log, as of its head. Only one may run at a time."""
+    """One pass over the log, as of its head. Only one may run at a time, and no merge."""
 
     def __init__(self, log: Log, selection: Selection, hash_key: str | None) -> None:
         self._log, self._selection, self._key = log, selection, hash_key
@@ -45,9 +45,11 @@ class Rewriting:
         if [base for base in bases.current(self._log) if self._base(base)]:
             bases.update_index(self._log)
         if protections.masked_at(self._log) < changed_at:
-            for number in range(self._log.floor(), self._head.number + 1):
-                self._segment(self._log.stored(number))
-            retention.sweep(self._log)  # of bases that a newer one has replaced
+            for segment in self._log.all_stored():
+                if segment.number <= self._head.number:
+                    self._segment(segment)
+            # Of bases that a newer one has replaced, and of what a merge that died has copied.
+            retention.sweep(self._log, lambda attempt: attempt.merges)
             self._log.rewrite_definitions(self._definition)
             protections.record_masked(self._log, changed_at)
         if self._files:
@@ -122,7 +124,7 @@ class Rewriting:
     def _prepared(
         self, masker: Masker, segment: StoredManifest, batch: pa.RecordBatch
     ) -> pa.RecordBatch:
-        tables = self._log.segment(segment.number).definitions.values()
+        tables = self._log.whole(segment).definitions.values()
 
         def mask_of(relation: Relation) -> Mask:
             if table := next((each for each in tables if relation.place in each.places), None):
