@@ -9,6 +9,8 @@ class Sizes:
     tables: int = 200  # that all change
     most_tables: int = 1000  # likewise, for mirrors in Iceberg and PostgreSQL
     quiet_tables: int = 500  # of which few change
+    tenants: int = 2000  # that are merged
+    changed_tenants: int = 20
     week_windows: int = 2016
     week_changed: int = 50  # tables in each of those windows
     loaded_rows: int = 20_000_000
@@ -33,6 +35,8 @@ SIZES = {
         tables=6,
         most_tables=7,
         quiet_tables=8,
+        tenants=30,
+        changed_tenants=2,
         week_windows=20,
         week_changed=4,
         loaded_rows=100_000,

@@ -39,6 +39,7 @@ _NAMES = {
     "jobs": r"[0-9a-f]{32}/((job|result|instructions)\.json|ready|login-request|logins"
     r"|[0-9a-f]{32}\.rows)",
     "merged": r"\d{12}\.json",
+    "members": r"[0-9a-f]{20}/[0-9a-f]{32}\.json",
     "protections": r"(relations|masked)\.json",
     "receipts": r"[a-z0-9_]+\.json",
     "runs": r"[0-9a-f]{20}\.json",

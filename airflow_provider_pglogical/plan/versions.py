@@ -1,6 +1,8 @@
 """Which versions of a lake's tables are the source at one commit, and where they are published."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from airflow_provider_pglogical.config import serialization
@@ -12,7 +14,7 @@ from airflow_provider_pglogical.log.formats import UNRECONCILED, Watermark
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog
-from airflow_provider_pglogical.plan.modes import mode_of
+from airflow_provider_pglogical.plan.modes import departure, mode_of
 from airflow_provider_pglogical.protocol.lsn import Position
 
 
@@ -36,9 +38,31 @@ def target_of(log: Log, sink: Sink) -> str:
 
 
 def candidates(receipt: Receipt, tables: Mapping[str, TableLog]) -> dict[str, Watermark]:
-    """The watermarks of the tables that a sink has written, and that the source still has."""
-    present = (name for name in tables if not tables[name].departed)
-    return {name: receipt.watermarks[name] for name in present if name in receipt.watermarks}
+    """The watermarks of the tables that a sink has written, and that the source still has.
+
+    A merged table's departed members are among them, since their rows have yet to go.
+    """
+    marks = {name: mark for name, mark in receipt.watermarks.items() if name in tables}
+    return counted_together(
+        {name: m for name, m in marks.items() if m.layout.member or not tables[name].departed}
+    )
+
+
+def counted_together(marks: Mapping[str, Watermark]) -> dict[str, Watermark]:
+    """A merged table's members share a version, so each gets the sum of their commit numbers."""
+    totals = Counter[str]()
+    for mark in marks.values():
+        totals[mark.layout.table] += mark.commit
+    return {
+        name: replace(mark, commit=totals[mark.layout.table]) if mark.layout.member else mark
+        for name, mark in marks.items()
+    }
+
+
+def with_all_members(marks: Mapping[str, Watermark], some: Iterable[Watermark]) -> set[str]:
+    """The source tables whose rows are in the same tables as some of these."""
+    tables = {mark.layout.table for mark in some}
+    return {name for name, mark in marks.items() if mark.layout.table in tables}
 
 
 def digest(marks: Mapping[str, Watermark]) -> str:
@@ -54,9 +78,14 @@ def are_due(sink: Sink, receipt: Receipt, tables: Mapping[str, TableLog]) -> boo
 
 def reach(table_log: TableLog, mark: Watermark) -> Reach | None:
     """None for rows that are not the source's at any position, or are about to be deleted."""
+    if mark.unbroken_since == departure.PURGED and table_log.departed:
+        return Reach(mark.position, table_log.head.end)
     is_ours = (mark.log_id, mark.table) == (table_log.log.identity.id, table_log.name)
     if not is_ours or mark.is_unknown or mark.is_erasing or mark.unbroken_since == UNRECONCILED:
         return None
+    if table_log.departed:
+        last, left = table_log.next_change(mark.position), table_log.entry.last_break.latest
+        return Reach(mark.position, min(last, left) if departure.is_due(table_log, mark) else last)
     return Reach(mark.position, mode_of(mark.layout).complete_until(table_log, mark))
 
 

@@ -21,7 +21,7 @@ def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
     named = versions.named()
 
     def compact(name: str) -> None:
-        target = marks[name].layout.target if name in marks else name
+        target = marks[name].layout.table if name in marks else name
         if named is None:
             raise TransientError(f"{versions.target} cannot be read, and says what to keep. Retry.")
         writer.compact(target, named.get(target))
@@ -32,14 +32,16 @@ def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
         if not job.only_mends:
             compact(name)
 
-    outcomes = each_table(job.tables, maintain)
+    with writer.at_a_glance():
+        outcomes = each_table(job.tables, maintain)
     versions.publish(compacted=job.tables)
     before, named = named or {}, versions.named()
     if versions.target and not job.only_mends:
         # What the last set kept can expire now.
         freed = {target for target in before if named and before[target] != named.get(target)}
-        again = [n for n in job.tables if not outcomes[n] and marks[n].layout.target in freed]
-        outcomes |= each_table([*again, versions.target], compact)
+        again = [n for n in job.tables if not outcomes[n] and marks[n].layout.table in freed]
+        with writer.at_a_glance():
+            outcomes |= each_table([*again, versions.target], compact)
     now = datetime.now(UTC)
     done = {n: Compaction(marks[n].commit, now, mended=True) for n in job.tables if not outcomes[n]}
     receipts.record(log, job.sink, compacted=done)

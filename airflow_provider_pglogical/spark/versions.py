@@ -53,12 +53,12 @@ class _Set(NamedTuple):
 
     def has(self, mark: Watermark) -> bool:
         """Whether its row for a table was made for this watermark."""
-        row = self.rows.get(mark.layout.target)
+        row = self.rows.get(mark.layout.table)
         return bool(row and row.commit == mark.commit and not self.is_undone(mark))
 
     def is_undone(self, mark: Watermark) -> bool:
         """Whether the table was dropped or rolled back since. Delta then reuses its versions."""
-        row = self.rows[mark.layout.target]
+        row = self.rows[mark.layout.table]
         is_later = not self.position or mark.position > self.position
         return mark.commit < row.commit or (mark.commit == row.commit and is_later)
 
@@ -106,20 +106,25 @@ class Versions:
         if (digest := versions.digest(marks)) == self.settled and not (is_suspect or compacted):
             return
         old = self._read()
-        doubted = {n for n in marks if is_suspect or n in compacted or not old.has(marks[n])}
+        changed = (m for n, m in marks.items() if is_suspect or n in compacted or not old.has(m))
+        doubted = versions.with_all_members(marks, changed)
         found = {
-            name: Version(old.rows[mark.layout.target].version, mark)
+            name: Version(old.rows[mark.layout.table].version, mark)
             for name, mark in marks.items()
             if name not in doubted
         }
-        read = each_table(doubted, lambda name: self._writer.version(marks[name].layout.target))
-        found |= {name: each for name, each in read.items() if isinstance(each, Version)}
+        with self._writer.at_a_glance():
+            read = each_table(doubted, lambda name: self._writer.version(marks[name].layout.target))
+        there = {name: each for name, each in read.items() if isinstance(each, Version)}
+        counted = versions.counted_together({name: each.watermark for name, each in there.items()})
+        found |= {name: each._replace(watermark=counted[name]) for name, each in there.items()}
         reaches = {name: versions.reach(tables[name], found[name].watermark) for name in found}
-        members = {name for name in marks if marks[name].layout.target in old.rows}
+        members = {name for name in marks if marks[name].layout.table in old.rows}
         if chosen := versions.next_set(reaches, members, old.position):
+            absent = (mark for name, mark in marks.items() if name not in chosen[1])
             rows = {
-                marks[name].layout.target: _Row(found[name].number, found[name].watermark.commit)
-                for name in chosen[1]
+                marks[name].layout.table: _Row(found[name].number, found[name].watermark.commit)
+                for name in chosen[1] - versions.with_all_members(marks, absent)
             }
             if rows != old.rows:
                 self._write(old, rows, chosen[0], tables)
@@ -130,7 +135,7 @@ class Versions:
             self._warn(f"{min(late, default='a table')} is not as far as the others")
             lost = {name for name in members if read.get(name, True) is None}
             lost |= {n for n in members & found.keys() if old.is_undone(found[n].watermark)}
-            if gone := {marks[name].layout.target for name in lost}:
+            if gone := {marks[name].layout.table for name in lost}:
                 rows = {target: row for target, row in old.rows.items() if target not in gone}
                 self._write(old, rows, old.position, tables)
         if errors := [each for each in read.values() if isinstance(each, Exception)]:

@@ -23,6 +23,7 @@ from pyroaring import BitMap64
 
 from airflow_provider_pglogical.kernel.records import column_types
 from airflow_provider_pglogical.kernel.values.lake_types import arrow_type
+from airflow_provider_pglogical.log.cdc_columns import MEMBER
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.arrow import metrics
 from airflow_provider_pglogical.sinks.iceberg.arrow.shapes import FileShape, shape_of
@@ -70,6 +71,13 @@ class IcebergFiles(TableFiles):
         self._order, self._properties = metadata.sort_order(), metadata.properties
         self.fields = {field.name: field for field in self._schema.fields}
         self.schema = self._shape.named
+        whose = {f.field_id: name for name, f in self.fields.items() if name in MEMBER.values()}
+        self._member_places = {
+            (spec.spec_id, whose[field.source_id]): place
+            for spec in metadata.partition_specs
+            for place, field in enumerate(spec.fields)
+            if field.source_id in whose and str(field.transform) == "identity"
+        }
         # Iceberg's default applies to a table that someone else has made.
         mode = self._properties.get("write.merge.mode", "copy-on-write")
         self.copy_on_write = mode == "copy-on-write"
@@ -108,6 +116,9 @@ class IcebergFiles(TableFiles):
     def statistics(self, file: DataFile, name: str) -> Statistics:
         if (field := self.fields.get(name)) is None:
             return Statistics()
+        if (place := self._member_places.get((file.entry.data.spec_id, name))) is not None:
+            value = file.entry.data.partition[place]  # a bound may be cut short
+            return Statistics(value, value, 0)
         # Earlier releases' bounds of text could hide rows.
         return metrics.of_column(file.entry.data, field, text=leftovers.is_tagged(file.path))
 
