@@ -55,11 +55,11 @@ def prepared(rig: Rig, count: int, sink: str = "iceberg") -> Pipeline:
 
 
 def changes(tenants: range) -> str:
+    names = (f"tenant_{tenant}.t{table}" for tenant in tenants for table in range(TABLES))
     return "\n".join(
-        f"UPDATE tenant_{tenant}.t{table} SET amount = amount + 1 WHERE id % 5 = 0;"
-        f"INSERT INTO tenant_{tenant}.t{table} (id) SELECT max(id) + 1 FROM tenant_{tenant}.t{table};"
-        for tenant in tenants
-        for table in range(TABLES)
+        f"UPDATE {name} SET amount = amount + 1 WHERE id % 5 = 0;"
+        f"INSERT INTO {name} (id) SELECT max(id) + 1 FROM {name};"
+        for name in names
     )
 
 

@@ -50,7 +50,8 @@ class TableName(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "TableName":
-        if (name := TablePattern.parse(text).name) is None:
+        name = _name_of(text) if isinstance(text, str) else TablePattern.parse(text).name
+        if name is None:
             raise ConfigurationError(f"Found {text!r} where one table is needed. Name the table.")
         return name
 
@@ -120,3 +121,8 @@ class TablePattern(NamedTuple):
         for part, text in zip(self, name, strict=True):
             if match := _expression(part).fullmatch(text):
                 yield from match.groups()
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _name_of(text: str) -> TableName | None:
+    return TablePattern.parse(text).name

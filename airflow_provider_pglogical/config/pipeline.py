@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
@@ -227,7 +228,7 @@ class Pipeline:
     def slot(self) -> str:
         return self.name if self.slot_name is None else self.slot_name
 
-    @property
+    @cached_property
     def selection(self) -> Selection:
         return Selection(
             as_tables(self.tables),

@@ -1,7 +1,7 @@
 """Which tables a pipeline follows, and with which options."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -203,8 +203,13 @@ class Selection:
         return bool(self.excluded) or any(entry.protections for entry in self.tables)
 
     def _matching(self, name: TableName) -> list[Table]:
-        own = [self._by_name[name]] if name in self._by_name else []
-        return own + [table for table in self._with_wildcards if table.pattern.matches(name)]
+        if name not in self.memo:
+            own = [self._by_name[name]] if name in self._by_name else []
+            self.memo[name] = own + [e for e in self._with_wildcards if e.pattern.matches(name)]
+        return list(self.memo[name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def named(self) -> Collection[TableName]:
@@ -221,7 +226,7 @@ class Selection:
 
     @cached_property
     def memo(self) -> dict[object, Any]:
-        """Where the planner keeps what it has worked out from this selection."""
+        """What has been worked out from it, since that is asked again for every table."""
         return {}
 
     @cached_property
@@ -234,6 +239,8 @@ class Selection:
 
 
 def _narrowest(entries: Sequence[Table]) -> Table:
+    if len(entries) == 1:
+        return entries[0]
     return min(entries, key=lambda one: any(one.is_wider_than(e) for e in entries))
 
 

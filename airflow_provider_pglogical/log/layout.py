@@ -1,6 +1,7 @@
 """How a table looks in a sink: its name there, and its columns' names and types."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,6 +55,7 @@ class Place(NamedTuple):
         return self.table if self.member is None else f"{self.table} ({self.member})"
 
     @classmethod
+    @functools.lru_cache(maxsize=1 << 16)
     def parse(cls, target: str) -> "Place":
         found = _MEMBER.fullmatch(target) if target.endswith(")") else None
         return cls(*found.groups()) if found else cls(target)

@@ -11,7 +11,6 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 from airflow_provider_pglogical.config import serialization
-from airflow_provider_pglogical.log import envelope
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.log import Log
 
@@ -22,18 +21,18 @@ _KEPT = timedelta(days=1)  # so that a rollback finds the watermarks of its vers
 class Member:
     """What is known of one member. Its watermark stays text until it is asked for."""
 
-    sealed: str
+    state: str
     columns: tuple[str, ...]  # in which it may have values; none if it has no rows to keep
     rows: int  # about how many
 
     @classmethod
     def of(cls, mark: Watermark, rows: int, *, is_gone: bool = False) -> "Member":
         columns = () if is_gone else tuple(each.name for each in mark.layout.fields)
-        return cls(envelope.seal_watermark(mark).decode(), columns, max(rows, 0))
+        return cls(serialization.dumps(mark).decode(), columns, max(rows, 0))
 
     @cached_property
     def watermark(self) -> Watermark:
-        return envelope.unseal_watermark(self.sealed, "a merged table's member")
+        return serialization.loads(Watermark, self.state)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from psycopg import postgres
@@ -21,6 +22,15 @@ from airflow_provider_pglogical.protocol import oids
 F = TypeVar("F", bound=Callable[..., Any])
 # SQL's names for types that the catalog knows by others.
 _ALIASES = {"decimal": "numeric", "int": "int4", "float": "float8", "char": "bpchar"}
+
+
+def _all_but(kind: type, *names: str) -> Callable[[object], object]:
+    return attrgetter(*(each.name for each in fields(kind) if each.name not in names))
+
+
+# What a layout may depend on, apart from whose table it is.
+_SHAPING = _all_but(Definition, "name", "oid", "columns", "leaves", "key_version", "key_objects")
+_SHAPING_COLUMN = _all_but(Column, "version", "type_versions")
 
 
 def _remembered(function: F) -> F:
@@ -85,7 +95,27 @@ def options_of(sink: Sink, selection: Selection, definition: Definition) -> Tabl
 def layout_of(
     sink: Sink, selection: Selection, definition: Definition, hash_key: str | None = None
 ) -> Layout:
-    """How a table is to look in a sink. Raises if its options do not fit it."""
+    """How a table is to look in a sink. Raises if its options do not fit it.
+
+    Tenants are mostly alike, so that is worked out once for all members that are.
+    """
+    name = TableName.parse(definition.name)
+    if not ((entry := sink.naming(selection, name)) and entry.merge_into):
+        return _layout(sink, selection, definition, hash_key)
+    entries = (each.entries(name, definition.ancestors) for each in (selection, sink.picked))
+    columns = list(map(_SHAPING_COLUMN, definition.columns))
+    names = [[entry.name for entry in each] for each in entries]
+    shape = sink.name, name.table, hash_key, repr((names, _SHAPING(definition), columns))
+    if (known := selection.memo.get(shape)) is None or known[0] != sink:
+        known = selection.memo[shape] = sink, _layout(sink, selection, definition, hash_key)
+    layout: Layout = known[1]
+    relation = definition.relation if layout.relation else 0
+    return replace(layout, target=str(Place(layout.table, name.schema)), relation=relation)
+
+
+def _layout(
+    sink: Sink, selection: Selection, definition: Definition, hash_key: str | None
+) -> Layout:
     options, mode = options_of(sink, selection, definition), mode_of(sink)
     sink.require_options(options)
     _require_columns(sink, selection, definition, options)
@@ -97,12 +127,10 @@ def layout_of(
         if column.name not in options.exclude_columns
     ]
     layout = mode.layout(sink, replace(definition, columns=tuple(seen)), options)
-    schema, _ = source = TableName.parse(definition.name)
-    entries = sink.picked.entries(source, definition.ancestors)
+    entries = sink.picked.entries(TableName.parse(definition.name), definition.ancestors)
     withheld = [*options.hash_columns, *(name for e in entries for name in e.exclude_columns)]
     layout = replace(
         layout,
-        target=str(Place(layout.target, schema if options.merge_into else None)),
         relation=definition.relation if withheld else layout.relation,
         hash_key_id=(hashing.key_id(hash_key) or definition.hash_key_id) if hashed else "",
         withheld={name: attnums.get(name, 0) for name in withheld},
