@@ -64,6 +64,11 @@ class RunLease:
         self._log.put(self._path, Lease(self._holder, now, self._rank))
         return True
 
+    def is_lost(self) -> bool:
+        """Whether a later task has the lease, so that there is no need to get ready."""
+        lease = self._read()
+        return bool(lease and lease.is_alive and lease.rank > self._rank)
+
     def _read(self) -> Lease | None:
         return self._log.read_replaceable(Lease, self._path)
 

@@ -37,7 +37,8 @@ class ContinuousStartOperator(BaseOperator):
     ui_color = PipelineOperator.ui_color
 
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        super().__init__(**kwargs | {"do_xcom_push": True})
+        super().__init__(**kwargs)
+        self.do_xcom_push = True  # whatever `default_args` say, since the other tasks read it
         StatusLink.attach(self, Use(pipeline.name, "continuous"))
 
     def require_room(self, steps: Sequence[BaseOperator]) -> None:
@@ -66,7 +67,7 @@ class ContinuousStartOperator(BaseOperator):
 
     def execute(self, context: Context) -> dict[str, str]:
         run = context["dag_run"]
-        until = end_of_run(self.dag, list(self.downstream_list), run.run_after)
+        until = end_of_run(self.dag, self.downstream_list, run.run_after)
         for reason, holds in {
             "it is a backfill": run.run_type == "backfill",
             "its trigger form is filled in": trigger_form.is_filled_in(context),

@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from airflow.sdk import DAG, BaseOperator, Context
+from airflow.sdk import DAG, Context
 
 from airflow_provider_pglogical.hooks.timetables import next_tick
 from airflow_provider_pglogical.threads import meanwhile
@@ -20,7 +21,7 @@ _TIME_TO_STOP = timedelta(minutes=2)
 _LOOK_SECONDS = 5.0
 
 
-def end_of_run(dag: DAG, tasks: Sequence[BaseOperator], run_after: datetime) -> datetime:
+def end_of_run(dag: DAG, tasks: Iterable[Any], run_after: datetime) -> datetime:
     """When a run's continuous tasks end by themselves."""
     tick = next_tick(dag.timetable, run_after)
     is_alone = dag.max_active_runs == 1 or any(

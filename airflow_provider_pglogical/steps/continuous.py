@@ -43,7 +43,7 @@ def apply_continuously(
         while True:
             director = Director(bound, sink, interval, stop, lease.take)
             try:
-                return director.run()
+                return director.applied(ApplyReport()) if lease.is_lost() else director.run()
             except TransientError as error:
                 if stop.is_set():  # as when Ctrl-C has reached Spark too
                     return director.applied(ApplyReport())

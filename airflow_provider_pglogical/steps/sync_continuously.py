@@ -47,8 +47,8 @@ def sync_continuously(bound: BoundPipeline, stop: threading.Event) -> None:
         "maintain": partial(_maintain_regularly, stop=captured),
     }
     for sink in bound.pipeline.sinks:
-        step = partial(apply_continuously, sink=sink, run_at=run_at, stop=captured)
-        steps[f"sink {sink.name}"] = step
+        apply = partial(apply_continuously, sink=sink, run_at=run_at, stop=captured)
+        steps[f"sink {sink.name}"] = apply
     own = {name: replace(bound) for name in steps}  # a launcher runs one job at a time
     running = {
         name: in_background(partial(_persist, name, partial(step, own[name]), captured))
