@@ -16,6 +16,7 @@ from airflow_provider_pglogical.errors import PglogicalError
 
 if TYPE_CHECKING:
     from airflow_provider_pglogical.operators.assets import table_asset
+    from airflow_provider_pglogical.operators.erase import EraseOperator
     from airflow_provider_pglogical.operators.group import ReplicationTaskGroup
     from airflow_provider_pglogical.operators.sink import (
         ApplyOperator,
@@ -45,6 +46,7 @@ __all__ = [
     "CreateSlotOperator",
     "DeltaSink",
     "DropSlotOperator",
+    "EraseOperator",
     "FreshnessSensor",
     "IcebergSink",
     "MaintainOperator",
@@ -68,6 +70,7 @@ _LAZY_MODULES = (
     "operators.assets",
     "operators.source",
     "operators.sink",
+    "operators.erase",
     "operators.group",
     "operators.spark_job",
     "sensors.sensors",

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from benchmarks import (
     age,
     aging,
+    erasure,
     first_load,
     flink_cdc,
     handover,
@@ -44,6 +45,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "scattered": scattered.run,
     "aging": aging.run,
     "upgrade": upgrade.run,
+    "erasure": erasure.run,
     "idle": idle.run,
     "transactions": shapes.run_transactions,
     "shapes": shapes.run,

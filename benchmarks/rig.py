@@ -137,11 +137,15 @@ class Rig:
         return pipeline
 
     def sync(self, pipeline: Pipeline) -> Figure:
-        """Time the whole command, as a user runs it."""
-        return timing.run(["airflow", "pglogical", "sync", self._file(pipeline)], self.env).figure
+        return self.command("sync", pipeline)
+
+    def command(self, name: str, pipeline: Pipeline, *flags: str) -> Figure:
+        """Time a whole command, as a user runs it."""
+        command = ["airflow", "pglogical", name, self._file(pipeline), *flags]
+        return timing.run(command, self.env).figure
 
     def syncing(self, pipeline: Pipeline) -> contextlib.closing[Guarded]:
-        """Run that command continuously, for as long as the block lasts."""
+        """Run `sync` continuously, for as long as the block lasts."""
         command = ["airflow", "pglogical", "sync", self._file(pipeline), "--continuous"]
         return contextlib.closing(Guarded(command, self.folder / "sync.log", env=self.env))
 

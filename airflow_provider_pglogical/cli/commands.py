@@ -6,13 +6,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
-from airflow_provider_pglogical.cli import durations, text
+from airflow_provider_pglogical.cli import durations, text, value_files
 from airflow_provider_pglogical.cli.terminal import command, until_signalled, working
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.edges import parse_edge
 from airflow_provider_pglogical.config.names import TableName
-from airflow_provider_pglogical.config.validation import require_trimmed
+from airflow_provider_pglogical.config.validation import require, require_trimmed
 from airflow_provider_pglogical.errors import ConfigurationError, PglogicalError
+from airflow_provider_pglogical.log import erasures
 from airflow_provider_pglogical.plan.failures import raise_failures
 from airflow_provider_pglogical.spark.launchers import dependencies
 from airflow_provider_pglogical.steps import check as checking
@@ -104,6 +105,27 @@ def inspect(bound: BoundPipeline, args: Namespace) -> None:
         if not tables or table in tables:
             as_json = args.json or args.plugin_json
             print(json.dumps(change, default=str) if as_json else text.change(change))
+
+
+@command
+def erase(bound: BoundPipeline, args: Namespace) -> None:
+    from airflow_provider_pglogical.steps import erase as erasing  # which loads the kernel
+    from airflow_provider_pglogical.steps.erasure import receipt
+
+    tables, names = args.table, args.column * (len(args.table) if len(args.column) == 1 else 1)
+    require(
+        len(names) == len(tables) == len(set(tables)),
+        "Name each table once, and give one --column for all of them or one for each.",
+    )
+    listed = (value_files.read(path, names) for path in args.values_from or ())
+    values = [*(args.value or ()), *(value for each in listed for value in each)]
+    with working(f"Searching {bound.pipeline.name}"):
+        columns = dict(zip(tables, names, strict=True))
+        done = erasing.erase(bound, columns, values, dry_run=not args.yes)
+    print(receipt.text(done))
+    if done.number is None:
+        raise PglogicalError("Nothing was erased. Run it again with --yes.")
+    print(f"This receipt is kept at {bound.log.store.uri}/{erasures.receipt_path(done.number)}")
 
 
 @command

@@ -7,11 +7,16 @@ def _flag(name: str, text: str) -> Arg:
     return Arg((name,), action="store_true", help=text)
 
 
+def _repeated(name: str, metavar: str, text: str, *, required: bool = False) -> Arg:
+    text += "; may be repeated"
+    return Arg((name,), action="append", metavar=metavar, required=required, help=text)
+
+
 _FILE = Arg(
     ("file",), metavar="FILE", help="A Python file with a Pipeline; FILE:variable picks one"
 )
 _VERBOSE = Arg(("-v", "--verbose"), action="store_true", help="Show Spark's output, and tracebacks")
-_TABLE = Arg(("--table",), action="append", metavar="NAME", help="Only this table; may be repeated")
+_TABLE = _repeated("--table", "NAME", "Only this table")
 _SINK = Arg(("--sink",), metavar="NAME", help="Only this sink")
 _EDGE = "An LSN, or a time such as '2026-01-31 12:00' (UTC unless it has an offset)"
 
@@ -53,6 +58,16 @@ _COMMANDS = {
         ],
     ),
     "resnapshot": ("Take new bases and load them; after a gap, start a new epoch", [_TABLE]),
+    "erase": (
+        "Erase rows that the source has deleted, with all their versions, from the log and sinks",
+        [
+            _repeated("--table", "NAME", "A source table, or a pattern", required=True),
+            _repeated("--column", "NAME", "Of all tables, or of each in turn", required=True),
+            _repeated("--value", "VALUE", "Erase the rows that have had this in that column"),
+            _repeated("--values-from", "PATH", "A file with a value on each line; - for stdin"),
+            _flag("--yes", "Erase; without this, only show what would go"),
+        ],
+    ),
     "drop": (
         "Delete the slot, the publication and the log; sink tables stay",
         [_flag("--yes", "Delete; without this, only list")],

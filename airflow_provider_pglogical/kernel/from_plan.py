@@ -7,6 +7,7 @@ from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.kernel.changelog import Changelog
 from airflow_provider_pglogical.kernel.clock import microseconds
 from airflow_provider_pglogical.kernel.decoder import Decoder, slices
+from airflow_provider_pglogical.kernel.erasure.stored import Erase
 from airflow_provider_pglogical.kernel.folds import Fold, LastRows, Versions
 from airflow_provider_pglogical.kernel.inputs import Inputs, Role, Stream
 from airflow_provider_pglogical.kernel.merge import Merge
@@ -29,6 +30,8 @@ def work_of(plan: Plan, options: Table, hash_key: str | None) -> Work:
         case Action.APPEND:
             changelog = Changelog.of(plan, options, hash_key)
             return Append(changelog, plan.span.chunks, replace=plan.previous is None)
+        case Action.ERASE | Action.DROP_VERSIONS:
+            return Erase.of(plan, hash_key)
         case Action.REDACT:
             return Redact(Redaction.of(plan, options, hash_key), layout)
         case Action.CONVERT:

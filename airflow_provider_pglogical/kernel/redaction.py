@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.log import hashing
 from airflow_provider_pglogical.log.formats import UNKNOWN, ClearColumn
-from airflow_provider_pglogical.plan import erasure
+from airflow_provider_pglogical.plan import redaction
 from airflow_provider_pglogical.plan.plan import Plan
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 
@@ -32,8 +32,8 @@ class Redaction:
     @classmethod
     def of(cls, plan: Plan, options: Table, hash_key: str | None) -> Self:
         rules = defaultdict(list)
-        for column in erasure.held_by(plan, options):
-            if rule := erasure.protection(column, plan.table_log.definition, options):
+        for column in redaction.held_by(plan, options):
+            if rule := redaction.protection(column, plan.table_log.definition, options):
                 rules[column.name].append((column, rule))
         return cls(rules, plan.watermark.layout.typed, hash_key)
 

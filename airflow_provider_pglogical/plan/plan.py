@@ -3,11 +3,11 @@
 import enum
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.log import cdc_columns
-from airflow_provider_pglogical.log.formats import UNKNOWN, Base, Break, Watermark
+from airflow_provider_pglogical.log.formats import FORMAT, UNKNOWN, Base, Break, Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.replay import Replay
@@ -37,7 +37,8 @@ class Action(enum.Enum):
     REPAIR = "repair"  # set the keys that a past range touched to their state at the watermark
     APPEND = "append"  # add a row per change to a changelog
     REDACT = "redact"  # hash or remove the values of protected columns in a changelog's rows
-    ERASE = "erase"  # delete the earlier versions of a lake table, which have such values
+    ERASE = "erase"  # remove the rows of the erasures that it has not had
+    DROP_VERSIONS = "drop versions"  # delete its earlier versions, which have such values or rows
     CONVERT = "convert"  # put the nearest values where formats 1 and 2 left NULL for rescued ones
 
 
@@ -156,6 +157,12 @@ class TableState:
             for f in self.layout.source_fields
             if (c := columns.get(f.attnum))
         }
+
+
+def in_place(action: Action, table_log: TableLog, mark: Watermark, **changes: Any) -> Plan:
+    """A commit that leaves the table at its position, with these changes to its watermark."""
+    watermark = replace(mark, commit=mark.commit + 1, format=FORMAT, **changes)
+    return Plan(action, table_log, mark, watermark, Span(mark.position, mark.position))
 
 
 def owner(log: Log) -> str:

@@ -10,11 +10,12 @@ from airflow_provider_pglogical.kernel.from_plan import decoder_of, work_of
 from airflow_provider_pglogical.kernel.moves import moves_of
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.kernel.work import Work
-from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log import erasures, receipts
+from airflow_provider_pglogical.log.erasures import Erasures
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.leases import Leases
 from airflow_provider_pglogical.log.log import Log
-from airflow_provider_pglogical.plan import erasure, planner
+from airflow_provider_pglogical.plan import erasure, planner, redaction
 from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.job_specs import ApplyJob, ApplyReport, Failure, TableReport
 from airflow_provider_pglogical.plan.options import options_of
@@ -56,6 +57,7 @@ class Apply:
         self._unfit: dict[str, frozenset[int]] = defaultdict(frozenset)  # as in `Goal`
         self._setbacks: Counter[str] = Counter()
         self._at_rest: dict[str, object] = {}  # all that was known of each when it needed nothing
+        self._erasures = Erasures()  # as of the plans
         self._versions = Versions(log, job.sink, writer, compacts=job.compacts)
         self._turns = Turns(Leases(log, job.sink.name), atomic=writer.atomic)
         self._level = logging.INFO  # of the line about an ordinary commit
@@ -98,6 +100,7 @@ class Apply:
 
     def _plan(self) -> list[Plan]:
         """The next batch. Receipts say which tables to open, and the sink says where they stand."""
+        self._erasures = erasures.index(self._log)
         receipt = receipts.read(self._log, self._job.sink)
         expected = self._expected(receipt.watermarks)
         if self._writer.atomic:  # all tables go as far as any has to
@@ -139,6 +142,7 @@ class Apply:
         table_log, name = state.table_log, state.table_log.name
         link = table_log.head.link(name)
         facts = (
+            self._erasures.latest.get(name),
             *(state.layout, state.receipt, self._diverged.get(name), table_log.floor.number),
             *(
                 table_log.entry,
@@ -164,7 +168,7 @@ class Apply:
             state = expected[name]
             if mark := self._writer.watermark(state.layout.target):
                 planner.require_ours(mark, state.table_log, state.layout)
-                if erasure.lacks_former_columns(mark):
+                if redaction.lacks_former_columns(mark):
                     former[name] = frozenset(self._writer.former_columns(state.layout.target))
             return mark
 
@@ -192,14 +196,14 @@ class Apply:
         goal = Goal(end) if name in self._repaired else planner.goal_of(self._job)
         reload = self._diverged.get(name, goal.reload)
         goal = replace(goal, end=end, reload=reload, unfit=self._unfit[name])
-        return erasure.next_step(self._job, state, goal)
+        return erasure.next_step(self._job, state, goal, self._erasures)
 
     def _commit(self, plans: list[Plan]) -> None:
         by_name = {plan.table_log.name: plan for plan in plans}
         named = self._versions.named() if self._job.compacts else None
         begun = each_table(by_name, lambda name: self._begin(by_name[name], named))
         ready = {name: each for name, each in begun.items() if not isinstance(each, Exception)}
-        outcomes = begun | writing.write(self._tasks, self._writer, ready)
+        outcomes = begun | writing.write(self._tasks, self._writer, ready, self._erased_since)
         errors = [each for each in outcomes.values() if isinstance(each, Exception)]
         outcomes |= self._writer.end_batch(errors)
         committed, counts = {}, {}
@@ -211,12 +215,18 @@ class Apply:
                 self._report.failures[name] = failure(outcome)
         receipts.record(self._log, self._job.sink, committed, counts=counts)
 
+    def _erased_since(self) -> set[str]:
+        """The tables whose plans are older than an erasure, which changes the log under them."""
+        latest, known = erasures.index(self._log).latest, self._erasures.latest
+        return {name for name in latest if latest[name] != known.get(name)}
+
     def _begin(self, plan: Plan, named: Mapping[str, int] | None) -> tuple[Commit, Work]:
         """Without the versions that are `named`, the commit brings no upkeep."""
         name, mark = plan.table_log.name, plan.watermark
         reason = f", because {plan.reason}" if plan.reason else ""
         level = logging.INFO if reason else self._level
         logger.log(level, "%s: %s up to %s%s", name, plan.action.value, mark.position.lsn, reason)
+        erasure.require_whole_log(plan, self._erasures)
         options = options_of(self._job.sink, self._job.selection, plan.table_log.definition)
         work = work_of(plan, options, self._hash_key)
         commit = Commit(
@@ -228,7 +238,8 @@ class Apply:
             compacts=named is not None,
             named=named.get(mark.layout.target) if named else None,
         )
-        if plan.action is Action.ERASE and plan.previous:
+        commit = replace(commit, erases=plan.action is Action.ERASE)
+        if plan.action is Action.DROP_VERSIONS and plan.previous:
             self._writer.erase(plan.previous)  # the commit then records that
         if moves := moves_of(plan, decoder_of(plan, self._hash_key)):
             self._writer.follow_keys(commit, moves)
@@ -271,18 +282,18 @@ class Apply:
                 "Column %r of %s is text now, since its new type refuses one of its old values.",
                 *(field.name, layout.target),
             )
-        if plan.action is Action.ERASE:
+        if plan.action is Action.DROP_VERSIONS and layout.typed:
             logger.warning(
-                "%s has been written again, without the clear values of a column that is hashed or "
-                "excluded now. Its earlier versions had them too, so time travel to before now is "
-                "gone.",
+                "%s has lost rows that were erased, or the clear values of a column that is hashed "
+                "or excluded now. Its earlier versions had them too, so time travel to before now "
+                "is gone.",
                 plan.watermark.layout.target,
             )
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout
         prepares = plan.action in (Action.MERGE, Action.CONVERT) and not (
             same_layout or plan.reason
         )
-        if not (prepares or plan.action is Action.ERASE):
+        if not (prepares or plan.action in (Action.ERASE, Action.DROP_VERSIONS)):
             self._repaired.add(name)
         if name in self._repaired or plan.stored_layout:
             self._diverged.pop(name, None)

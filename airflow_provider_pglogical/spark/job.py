@@ -21,7 +21,7 @@ from airflow_provider_pglogical.plan.failures import failure
 from airflow_provider_pglogical.plan.instructions import JobFolder
 from airflow_provider_pglogical.sinks.iceberg import jars
 from airflow_provider_pglogical.sinks.interface import SinkWriter
-from airflow_provider_pglogical.spark import compact, proof, rebase, session, verify
+from airflow_provider_pglogical.spark import compact, erase, proof, rebase, session, verify
 from airflow_provider_pglogical.spark.apply import Apply
 from airflow_provider_pglogical.spark.continuous import ContinuousApply
 from airflow_provider_pglogical.spark.tasks import SparkTasks
@@ -78,6 +78,12 @@ def _dispatch(
                 return Apply(tasks, log, job, writer, secrets.hash_key).run()
         case job_specs.ContinuousJob():
             return ContinuousApply(tasks, JobFolder(log, folder), job, secrets).run()
+        case job_specs.SearchJob():
+            with writer_of(job.sink) as writer:
+                return erase.search(tasks, log, job, writer, secrets)
+        case job_specs.EraseJob():
+            with writer_of(job.sink) as writer:
+                return erase.run(tasks, log, job, writer, secrets.hash_key)
         case job_specs.CompactJob():
             with writer_of(job.sink) as writer:
                 return compact.run(log, job, writer)

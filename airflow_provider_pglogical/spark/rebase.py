@@ -9,7 +9,7 @@ from airflow_provider_pglogical.kernel.edit import Edit
 from airflow_provider_pglogical.kernel.from_plan import load_of
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.kernel.work import run_alone
-from airflow_provider_pglogical.log import bases
+from airflow_provider_pglogical.log import bases, erasures
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, BasePart, LeafCopy
 from airflow_provider_pglogical.log.layout import as_text
@@ -41,6 +41,9 @@ def _rebase(tasks: Tasks, table_log: TableLog, end: Position, hash_key: str | No
     decoder = Decoder(log.store, definition, as_text(definition), hash_key)
     write = partial(_write, tasks, decoder, attempt.id)
     attempt.begin(log)
+    if erasures.index(log).is_rewriting(table_log.name):  # one that begins later ends the attempt
+        attempt.discard(log)
+        return
     if old.leaves is None:
         new = replace(new, parts=tuple(write(Replay(old, table_log.span(old.position, end)), None)))
     else:

@@ -5,7 +5,7 @@ does all but the publishing. A table that turns out to be larger is spread over 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from airflow_provider_pglogical.kernel.tasks import InProcess, Tasks, packed
 from airflow_provider_pglogical.kernel.work import Work
 from airflow_provider_pglogical.log.formats import Break, Watermark
 from airflow_provider_pglogical.plan.failures import failure
-from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter
+from airflow_provider_pglogical.sinks.interface import Commit, Draft, SinkWriter, lost_race
 from airflow_provider_pglogical.spark.each_table import each_table
 
 logger = logging.getLogger(__name__)
@@ -67,9 +67,15 @@ class _Table:
 
 
 def write(
-    tasks: Tasks, writer: SinkWriter, commits: Mapping[str, tuple[Commit, Work]]
+    tasks: Tasks,
+    writer: SinkWriter,
+    commits: Mapping[str, tuple[Commit, Work]],
+    outdated: Callable[[], Container[str]] = frozenset,
 ) -> dict[str, Written | Exception]:
-    """Each table's commit, or the error that stopped it."""
+    """Each table's commit, or the error that stopped it.
+
+    Once their work is done, `outdated` is asked for the tables that must be planned again.
+    """
     writer.begin_batch([commit for commit, _ in commits.values()])
     drafts = each_table(commits, lambda name: writer.begin(commits[name][0]))
     tables = {
@@ -80,9 +86,13 @@ def write(
         if isinstance(draft, Draft)
     }
     ready = _in_shared_tasks(tasks, [each for each in tables.values() if _is_small(each)])
+    outdated_first = outdated()
 
     def publish(name: str) -> Written:
         written = ready.get(name) or tables[name].write(tasks, spread=True)
+        if name in (outdated_first if ready.get(name) else outdated()):
+            tables[name].draft.discard()
+            raise lost_race(tables[name].watermark.layout.target)
         if isinstance(written, Exception):
             raise written
         assert written

@@ -10,7 +10,7 @@ from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.sinks.sink import Sink
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.log import receipts
+from airflow_provider_pglogical.log import erasures, receipts
 from airflow_provider_pglogical.log.layout import RESCUED
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.plan import erasure, planner, ranges, taken_out, versions
@@ -114,14 +114,14 @@ def _run(bound: BoundPipeline, job: ApplyJob) -> Applied:
     sink = job.sink
     receipt, tables = receipts.read(bound.log, sink), planner.tables_of(bound.log, sink)
     layouts, problems = planner.ready(job, tables, bound.hash_key())
-    goal = planner.goal_of(job)
+    goal, index = planner.goal_of(job), erasures.index(bound.log)
     doubted = receipts.to_look_at(receipt, layouts.keys(), whole_sink=job.tables is None)
     if (
         doubted
         or versions.are_due(sink, receipt, tables)
         or any(
             erasure.next_step(
-                job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal
+                job, TableState(tables[name], layout, receipt.watermarks.get(name)), goal, index
             )
             for name, layout in layouts.items()
         )

@@ -12,7 +12,13 @@ from datetime import datetime
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.log import bases, resnapshots, snapshot_failures, snapshot_progress
+from airflow_provider_pglogical.log import (
+    bases,
+    erasures,
+    resnapshots,
+    snapshot_failures,
+    snapshot_progress,
+)
 from airflow_provider_pglogical.log.data_files import Attempt
 from airflow_provider_pglogical.log.formats import Base, Manifest
 from airflow_provider_pglogical.log.leases import RunLease
@@ -63,6 +69,10 @@ def taken(bound: BoundPipeline, again: Sequence[str]) -> Iterator[SnapshotReport
     """`take_missing`, for which a request for `ALL` counts as unfinished until the block ends."""
     log = bound.log
     bound.obey_newest_declaration()
+    if not erasures.index(log).is_finished:
+        from airflow_provider_pglogical.steps import erase  # which loads the kernel
+
+        erase.resume(bound)
     with contextlib.ExitStack() as block:
         with bound.source.connect() as connection:
             snapshotter = _snapshotter(bound, connection)

@@ -75,15 +75,14 @@ def finish(
         return added
     touched = [(f, removed[n]) for n, f in scan.numbered(live) if n in removed or every_file]
     shares = packed(touched, lambda each: each[0].size, TASK_BYTES)
-    if commit.erases:
-        return FileChanges.joined([added, *tasks.each(shares, partial(_erase, files))])
+    remove = partial(_remove, files, names, erases=commit.erases)
     # Starting tasks takes longer than writing a few deletes.
     is_light = (
         len(touched) <= 64 and sum(len(at) for f, at in touched if len(at) < f.rows) < 1 << 21
     )
-    if is_light and not (every_file or files.copy_on_write):
-        return FileChanges.joined([added, _remove(files, names, touched)])
-    return FileChanges.joined([added, *tasks.each(shares, partial(_remove, files, names))])
+    if is_light and not (every_file or files.copy_on_write or commit.erases):
+        return FileChanges.joined([added, remove(touched)])
+    return FileChanges.joined([added, *tasks.each(shares, remove)])
 
 
 def write(
@@ -151,16 +150,17 @@ def _write_partitions(files: TableFiles, rows: pa.Table) -> Iterator[Any]:
 
 
 def _remove(
-    files: TableFiles, names: _Names, touched: Sequence[tuple[DataFile, BitMap64]]
+    files: TableFiles, names: _Names, touched: Sequence[tuple[DataFile, BitMap64]], *, erases: bool
 ) -> FileChanges:
+    """Where it `erases`, the rows at some of these positions may be deleted already."""
     changes = FileChanges()
     for file, positions in touched:
         left = file.rows - len(positions)
-        if not left or (left <= file.deleted and left == len(files.deleted(file))):
+        if not left or (not erases and left <= file.deleted and left == len(files.deleted(file))):
             changes.removed.append(file)
         elif (
             files.outdated
-            or (positions and files.copy_on_write)
+            or (positions and (files.copy_on_write or erases))
             or _has_rescued(files, file, names)
         ):
             remaining = _remaining(files, file, positions, names)
@@ -169,12 +169,6 @@ def _remove(
         elif positions:
             changes.deletes.append((file, files.write_deletes(file, positions)))
     return changes
-
-
-def _erase(files: TableFiles, touched: Sequence[tuple[DataFile, BitMap64]]) -> FileChanges:
-    """Each file is written again, even if the rows at these positions are deleted already."""
-    added = (new for file, at in touched for new in write(files, _remaining(files, file, at, None)))
-    return FileChanges(list(added), [file for file, _ in touched])
 
 
 def _has_rescued(files: TableFiles, file: DataFile, names: _Names) -> bool:

@@ -154,7 +154,7 @@ class ArrowWriter(SinkWriter):
         if (opened := self._open(target)) and opened.watermark:
             transaction = Transaction(opened.version, fenced=False)
             faulty = mending.faulty_files(transaction, self._tasks)
-            if not self._rewrite(target, transaction, [[file] for file in faulty]):
+            if not self._rewrite(opened.watermark, transaction, [[file] for file in faulty]):
                 raise lost_race(target)
 
     def former_columns(self, target: str) -> set[str]:
@@ -222,10 +222,10 @@ class ArrowWriter(SinkWriter):
         if (opened := self._open(target)) and opened.watermark:
             transaction = Transaction(opened.version, fenced=False)
             groups = compaction.groups(transaction.files, transaction.listing)
-            self._rewrite(target, transaction, groups)
+            self._rewrite(opened.watermark, transaction, groups)
 
     def _rewrite(
-        self, target: str, planned: Transaction, groups: Sequence[Sequence[DataFile]]
+        self, mark: Watermark, planned: Transaction, groups: Sequence[Sequence[DataFile]]
     ) -> bool:
         """Commit other files with the same rows. Return whether every group was replaced."""
         if not groups:
@@ -235,16 +235,18 @@ class ArrowWriter(SinkWriter):
         except Exception:
             planned.discard()
             raise
-        return self._commit_unchanged(target, results)
+        return self._commit_unchanged(mark, results)
 
     @_again_after_lost_race
-    def _commit_unchanged(self, target: str, results: list[FileChanges]) -> bool:
+    def _commit_unchanged(self, mark: Watermark, results: list[FileChanges]) -> bool:
         """Commit, on the newest version, the results whose old files have lost no more rows."""
-        if not ((opened := self._open(target)) and opened.watermark):
+        if not ((opened := self._open(mark.layout.target)) and opened.watermark):
             return True
         transaction = Transaction(opened.version)
         live = {file.path: file for file in transaction.listing}
         valid = [each for each in results if all(live.get(f.path) == f for f in each.removed)]
+        if _erasures(opened.watermark) != _erasures(mark):  # which take unlisted files for orphans
+            valid = []
         if changes := FileChanges.joined(valid):
             opened.table.publish(transaction.stage(changes, opened.watermark, same_rows=True))
         unused = set(FileChanges.joined(results).added) - set(changes.added)
@@ -314,6 +316,10 @@ def _outline(metadata: dict[str, Any], summary: dict[str, str]) -> draft.Outline
     return draft.Outline(
         int(summary["total-records"]), int(summary.get("total-files-size", 0)), columns
     )
+
+
+def _erasures(mark: Watermark) -> object:
+    return mark.last_erasure, mark.merged and mark.merged.erasures
 
 
 def _require_supported(properties: Mapping[str, str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_pglogical import Table
-from airflow_provider_pglogical.plan import erasure
+from airflow_provider_pglogical.plan import redaction
 from airflow_provider_pglogical.plan.modes import mode_of
 from airflow_provider_pglogical.sinks.delta import vacuum
 from airflow_provider_pglogical.sinks.iceberg.arrow import cleanup
@@ -29,7 +29,7 @@ PROTECTED = Table("t", hash_columns=["mail"], exclude_columns=["ssn", "score"])
 
 
 def plan_as_release_2(patch):
-    patch.setattr(erasure, "next_step", lambda job, *rest: mode_of(job.sink).next_step(*rest))
+    patch.setattr(redaction, "next_step", lambda job, *rest: mode_of(job.sink).next_step(*rest))
 
 
 def changes(rig, kind):
