@@ -199,6 +199,11 @@ def locate(relation: Relation, oid: int, versions: Sequence[Definition]) -> tupl
     reused, but columns keep their order, so the message must fit in exactly one way.
     """
     candidates, attributes = _candidates(oid, versions), relation.attributes
+    if not any(each.added or each.dropped for each in candidates):  # the usual case has one way
+        fits = len(candidates) == len(attributes) and all(
+            map(_Candidate.fits, candidates, attributes)
+        )
+        return tuple(each.attnum for each in candidates) if fits else None
     ways: list[tuple[int, ...]] = [()]
     matches: set[tuple[int, ...]] = set()
     for index in range(len(candidates) + 1):

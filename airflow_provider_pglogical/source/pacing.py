@@ -64,12 +64,17 @@ class Pacing:
         # Not where someone has bounded the load, nor where a copy would read differently.
         barred = backlog.max_changes or max_bytes or slot.two_phase or streaming
         self._in_pairs = self.transport == "sql" and size >= read_ahead.MIN_BACKLOG and not barred
+        # A small window comes first, so that a sink can start while the large ones are decoded.
+        leads = self._in_pairs and read_again < read_ahead.MIN_BACKLOG
+        self._lead_end = backlog.start + (read_ahead.MIN_BACKLOG // 4 if leads else 0)
         if self._in_pairs:  # equal windows, and an even number of them
+            size = backlog.end - self._lead_end
             self._max_bytes = math.ceil(size / (2 * math.ceil(size / (2 * peek_size))))
 
     def window(self, start: int, visibility: Visibility | None) -> Window:
         changes, size = DEFAULT_BOUNDS[self.transport]
         end = min(self._end, LSN(start + (self._max_bytes or size) * self._growth))
+        end = LSN(self._lead_end) if start < self._lead_end else end
         changes = min((self._max_changes or changes) * self._growth, _MOST_CHANGES)
         return Window(start, end, changes, visibility)
 
@@ -79,7 +84,7 @@ class Pacing:
         if peeked is not None:
             return reader.read_peeked(peeked)
         self._ahead.close()
-        if self._in_pairs and self._growth == 1 and window.end < self._end:
+        if self._in_pairs and self._growth == 1 and self._lead_end < window.end < self._end:
             self._ahead.start(reader.agreement, self.window(window.end, window.visibility))
         return reader.read(self._database, self._slot, "sql")
 

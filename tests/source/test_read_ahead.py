@@ -41,6 +41,18 @@ def test_each_change_comes_once_and_no_copy_stays(
     wait_for(lambda: rig.query(slots) == [(rig.name,)], "the copy to go")
 
 
+def test_a_small_window_comes_before_the_pair(make_rig, monkeypatch, peeked):
+    rig = make_rig(sinks=[])
+    rig.start("CREATE TABLE t (id int PRIMARY KEY)")
+    monkeypatch.setattr(read_ahead, "MIN_BACKLOG", 200_000)
+    peeked.clear()
+    assert rig.capture(ROWS).windows == 3
+    log = rig.log
+    sizes = [log.segment(log.head().number - back).changes for back in (2, 1, 0)]
+    assert (sum(sizes), len(peeked)) == (2000, 1)
+    assert 0 < sizes[0] < min(sizes[1:])
+
+
 def test_a_window_that_came_from_the_copy_can_be_read_again(make_rig, peeked):
     """It is, once it has shown a protected column that the catalog never did."""
     rig = make_rig(sinks=[], tables=[Table("public.*", exclude_columns=["ssn"])])

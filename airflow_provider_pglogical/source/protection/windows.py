@@ -74,6 +74,10 @@ class WindowMasking:
         if route.table.definition.problem:  # which may be that it has lost its protection
             return masking.all_of(relation), []
         versions = route.table.versions_at(lsn)
+        if not (
+            self._selection.protects or self._has_prepared or any(map(masking.marked, versions))
+        ):
+            return Mask({}, ()), []
         key = relation, len(versions)
         if key not in self._plans:
             oid, table = self._table(relation, route, versions)
