@@ -14,14 +14,21 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError, Table
 from airflow_provider_pglogical.errors import TransientError
+from airflow_provider_pglogical.kernel.tasks import InProcess
 from airflow_provider_pglogical.log import retention
 from airflow_provider_pglogical.plan.failures import failure
-from airflow_provider_pglogical.sinks.iceberg import arrow
+from airflow_provider_pglogical.sinks.iceberg import arrow, choice
+from airflow_provider_pglogical.sinks.iceberg.arrow.data_files import IcebergFiles
+from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import FolderCatalog
+from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
+from airflow_provider_pglogical.sinks.iceberg.errors import UnsupportedError
 from airflow_provider_pglogical.sinks.iceberg.sql.spool import SharedSpool
+from airflow_provider_pglogical.spark.versions import Versions
 from dev.lake import iceberg_version
 from tests.sinks.test_contract import SWAP, TOASTED
 from tests.support.duck import duckdb_with_iceberg
 from tests.support.modes import Reconciled
+from tests.support.spark import WithoutSpark
 
 CHANGES = f"{SWAP} UPDATE t SET n = n + 1 WHERE id % 3 = 0; DELETE FROM t WHERE id = (SELECT max(id) FROM t)"
 TOTALS = "SELECT count(*), sum(id * n), sum(id * length(big)), min(left(big, 1) || id) FROM {}"
@@ -141,3 +148,25 @@ def test_the_sql_writer_finds_rows_by_a_composite_key_of_any_name(make_rig):
     lake.rig.sync("""UPDATE t SET f = '{2}' WHERE "a.b`" = 'x'""")
     versions = lake.show("history", "t", "a.b`", "v.w", "_cdc_ended_by")
     assert versions == ["x NaN update", "x NaN -", "y 1.00 -"]
+
+
+@pytest.mark.no_spark
+def test_a_table_is_left_to_the_other_writer_for_what_only_a_task_finds(rig, monkeypatch, caplog):
+    """A second Arrow writer stands in for the SQL writer, which would take a JVM."""
+
+    def open_other(_, sink, *more):
+        monkeypatch.setattr(IcebergFiles, "sources", sources)
+        return ArrowWriter(InProcess(), FolderCatalog(sink.location))
+
+    def imported(*_):
+        raise UnsupportedError("one of its files was imported")
+
+    caplog.set_level(logging.INFO)
+    rig.sync(TOASTED)
+    sources, rig.launcher = IcebergFiles.sources, WithoutSpark(rig.spark)
+    monkeypatch.setattr(Versions, "named", lambda _: {})  # so that only this table is scanned
+    monkeypatch.setattr(IcebergFiles, "sources", imported)
+    monkeypatch.setattr(choice, "SqlWriter", open_other)
+    monkeypatch.setattr(choice.session, "of", lambda _: None)
+    assert not rig.check(CHANGES)["public.t"].loaded
+    assert "public.t is left to the SQL writer, since one of its files was imported" in caplog.text
