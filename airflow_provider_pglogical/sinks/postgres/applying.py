@@ -21,7 +21,6 @@ from airflow_provider_pglogical.sinks.postgres import (
     own_columns,
     references,
     rows,
-    watermarks,
 )
 from airflow_provider_pglogical.sinks.postgres.draft import StagedCommit
 from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
@@ -31,7 +30,7 @@ from airflow_provider_pglogical.sinks.postgres.source_server import TargetKind
 from airflow_provider_pglogical.sinks.postgres.staging import Staged
 from airflow_provider_pglogical.sinks.postgres.statements import Statements
 from airflow_provider_pglogical.sinks.postgres.target import Target
-from airflow_provider_pglogical.sinks.postgres.watermarks import Stored
+from airflow_provider_pglogical.sinks.postgres.watermarks import Stored, Watermarks
 from airflow_provider_pglogical.threads import in_background
 
 logger = logging.getLogger(__name__)
@@ -47,6 +46,7 @@ class Batch:
 
     connection: Connection
     pool: Pool
+    watermarks: Watermarks
     id: str
     quiet: bool  # triggers and foreign keys are off
     kind: TargetKind
@@ -99,7 +99,7 @@ class Batch:
                 connection.execute(f"DROP TABLE {self._saved}")
             if new_key:
                 target.add_key()
-        watermarks.write(connection, commit.watermark, created=created)
+        self.watermarks.write(connection, commit.watermark, created=created)
 
     def _copy(self, target: Target, edits: Staged, *, new_key: bool) -> None:
         """The quick way. It leaves it to the index to tell whether an added key has a row."""

@@ -12,21 +12,26 @@ from airflow_provider_pglogical.protocol.identifiers import quote
 from airflow_provider_pglogical.sinks.postgres import money
 from airflow_provider_pglogical.sinks.postgres.pool import prepared
 
+# It runs for each table of each batch, so it must find all that it needs by an index.
 _COLUMNS = """
+    WITH own (oid) AS MATERIALIZED (SELECT to_regclass(%s)::oid),
+    indexes AS MATERIALIZED (
+        SELECT indkey, indexprs IS NOT NULL AS computed FROM pg_index
+        WHERE indrelid = (TABLE own) AND (indisunique OR indisexclusion))
     SELECT attname, atttypid, atttypmod, format_type(atttypid, atttypmod),
-           format_type(atttypid, -1), format_type(coalesce(nullif(typbasetype, 0), atttypid), -1),
-           coalesce((
+           format_type(atttypid, -1),
+           format_type(coalesce(CASE WHEN NOT built_in THEN (
+               SELECT nullif(typbasetype, 0) FROM pg_type WHERE oid = atttypid) END, atttypid), -1),
+           coalesce(CASE WHEN NOT built_in THEN (
                WITH RECURSIVE bases (oid) AS (
                    SELECT atttypid UNION SELECT typbasetype FROM pg_type JOIN bases USING (oid))
                SELECT oprnamespace::regnamespace::text FROM bases JOIN pg_operator o
                    ON oprname = '=' AND oprleft = bases.oid AND oprright = bases.oid
-               ORDER BY o.oid LIMIT 1), 'pg_catalog'),
+               ORDER BY o.oid LIMIT 1) END, 'pg_catalog'),
            attgenerated <> '', atthasdef,
-           attidentity <> '' OR EXISTS (
-               SELECT FROM pg_index WHERE indrelid = attrelid AND (indisunique OR indisexclusion)
-                  AND (attnum = ANY(indkey) OR indexprs IS NOT NULL))
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-    WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped
+           attidentity <> '' OR EXISTS (SELECT FROM indexes WHERE attnum = ANY(indkey) OR computed)
+    FROM pg_attribute, LATERAL (SELECT atttypid < 10000) AS type (built_in)
+    WHERE attrelid = (TABLE own) AND attnum > 0 AND NOT attisdropped
 """
 
 

@@ -1,6 +1,7 @@
 """Connections to the target that are used again, since a new one costs more than a small batch."""
 
 import contextlib
+import selectors
 import threading
 import time
 import uuid
@@ -26,7 +27,7 @@ class Pool:
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
         """It must be left as it was found. After an error it is closed."""
-        kept = next((e for e in self._idle() if e.answers()), None) or _Kept(self)
+        kept = next((e for e in self._idle() if e.is_open()), None) or _Kept(self)
         with kept.stack:
             yield kept.connection
             kept.stack = kept.stack.pop_all()
@@ -61,12 +62,12 @@ class _Kept:
             return False
         return True
 
-    def answers(self) -> bool:
-        """If not, as after a restart of the server, it is closed."""
-        try:
-            self.connection.execute("")
-        except psycopg.Error:
-            self.stack.close()
+    def is_open(self) -> bool:
+        """A server says nothing to an idle connection, unless it ends it. It is then closed."""
+        with selectors.PollSelector() as selector:
+            selector.register(self.connection, selectors.EVENT_READ)
+            if selector.select(0):
+                self.stack.close()
         return not self.connection.closed
 
     def _expire(self, closed: threading.Event) -> None:

@@ -33,7 +33,7 @@ _TABLE = """
                             AND attnum = ANY(indkey[:indnkeyatts - 1]) ORDER BY attname)
            ) AS enforces_key
     FROM pg_class c
-    WHERE oid = to_regclass(%s) AND relkind <> 'c'  -- a composite type may stand in for the table
+    WHERE oid = (SELECT to_regclass(%s)::oid) AND relkind <> 'c'  -- which may stand in for it
 """
 _KEY = """
     SELECT conname,

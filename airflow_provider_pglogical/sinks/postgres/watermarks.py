@@ -1,7 +1,7 @@
 """Watermarks in the target's table `_cdc.watermarks`."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.log import envelope
@@ -19,13 +19,15 @@ _CREATE = """
     )
 """
 _READ = """
-    SELECT state::text, created FROM _cdc.watermarks
-    WHERE target = %s AND relation = to_regclass(%s)
+    SELECT target, state::text, created
+    FROM unnest(%s::text[], %s::text[]) AS wanted (target, name) JOIN _cdc.watermarks USING (target)
+    WHERE relation = to_regclass(name)
 """
 _WRITE = """
     INSERT INTO _cdc.watermarks VALUES (%s, %s::regclass, %s, %s, %s::jsonb)
     ON CONFLICT (target) DO UPDATE SET (relation, created, position, state)
       = (excluded.relation, excluded.created, excluded.position, excluded.state)
+    RETURNING state::text
 """
 
 
@@ -35,7 +37,6 @@ class Stored:
 
     watermark: Watermark | None = None
     created: bool = False
-    state: str = field(default="", repr=False)  # the text that it was read from
 
 
 def set_up(connection: Connection) -> None:
@@ -46,22 +47,34 @@ def set_up(connection: Connection) -> None:
         connection.execute(_CREATE)
 
 
-def read(connection: Connection, target: str, last: Stored | None = None) -> Stored:
-    """`last` is an earlier result, which need not be decoded again."""
-    row = prepared(connection, _READ, [target, TableName.parse(target).sql]).fetchone()
-    if not row:
-        return Stored()
-    same = last and last.state == row.state and last.watermark
-    return Stored(same or envelope.unseal_watermark(row.state, target), row.created, row.state)
+class Watermarks:
+    """Reads and writes them. Decoding one costs more than its query, so the last ones are kept."""
 
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[str, Watermark]] = {}  # by target, with the text that it has
 
-def write(connection: Connection, mark: Watermark, *, created: bool) -> None:
-    target, state = mark.layout.target, envelope.seal_watermark(mark).decode()
-    relation = TableName.parse(target).sql
-    prepared(connection, _WRITE, [target, relation, created, str(mark.position), state])
+    def read(self, connection: Connection, target: str) -> Watermark | None:
+        return self.read_all(connection, [target])[target].watermark
+
+    def read_all(self, connection: Connection, targets: Collection[str]) -> dict[str, Stored]:
+        found = dict.fromkeys(targets, Stored())
+        names = [TableName.parse(target).sql for target in found]
+        for target, state, created in prepared(connection, _READ, [list(found), names]):
+            text, mark = self._known.get(target, ("", None))
+            if not mark or text != state:
+                mark = envelope.unseal_watermark(state, target)
+                self._known[target] = state, mark
+            found[target] = Stored(mark, created)
+        return found
+
+    def write(self, connection: Connection, mark: Watermark, *, created: bool) -> None:
+        target, state = mark.layout.target, envelope.seal_watermark(mark).decode()
+        values = [target, TableName.parse(target).sql, created, str(mark.position), state]
+        self._known[target] = prepared(connection, _WRITE, values).fetchall()[0].state, mark
 
 
 def read_all(connection: Connection, targets: Collection[str]) -> dict[str, Watermark | None]:
+    """In a database that may have none at all."""
     if not scalar(connection, "SELECT to_regclass('_cdc.watermarks')"):
         return dict.fromkeys(targets)
-    return {target: read(connection, target).watermark for target in targets}
+    return {name: e.watermark for name, e in Watermarks().read_all(connection, targets).items()}

@@ -36,7 +36,6 @@ from airflow_provider_pglogical.sinks.postgres.own_columns import OwnColumns
 from airflow_provider_pglogical.sinks.postgres.pool import Pool
 from airflow_provider_pglogical.sinks.postgres.source_server import TargetKind
 from airflow_provider_pglogical.sinks.postgres.target import Target
-from airflow_provider_pglogical.sinks.postgres.watermarks import Stored
 
 _ONE_AT_A_TIME = """
     SELECT pg_advisory_xact_lock(hashtext('pglogical sink'), hashtext(name))
@@ -63,7 +62,7 @@ class PostgresWriter(SinkWriter):
         self._pool, self._log = Pool(database), log
         self._published: list[tuple[Commit, StagedCommit]] = []
         self._moves: dict[str, Moves] = {}  # by target, until its commit begins
-        self._stored: dict[str, Stored] = {}  # by target, as last read
+        self._watermarks = watermarks.Watermarks()
         self._batch = contextlib.ExitStack()
         self._begun: _Begun | None = None
         self._one_table = threading.Lock()  # or each thread would take a connection
@@ -78,7 +77,7 @@ class PostgresWriter(SinkWriter):
         if self._kind is TargetKind.SOURCE:
             self._require_no_source_table(target)
         with self._one_table, self._pool.connection() as connection:
-            return self._read(connection, target).watermark
+            return self._watermarks.read(connection, target)
 
     def follow_keys(self, commit: Commit, moves: Moves) -> None:
         self._moves[commit.layout.target] = moves
@@ -120,17 +119,14 @@ class PostgresWriter(SinkWriter):
     @contextlib.contextmanager
     def reading(self, target: str) -> Iterator[tuple[Watermark, StoredRows]]:
         with self._exported() as (connection, snapshot):
-            if not (mark := watermarks.read(connection, target).watermark):
+            if not (mark := self._watermarks.read(connection, target)):
                 raise interface.never_written(target)
             table = Target(connection, mark.layout)
             yield mark, scanning.stored_rows(self._pool, snapshot, table, mark.layout)
 
     def erase(self, watermark: Watermark) -> None:
         with self._pool.connection() as connection:
-            if (
-                watermarks.read(connection, target := watermark.layout.target).watermark
-                != watermark
-            ):
+            if self._watermarks.read(connection, target := watermark.layout.target) != watermark:
                 raise interface.lost_race(target)
             vacuum.full(connection, TableName.parse(target))
 
@@ -150,12 +146,6 @@ class PostgresWriter(SinkWriter):
                 f"{head.source.slot} there."
             )
 
-    def _read(self, connection: Connection, target: str) -> Stored:
-        stored = self._stored[target] = watermarks.read(
-            connection, target, self._stored.get(target)
-        )
-        return stored
-
     def _begin_batch(self) -> _Begun:
         connection, snapshot = self._batch.enter_context(self._exported())
         staging.reserve(connection, batch_id := uuid.uuid4().hex[:16])
@@ -169,9 +159,12 @@ class PostgresWriter(SinkWriter):
     ) -> None:
         """The batch's transaction. Errors that stop only one table are added to `errors`."""
         with self._pool.connection() as connection, connection.transaction():
-            quiet = _prepare(connection, [commit.layout.target for commit, _ in published])
-            batch = applying.Batch(connection, self._pool, batch_id, quiet, self._kind)
-            found = [self._read(connection, commit.layout.target) for commit, _ in published]
+            targets = [commit.layout.target for commit, _ in published]
+            quiet = _prepare(connection, targets)
+            batch = applying.Batch(
+                connection, self._pool, self._watermarks, batch_id, quiet, self._kind
+            )
+            found = self._watermarks.read_all(connection, targets).values()
             fenced = [
                 (commit.onto(stored.watermark), staged, stored)
                 for (commit, staged), stored in zip(published, found, strict=True)
