@@ -17,6 +17,7 @@ from rich.table import Column
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
 from airflow_provider_pglogical.cli.loading import CommandConnections, load_pipeline
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.garbage import seldom_collected
 from airflow_provider_pglogical.hooks.binding import bind
 from airflow_provider_pglogical.log import snapshot_progress
 from airflow_provider_pglogical.threads import in_background
@@ -40,6 +41,7 @@ _lines = _Lines()
 
 def command(run: Callable[[BoundPipeline, Namespace], None]) -> Callable[[Namespace], None]:
     @functools.wraps(run)
+    @seldom_collected()
     def framed(args: Namespace) -> None:
         ours = logging.getLogger("airflow_provider_pglogical")
         ours.handlers, ours.propagate = [_lines], False

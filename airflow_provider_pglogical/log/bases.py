@@ -1,9 +1,13 @@
 """Bases: whole tables in the log, and partial bases, which hold later copies of some partitions."""
 
 import json
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +17,7 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log import data_files
 from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.formats import Base, BasePart
-from airflow_provider_pglogical.log.log import BASE_INDEX, Log
+from airflow_provider_pglogical.log.log import BASE_INDEX, BASES_CHANGED, Log
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.threads import side_by_side
@@ -36,6 +40,16 @@ class BaseIndex:
     by_path: dict[str, BaseCopy] = field(default_factory=dict)
 
 
+class _Listing(NamedTuple):
+    token: bytes | None  # what `BASES_CHANGED` held before it
+    at: float
+    copies: dict[str, BaseCopy]
+
+
+_LISTING_SECONDS = 60  # in case a task died before it could say that it had added a base
+_listings: WeakKeyDictionary[Log, _Listing] = WeakKeyDictionary()
+
+
 def path_of(base: Base) -> str:
     """Names sort by age. A partial base has a folder of its own, as no newer one replaces it."""
     name, (epoch, lsn) = base.definition.name, base.snapshot_position
@@ -51,7 +65,9 @@ def add(log: Log, base: Base, attempt: data_files.Attempt) -> None:
             f"The files of a new base of {base.definition.name} were deleted as those of a dead "
             "task, or by an erasure, before it was done. Retry."
         )
-    if log.create(path_of(base), base):
+    is_new = log.create(path_of(base), base)
+    note_change(log)
+    if is_new:
         attempt.keep(log, only=base.files)
     else:
         attempt.discard(log)
@@ -59,7 +75,18 @@ def add(log: Log, base: Base, attempt: data_files.Attempt) -> None:
 
 def remove(log: Log, base: Base) -> None:
     log.store.delete([path_of(base)])
+    note_change(log)
     log.store.delete_folder(data_files.folder(base.attempt))
+
+
+def note_change(log: Log) -> None:
+    """Have every reader list the bases again. Listing thousands for each question is too slow."""
+    log.store.put(BASES_CHANGED, uuid.uuid4().hex.encode())
+
+
+def forget_listing(log: Log) -> None:
+    """For a reader that is about to delete whatever no base needs."""
+    _listings.pop(log, None)
 
 
 def newest(log: Log) -> dict[str, Base]:
@@ -84,6 +111,13 @@ def _index(log: Log) -> BaseIndex:
 
 
 def _newest(log: Log) -> dict[str, BaseCopy]:
+    token, now, last = log.store.get(BASES_CHANGED), time.monotonic(), _listings.get(log)
+    if not (last and last.token == token and now - last.at < _LISTING_SECONDS):
+        last = _listings[log] = _Listing(token, now, _listed(log))
+    return last.copies
+
+
+def _listed(log: Log) -> dict[str, BaseCopy]:
     written, indexed = log.list("bases"), _index(log).by_path
     files = {file.rpartition("/")[0]: file for file in sorted(written)}.values()
     copies = {f: indexed[f] for f in files if f in indexed and indexed[f].written_at == written[f]}

@@ -24,6 +24,7 @@ from airflow_provider_pglogical.threads import side_by_side
 T = TypeVar("T")
 IDENTITY, HEAD, AGREEMENT = "log.json", "head.json", "agreement.json"
 BASE_INDEX, RELISTED = "indexes/pglogical-bases.json", "indexes/pglogical-relisted.json"
+BASES_CHANGED = "indexes/pglogical-bases-changed"
 IDENTITY_COPY = "indexes/pglogical-log.json"
 # The names that the log gives its files, by folder. Any other file there is someone else's.
 _NAMES = {
@@ -99,7 +100,7 @@ class Log(Documents):
 
     def delete(self) -> None:
         """Delete the log's own files. Its identity goes last, as the proof that they are ours."""
-        self.store.delete([HEAD, AGREEMENT, BASE_INDEX, RELISTED])
+        self.store.delete([HEAD, AGREEMENT, BASE_INDEX, BASES_CHANGED, RELISTED])
         for folder in _NAMES:
             paths = self.list(folder).keys()
             self.store.delete(

@@ -131,6 +131,7 @@ def sweep(log: Log, is_outdated: Callable[[data_files.Attempt], bool] = lambda _
     """Delete the files of dead or outdated attempts, and the bases that nothing can use."""
     long_ago = datetime.now(UTC) - _ABANDONED
     attempts, stored = data_files.attempts(log), sorted(log.list("bases"))
+    bases.forget_listing(log)
     tables = table_logs(log)
     for attempt, began in attempts.items():
         idle = began < long_ago and not _written_since(log, attempt, long_ago)
@@ -139,11 +140,15 @@ def sweep(log: Log, is_outdated: Callable[[data_files.Attempt], bool] = lambda _
     snapshot_progress.sweep(log)
     live = {bases.path_of(base): base for each in tables.values() for base in _in_use(each)}
     in_use = {file for base in live.values() for file in base.files}
-    for path in (path for path in stored if path not in live):
+    if unused := [path for path in stored if path not in live]:
+        bases.note_change(log)  # so nobody goes on with one of these, if this task dies
+    for path in unused:
         if base := log.read_replaceable(Base, path):
             _delete_data(log, base.attempt, base.files, keep=in_use)
         log.store.delete([path])
         log.store.delete_if_empty(path.rpartition("/")[0])
+    if unused:
+        bases.note_change(log)
     bases.update_index(log)
     _expire(log, "jobs", long_ago)
     if not log.head().taken_out:  # whose last changes are applied as they were declared

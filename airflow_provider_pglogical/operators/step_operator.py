@@ -9,6 +9,7 @@ from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.config.validation import require
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
+from airflow_provider_pglogical.garbage import seldom_collected
 from airflow_provider_pglogical.operators import assets, metrics, trigger_form
 from airflow_provider_pglogical.operators.dates import pinned_at
 from airflow_provider_pglogical.operators.spark_job import JobLauncher
@@ -55,7 +56,7 @@ class PipelineOperator(BaseOperator):
         if self.launcher:
             bound.launcher = UsersLauncher(self.launcher, self.pipeline, context)
         try:
-            with metrics.timed(self.pipeline, self.step):
+            with metrics.timed(self.pipeline, self.step), seldom_collected():
                 bound.declared_at = min(bound.declared_at, pinned_at(context) or bound.declared_at)
                 trigger_form.check(context, bound)
                 report = self.run_step(bound, context)

@@ -156,6 +156,7 @@ class Rewriting:
         new = replace(base, definition=self._definition(base.definition), parts=parts)
         if new != base:
             self._log.put(bases.path_of(base), new)
+            bases.note_change(self._log)
         return new != base
 
     def _part(self, options: Mapping[int, str], rows: pa.RecordBatch) -> pa.RecordBatch:
