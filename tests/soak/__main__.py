@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import itertools
+import math
 import random
 import sys
 import tempfile
@@ -16,11 +18,13 @@ from dev import services, standalone
 from dev.postgres import Server
 from tests.soak import comparison
 from tests.soak.faults import Faults
+from tests.soak.reader import Reader
 from tests.soak.workload import TABLES, Workload
 from tests.support.airflow import environment
 from tests.support.rig import Rig
 
 ROUND = 25  # faults between comparisons. A later load would hide an earlier difference.
+KINDS = ["continuous", "plain"]  # of the syncs in a round
 
 
 def declare(rig):
@@ -29,38 +33,49 @@ def declare(rig):
 
     lakes = [
         IcebergSink(**at("arrow"), writer="arrow"),
-        IcebergSink(**at("sql"), writer="spark"),
         IcebergSink(**at("history"), mode="history", tables=comparison.WITH_HISTORY),
         DeltaSink(**at("delta"), tables=comparison.IN_DELTA),
     ]
+    if rig.pipeline.spark_conn_id:
+        lakes.append(IcebergSink(**at("sql"), writer="spark"))
     rig.configure(
         log_uri=f"file://{rig.folder}/log",
-        tables=TABLES,
+        tables=[*TABLES, "added_*"],
         sinks=[*rig.pipeline.sinks, *lakes],
         retention=timedelta(minutes=1),
         compact_every=5,
+        commit_interval=timedelta(seconds=1),
     )
 
 
-def soak(rig, count, seed, stack):
-    chance, injected = random.Random(seed), Counter()
+def soak(rig, args, stack):
+    chance, injected, reader = random.Random(args.seed), Counter(), Reader(rig)
     workload = Workload(rig, chance)
     stack.callback(workload.stop)
     env = environment(rig) | standalone.environment(rig.folder / "airflow")
-    env["PYTHONFAULTHANDLER"] = "1"
+    env |= {"PYTHONFAULTHANDLER": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     faults = stack.enter_context(contextlib.closing(Faults(rig, workload, env, chance)))
     with spark_server(rig, env):
         faults.settle()
-    while injected.total() < count:
-        with spark_server(rig, env):
+    kinds = [args.only] if args.only else KINDS
+    deadline = time.monotonic() + args.minutes * 60
+    for kind in itertools.cycle(kinds):
+        if injected.total() >= args.faults or time.monotonic() >= deadline:
+            break
+        faults.continuous = kind == "continuous"
+        until = min(deadline, time.monotonic() + args.minutes * 60 / len(kinds))
+        with spark_server(rig, env), reader.reading() as reading:
             workload.start()
-            for _ in range(min(ROUND, count - injected.total())):
+            for _ in range(min(ROUND, args.faults - injected.total())):
                 injected[fault := faults.inject()] += 1
-                print(f"{injected.total()}: {fault}", flush=True)
+                print(f"{injected.total()} ({kind}): {fault}", flush=True)
+                if reading.done() or time.monotonic() >= until:
+                    break
             workload.stop()
             faults.settle()
-        comparison.assert_equal(rig)
+        comparison.assert_equal(rig, workload.tables)
         print("Every sink equals the source.", flush=True)
+    print("Published sets that were read, all whole:", dict(reader.sets))
     print("Faults:", dict(injected.most_common()))
     print("Exit statuses of the runs:", dict(faults.exits))
 
@@ -68,6 +83,9 @@ def soak(rig, count, seed, stack):
 @contextlib.contextmanager
 def spark_server(rig, env):
     """One for each round, since every killed job leaves a Python process on it."""
+    if not rig.pipeline.spark_conn_id:
+        yield
+        return
     conf = services.conf_for(*rig.pipeline.sinks[1:])
     with services.spark_connect(rig.folder, conf, sys.executable) as port:
         env["AIRFLOW_CONN_SPARK"] = f"spark-connect://127.0.0.1:{port}"
@@ -90,6 +108,11 @@ def report(rig):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=400)
+    parser.add_argument(
+        "--minutes", type=float, default=math.inf, help="stop injecting after these"
+    )
+    parser.add_argument("--only", choices=KINDS, help="by default, rounds take turns")
+    parser.add_argument("--no-spark", action="store_true", help="run jobs' tasks in the syncs")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
         "--keep", type=Path, help="a new folder for the log, the lakes and the output"
@@ -99,9 +122,11 @@ def main():
         if args.keep:
             args.keep.mkdir()
         folder = Path(args.keep or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-        rig = Rig(server, folder, None, ["postgres"], spark_conn_id="spark")
+        rig = Rig(
+            server, folder, None, ["postgres"], spark_conn_id=None if args.no_spark else "spark"
+        )
         declare(rig)
-        soak(rig, args.faults, args.seed, stack)
+        soak(rig, args, stack)
         report(rig)
     print(f"No difference in any sink, after {(time.monotonic() - began) / 60:.0f} minutes.")
 

@@ -8,22 +8,26 @@ import pyarrow.compute as pc
 from deltalake import DeltaTable
 
 from dev.lake import iceberg_table
-from tests.soak.workload import TABLES
 from tests.support import oracle
 
-# One of each shape: large values, partitions, and no key.
-IN_DELTA = ["documents", "events", "pgbench_history"]
+# One of each shape: large values, partitions, a small one, and no key.
+IN_DELTA = ["documents", "events", "pgbench_tellers", "pgbench_history"]
 WITH_HISTORY = ["documents", "events"]
 
 
-def assert_equal(rig):
+def lakes(rig, *names):
+    """Those that the pipeline has. Without Spark, there is no SQL writer."""
+    return [sink.name for sink in rig.pipeline.sinks if sink.name in names]
+
+
+def assert_equal(rig, tables):
     def iceberg(sink, table):
         return iceberg_table(rig.folder / sink / "public" / table).scan().to_arrow()
 
     with rig.connect() as source, rig.server.connect(f"{rig.name}_target") as target:
-        for table in TABLES:
+        for table in tables:
             oracle.assert_postgres_equal(source, target, ("public", table))
-            for sink in ("arrow", "sql"):
+            for sink in lakes(rig, "arrow", "sql"):
                 oracle.assert_lake_equal(source, iceberg(sink, table), ("public", table))
         for table in IN_DELTA:
             rows = DeltaTable(rig.folder / "delta/public" / table).to_pyarrow_table(

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 
+from airflow_provider_pglogical.steps.status import status
 from dev.process import wait_for
 from tests.support.airflow import write_file
 
@@ -16,6 +18,11 @@ _SMALL_RANGES = """
     from airflow_provider_pglogical.postgres import copy
     copy.RANGE_BYTES = 1 << 20  # so that pgbench_accounts counts as large, and its snapshot resumes
 """
+_NO_SPARK = """
+    from airflow_provider_pglogical import bound_pipeline
+    from tests.support.spark import WithoutSpark
+    bound_pipeline.for_pipeline = lambda *_: WithoutSpark(None)
+"""
 
 
 class Faults:
@@ -23,12 +30,14 @@ class Faults:
         self.rig, self.workload, self.env, self.chance = rig, workload, env, chance
         self.output = (rig.folder / "output").open("ab")
         self.runs, self.exits = [], Counter()
+        self.continuous = False  # whether syncs are
         # Few runs get far, so each sink must have its turn to come first.
         self.files = []
+        body = _SMALL_RANGES + ("" if rig.pipeline.spark_conn_id else _NO_SPARK)
         for _ in range(len(rig.pipeline.sinks)):
             first, *others = rig.pipeline.sinks
             rig.configure(sinks=[*others, first])
-            self.files.append(write_file(rig, rig.folder / f"{first.name}-last", _SMALL_RANGES))
+            self.files.append(write_file(rig, rig.folder / f"{first.name}-last", body))
         # Each with its weight. Those of the second kind start a run of their own.
         self._plain = {
             "sync killed": (7, lambda: self.kill(self.runs[0])),
@@ -36,6 +45,8 @@ class Faults:
             "server crashed": (1, self.crash),
             "VACUUM FULL": (1, workload.rewrite),
             "column added or dropped": (1, workload.alter_column),
+            "column rewritten": (1, workload.change_type),
+            "table created": (1, workload.add_table),
             "partition created or attached": (2, workload.add_partition),
             "partition dropped, detached or truncated": (2, workload.remove_partition),
             "receipts deleted": (1, lambda: rig.log.store.delete_folder("receipts")),
@@ -49,36 +60,60 @@ class Faults:
             ),
             "snapshot killed": (2, self.kill_snapshot),
         }
+        self._of_continuous = {
+            "handover": (4, self.hand_over),
+            "sync ended by a signal": (2, self.end),
+            "plain sync started beside it": (1, lambda: self.start("sync")),
+        }
 
     def inject(self):
         """Each fault falls while a sync is under way. Returns the name of one that did not miss."""
         while True:
-            if not self.live():
+            if not self.syncs():
                 self.start()
                 began = self.rig.log.head().number
                 wait_for(
-                    lambda n=began: self.rig.log.head().number > n or not self.live(),
+                    lambda n=began: self.rig.log.head().number > n or not self.syncs(),
                     "capture",
                     300,
                 )
             time.sleep(self.chance.uniform(0, self.chance.choice([1, 6, 6, 6, 30])))
-            if self.live():
+            if self.syncs():
                 break
-        faults = self._plain | (self._starting if len(self.runs) < 2 else {})
+        starting = self._starting | (self._of_continuous if self.continuous else {})
+        faults = self._plain | (starting if len(self.runs) < 2 else {})
         (name,) = self.chance.choices(list(faults), [weight for weight, _ in faults.values()])
         missed = faults[name][1]() is False
         return self.inject() if missed else name
 
     def settle(self):
-        """One sync without faults must bring every sink up to date."""
-        wait_for(lambda: not self.live(), "the syncs to end", 900)
-        self.start()
-        status = self.runs[0].wait(900)
-        self.live()
-        assert status == 0, Path(self.output.name).read_text()[-3000:]
+        """One sync without faults must bring every sink up to date.
 
-    def start(self, command="sync", *options):
-        arguments = ["airflow", "pglogical", command, self.chance.choice(self.files), *options]
+        A continuous one that has lived through the faults must do so itself.
+        """
+        wait_for(lambda: self.live() == self.syncs()[-1:] * self.continuous, "runs to end", 900)
+        if not self.runs:
+            self.start()
+        (run,) = self.runs
+        if self.continuous:
+            now = datetime.now(UTC)
+            wait_for(lambda: self.has_reached(now) or not self.live(), "the sinks", 600, pause=2)
+            run.terminate()
+        code = run.wait(900)
+        self.live()
+        assert code == 0, Path(self.output.name).read_text()[-3000:]
+
+    def has_reached(self, time):
+        tables = status(self.rig.bound).tables
+        return all(each.complete_at and each.complete_at >= time for each in tables)
+
+    def syncs(self):
+        """The runs that count as the sync under way."""
+        return [run for run in self.live() if not self.continuous or "--continuous" in run.args]
+
+    def start(self, *command):
+        name, *options = command or ["sync", *["--continuous"] * self.continuous]
+        arguments = ["airflow", "pglogical", name, self.chance.choice(self.files), *options]
         streams = {"stdout": self.output, "stderr": self.output}
         self.runs.append(
             subprocess.Popen(arguments, env=self.env, start_new_session=True, **streams)
@@ -99,6 +134,16 @@ class Faults:
     def kill(self, run):
         _signal(run, signal.SIGKILL)
         run.wait(60)
+
+    def hand_over(self):
+        (old,) = self.runs
+        self.start()
+        old.wait(600)
+
+    def end(self):
+        (run,) = self.runs
+        run.send_signal(self.chance.choice([signal.SIGINT, signal.SIGTERM]))
+        run.wait(600)
 
     def cut(self):
         """The sync holds no connection while it writes a lake, and may end before its next."""

@@ -48,6 +48,8 @@ class Workload:
         self._writers, self._parts = contextlib.ExitStack(), itertools.count(1)
         rig.server.run("pgbench", "-i", "-q", rig.uris["source"])
         rig.sql(_SET_UP)
+        self.tables = [*TABLES]
+        self.add_table()
         for _ in range(3):
             self.add_partition()
 
@@ -68,6 +70,20 @@ class Workload:
             self._ddl("ALTER TABLE documents DROP extra")
         except psycopg.errors.UndefinedColumn:
             self._ddl(f"ALTER TABLE documents ADD extra int DEFAULT {self.chance.randrange(99)}")
+
+    def add_table(self):
+        """The tables that were added earlier get a change too."""
+        added = self.tables[len(TABLES) :]
+        name = f"added_{len(added)}"
+        self._ddl(f"""
+            CREATE TABLE {name} (id int PRIMARY KEY, n int);
+            INSERT INTO {name} SELECT g, 0 FROM generate_series(1, 10) g;
+            {"".join(f"UPDATE {each} SET n = n + 1;" for each in added)}""")
+        self.tables.append(name)
+
+    def change_type(self):
+        """This rewrites the table, which so needs a new base."""
+        self._ddl("ALTER TABLE pgbench_tellers ALTER bid TYPE int USING bid + 1")
 
     def rewrite(self):
         self._ddl(f"VACUUM FULL {self.chance.choice(['documents', 'events', 'pgbench_tellers'])}")
