@@ -70,7 +70,8 @@ def stored_as(name: str) -> dict[str, str]:
 
 def plain(value: Any) -> Any:
     """Turn a value into what `json` and XCom take."""
-    return value if type(value) in _PLAIN else _writer(type(value))(value)
+    kind: type = type(value)
+    return value if kind in _PLAIN else _writer(kind)(value)
 
 
 @functools.cache

@@ -165,9 +165,12 @@ def _write(log: Log, attempt: Attempt, pieces: list[_Piece]) -> Iterator[tuple[s
     extents = data_files.write(log.store, attempt.id, tables)
     for group, extent in zip(groups.values(), extents, strict=True):
         chunks = [each.chunk for each in group]
-        counts = {
-            kind: sum(getattr(each, kind) for each in chunks)
-            for kind in ("inserts", "updates", "deletes")
-        }
-        last_lsn = max(each.last_lsn for each in chunks)
-        yield group[0].table, replace(chunks[0], extent=extent, last_lsn=last_lsn, **counts)
+        whole = replace(
+            chunks[0],
+            extent=extent,
+            last_lsn=max(each.last_lsn for each in chunks),
+            inserts=sum(each.inserts for each in chunks),
+            updates=sum(each.updates for each in chunks),
+            deletes=sum(each.deletes for each in chunks),
+        )
+        yield group[0].table, whole

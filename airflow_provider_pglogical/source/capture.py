@@ -25,6 +25,7 @@ from airflow_provider_pglogical.postgres.connection import Connection, Database
 from airflow_provider_pglogical.protocol.framer import FramedChunk
 from airflow_provider_pglogical.protocol.lsn import LSN, Position
 from airflow_provider_pglogical.protocol.messages import to_datetime
+from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.protocol.window import Window
 from airflow_provider_pglogical.source import (
     checks,
@@ -87,6 +88,8 @@ class Capture:
     One that is `following` the source is run again and again. It keeps its stream open in between,
     and stores no window that is quiet.
     """
+
+    _agreement: Agreement  # from the first run on
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ def may_be_skipped(new: Manifest, head: Manifest) -> bool:
         return False
 
     def waits(entry: TableEntry) -> bool:  # for the log to pass its DDL
-        return any(each.latest > head.end for each in (entry.last_break, *entry.leaf_breaks))
+        return max([entry.last_break.latest, *(e.latest for e in entry.leaf_breaks)]) > head.end
 
     return new.end == head.end or (
         new.captured_at - head.captured_at < LONGEST

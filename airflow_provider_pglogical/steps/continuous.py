@@ -93,12 +93,10 @@ class Director:
         return self.applied(report)
 
     def applied(self, report: ApplyReport) -> Applied:
+        if self._told and self._told.is_last:
+            return apply.concluded(self._bound, self._told.job, report)
         job = replace(self._job, start=self._start, end=self._bound.log.head().end)
-        return apply.concluded(self._bound, self._told.job if self._is_over else job, report)
-
-    @property
-    def _is_over(self) -> bool:
-        return bool(self._told and self._told.is_last)
+        return apply.concluded(self._bound, job, report)
 
     @contextlib.contextmanager
     def _directing(self, folder: str, first: Secrets) -> Iterator[None]:

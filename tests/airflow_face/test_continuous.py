@@ -62,7 +62,6 @@ def test_every_run_has_an_end(pipeline, options, length):
         {"params": {"tables": ["t"]}},
         {"params": {"resnapshot": ["*"]}},
     ],
-    ids=str,
 )
 def test_old_runs_and_requests_are_not_continuous(pipeline, run):
     assert decide(group(pipeline), {"repair": False, "tables": [""], "range_end": None})

@@ -86,9 +86,10 @@ def read_watermarks(
     marks = access.read_watermarks({place.table for place in places.values()})
     merged = {place.table for place in places.values() if place.member}.intersection(marks)
     rosters = {t: recorded(log, Pages(log, access.sink.name, t), marks[t]) for t in merged}
-    found = {}
+    found: dict[str, Watermark | None] = {}
     for target, (table, member) in places.items():
         if table in marks:
             roster = rosters.get(table)
-            found[target] = (roster and roster.watermark(member)) if member else marks[table]
+            of_member = roster.watermark(member) if roster and member else None
+            found[target] = of_member if member else marks[table]
     return found

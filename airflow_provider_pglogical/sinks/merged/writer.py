@@ -78,7 +78,7 @@ class MergingWriter(SinkWriter):
         if member is None or version is None:
             return version
         mark = self._table(table).roster_at(version.watermark).watermark(member)
-        return mark and Version(version.number, mark)
+        return Version(version.number, mark) if mark else None
 
     def reading(self, target: str) -> AbstractContextManager[tuple[Watermark, StoredRows]]:
         table, member = Place.parse(target)
