@@ -37,10 +37,10 @@ def check(rig: Rig, pipeline: Pipeline, changes: int = 0) -> None:
                 check_copy(source, target, table, f"(SELECT {columns} FROM {name} WHERE {current})")
             elif sink.name == "iceberg":
                 scan = iceberg_table(folder).scan(current)
-                _check_rows(source, table, scan.to_arrow_batch_reader())
+                check_rows(source, table, scan.to_arrow_batch_reader())
             else:
                 rows = DeltaTable(folder).to_pyarrow_table(engine="datafusion")
-                _check_rows(source, table, rows.to_batches())
+                check_rows(source, table, rows.to_batches())
 
 
 def checked_sync(rig: Rig, pipeline: Pipeline) -> Figure:
@@ -62,7 +62,7 @@ def check_copy(source: Connection, target: Connection, table: str, rows: str = "
     assert found == source.execute(query.format(table)).fetchall(), f"{table} differs"
 
 
-def _check_rows(source: Connection, table: str, batches: Iterable[pa.RecordBatch]) -> None:
+def check_rows(source: Connection, table: str, batches: Iterable[pa.RecordBatch]) -> None:
     """By the count, the sum of each number, and the bytes of each string."""
     totals = Counter({"count(*)": 0})
     for batch in batches:

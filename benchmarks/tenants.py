@@ -64,7 +64,8 @@ def changes(tenants: range) -> str:
 
 
 def _check(rig: Rig, pipeline: Pipeline, count: int) -> None:
-    for table in range(TABLES):
-        own = (f"SELECT id, amount, note FROM tenant_{tenant}.t{table}" for tenant in range(count))
-        rows = iceberg_table(rig.lake(pipeline) / f"t{table}").scan().to_arrow_batch_reader()
-        check_rows(rig, f"({' UNION ALL '.join(own)}) AS merged", rows)
+    with rig.source.connect() as source:
+        for table in range(TABLES):
+            own = (f"SELECT id, amount, note FROM tenant_{n}.t{table}" for n in range(count))
+            rows = iceberg_table(rig.lake(pipeline) / f"t{table}").scan().to_arrow_batch_reader()
+            check_rows(source, f"({' UNION ALL '.join(own)}) AS merged", rows)
