@@ -14,8 +14,10 @@ from airflow_provider_pglogical.log.log import HEAD, Log
 from airflow_provider_pglogical.log.table_log import table_logs
 from airflow_provider_pglogical.postgres.connection import try_lock
 from airflow_provider_pglogical.source.capture import Bounds, Capture
+from airflow_provider_pglogical.steps.erase import erase
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.steps.merge_segments import merge_segments
+from tests.support import leaks
 from tests.support.logs import following, requests
 
 TABLES = """
@@ -130,6 +132,34 @@ def test_pruning_into_a_block_and_protection_reach_both_copies(make_rig, monkeyp
     )
     delete_originals(rig, monkeypatch)
     assert [each["commit_lsn"] for each in rig.changes()] == [each["commit_lsn"] for each in kept]
+
+
+@pytest.mark.parametrize("originals", ["kept", "deleted", "partly pruned"])
+def test_an_erasure_reaches_both_copies_and_what_a_dead_merge_wrote(
+    make_rig, monkeypatch, originals
+):
+    rig = make_rig(sinks=["delta"])
+    rig.sync(TABLES)
+    lives = {f"_{n}": f"INSERT INTO t VALUES (-{n}, 0, 'hidden')" for n in (1, 9, 17)}
+    windows(rig, 4 * BLOCK, _20="DELETE FROM t WHERE id < 0", **lives)
+    rig.apply()
+    first, second, third = merging.due(rig.log)
+    assert merging.merge(rig.log, first) and merging.merge(rig.log, second)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Log, "create", lambda *_: 1 / 0)
+        merging.merge(rig.log, third)
+    if originals == "deleted":
+        delete_originals(rig, monkeypatch)
+    elif originals == "partly pruned":
+        monkeypatch.setattr(retention, "horizon", lambda log, *_: log.segment(5))
+        rig.configure(retention=timedelta(microseconds=1))
+        assert maintain(rig.bound).pruned_segments
+
+    done = erase(rig.bound, {"t": "v"}, ["hidden"], dry_run=False)
+    assert leaks.files_with(rig.folder, "hidden") == []
+    assert done.found[0].rows == 6 + (originals == "partly pruned")  # that is in a new base too
+    rig.apply(repair=True)
+    rig.assert_equal()
 
 
 def test_a_merge_that_dies_waits_or_meets_damage_loses_nothing(make_rig, monkeypatch):

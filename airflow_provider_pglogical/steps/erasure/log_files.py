@@ -26,6 +26,7 @@ from airflow_provider_pglogical.protocol.lsn import Position
 from airflow_provider_pglogical.threads import side_by_side
 
 _AT_ONCE = 4
+_ByTable = dict[str, list[StoredManifest]]
 
 
 class _Stream(NamedTuple):
@@ -42,22 +43,21 @@ class LogFiles:
 
     def __init__(self, log: Log) -> None:
         self._log, self.head, self.floor = log, log.head(), log.stored(log.floor())
-        self.segments = list(map(log.stored, range(self.floor.number, self.head.number + 1)))
+        # A merged segment's changes are stored twice, for as long as its originals are kept.
+        self._copies = list(log.between(self.floor.number, self.head.number, twice=True))
+        merged = {number for each in self._copies if each.merged for number in each.numbers}
+        self._segments = [e for e in self._copies if e.merged or e.number not in merged]
         self._bases = bases.current(log)
         self.damaged: set[str] = set()  # files that could not be searched
 
     @cached_property
-    def changing(self) -> dict[str, list[StoredManifest]]:
+    def changing(self) -> _ByTable:
         """The segments that have changes to each table, oldest first."""
-        by_table = defaultdict(list)
-        for segment in self.segments:
-            for name in segment.changes if segment.number > self.floor.number else ():
-                by_table[name].append(segment)
-        return dict(by_table)
+        return self._by_table(self._segments)
 
     @property
     def epochs(self) -> Epochs:
-        later = [each for each in self.segments if each.end.epoch > self.floor.end.epoch]
+        later = [each for each in self._segments if each.end.epoch > self.floor.end.epoch]
         openings = {each.end.epoch: each.captured_at for each in reversed(later)}
         return Epochs(self.floor.end, self.floor.reached, tuple(sorted(openings.values())))
 
@@ -78,8 +78,9 @@ class LogFiles:
             for part in base.parts
             if _may_have(base, part, sieve)
         )
-        found = side_by_side(partial(self._traces, sieve), [*parts, *self._chunks(sieve)], _AT_ONCE)
-        prepared = (self._traces(sieve, each) for each in self._prepared(sieve, self.segments))
+        streams = [*parts, *self._chunks(sieve, self.changing)]
+        found = side_by_side(partial(self._traces, sieve), streams, _AT_ONCE)
+        prepared = (self._traces(sieve, each) for each in self._prepared(sieve, self._copies))
         return [trace for each in (*found, *prepared) for trace in each]
 
     def undecided(self, sieve: Sieve) -> bool:
@@ -92,14 +93,22 @@ class LogFiles:
         for base in self._bases:
             self._rewrite_base(base, sieves)
         bases.update_index(self._log)
+        copies = self._by_table(self._copies)
         for sieve in sieves:
-            earlier = [each for each in self.segments if each.end <= sieve.subject.end]
+            earlier = [each for each in self._copies if each.end <= sieve.subject.end]
             by_file = defaultdict(list)
-            for stream in self._chunks(sieve):
+            for stream in self._chunks(sieve, copies):
                 by_file[stream.extent.file].append(stream)
             list(side_by_side(partial(self._rewrite, sieve), by_file.values(), _AT_ONCE))
             for stream in self._prepared(sieve, earlier):
                 self._rewrite(sieve, [stream])
+
+    def _by_table(self, segments: Sequence[StoredManifest]) -> _ByTable:
+        by_table = defaultdict(list)
+        for segment in (each for each in segments if each.number > self.floor.number):
+            for name in segment.changes:
+                by_table[name].append(segment)
+        return dict(by_table)
 
     def _traces(self, sieve: Sieve, stream: _Stream) -> list[Trace]:
         try:
@@ -110,9 +119,9 @@ class LogFiles:
             return []
         return [trace for _, trace in stream.read(sieve, batch)]
 
-    def _chunks(self, sieve: Sieve) -> Iterator[_Stream]:
+    def _chunks(self, sieve: Sieve, segments: _ByTable) -> Iterator[_Stream]:
         for name in sieve.subject.tables:
-            for segment in self.changing.get(name, ()):
+            for segment in segments.get(name, ()):
                 assert segment.agreement
                 changes, dialect = segment.changes[name], segment.agreement.dialect
                 table = self._log.definition(segment, changes.definition)
@@ -162,7 +171,7 @@ def delete_leftovers(log: Log, tables: Collection[str], end: Position, before: d
 
     def is_outdated(attempt: Attempt) -> bool:
         is_fresh = attempt.is_snapshot and attempt.position and attempt.position >= end
-        return attempt.table in tables and not is_fresh
+        return attempt.merges or (attempt.table in tables and not is_fresh)
 
     retention.sweep(log, is_outdated)
     of_jobs = {p: at for p, at in log.list("jobs").items() if p.endswith((".rows", "result.json"))}
