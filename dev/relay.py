@@ -1,6 +1,7 @@
-"""A relay on loopback that counts the bytes which pass it, both ways."""
+"""A relay on loopback that counts the bytes which pass it, and can hold them up or lose them."""
 
 import contextlib
+import random
 import selectors
 import socket
 import socketserver
@@ -15,6 +16,9 @@ class Relay(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.to_port, self.port = to_port, self.server_address[1]
         self.sizes: list[int] = []  # threads can append to a list without a lock
+        self.loss = 0.0  # the chance that some bytes end their connection instead of passing
+        self.flowing = threading.Event()
+        self.flowing.set()
 
 
 class _Connection(socketserver.BaseRequestHandler):
@@ -30,7 +34,9 @@ class _Connection(socketserver.BaseRequestHandler):
             selector.register(far, selectors.EVENT_READ, (far, self.request))
             while True:
                 for source, destination in (key.data for key, _ in selector.select()):
-                    if not (data := source.recv(1 << 20)):
+                    data = source.recv(1 << 20)
+                    self.server.flowing.wait(600)
+                    if not data or random.random() < self.server.loss:
                         return
                     self.server.sizes.append(len(data))
                     destination.sendall(data)

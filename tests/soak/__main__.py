@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import json
 import math
 import random
 import sys
@@ -11,15 +12,17 @@ import time
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from airflow_provider_pglogical import DeltaSink, IcebergSink
+from airflow_provider_pglogical import DeltaSink, IcebergSink, Table
 from airflow_provider_pglogical.log import receipts
 from dev import services, standalone
 from dev.postgres import Server
+from dev.relay import relay
 from tests.soak import comparison
 from tests.soak.faults import Faults
 from tests.soak.reader import Reader
-from tests.soak.workload import TABLES, Workload
+from tests.soak.workload import TABLES, TENANTS, Workload
 from tests.support.airflow import environment
 from tests.support.rig import Rig
 
@@ -33,14 +36,15 @@ def declare(rig):
 
     lakes = [
         IcebergSink(**at("arrow"), writer="arrow"),
-        IcebergSink(**at("history"), mode="history", tables=comparison.WITH_HISTORY),
-        DeltaSink(**at("delta"), tables=comparison.IN_DELTA),
+        IcebergSink(**at("history"), mode="history", tables=[*comparison.WITH_HISTORY, TENANTS]),
+        DeltaSink(warehouse="s3://lake/delta", tables=[*comparison.IN_DELTA, TENANTS]),
     ]
     if rig.pipeline.spark_conn_id:
         lakes.append(IcebergSink(**at("sql"), writer="spark"))
     rig.configure(
-        log_uri=f"file://{rig.folder}/log",
-        tables=[*TABLES, "added_*"],
+        log_uri="s3://lake/log",
+        storage_conn_id="store",
+        tables=[*TABLES, "added_*", Table(TENANTS, merge_into="saas.orders")],
         sinks=[*rig.pipeline.sinks, *lakes],
         retention=timedelta(minutes=1),
         compact_every=5,
@@ -54,7 +58,10 @@ def soak(rig, args, stack):
     stack.callback(workload.stop)
     env = environment(rig) | standalone.environment(rig.folder / "airflow")
     env |= {"PYTHONFAULTHANDLER": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    faults = stack.enter_context(contextlib.closing(Faults(rig, workload, env, chance)))
+    way = stack.enter_context(relay(urlsplit(rig.storage_options["endpoint"]).port))
+    relayed = rig.storage_options | {"endpoint": f"http://127.0.0.1:{way.port}"}
+    env["AIRFLOW_CONN_STORE"] = json.dumps({"conn_type": "generic", "extra": relayed})
+    faults = stack.enter_context(contextlib.closing(Faults(rig, workload, way, env, chance)))
     with spark_server(rig, env):
         faults.settle()
     kinds = [args.only] if args.only else KINDS
@@ -74,6 +81,9 @@ def soak(rig, args, stack):
             workload.stop()
             faults.settle()
         comparison.assert_equal(rig, workload.tables)
+        comparison.assert_erased(rig, [address for _, _, address in faults.erasures])
+        faults.erasures.clear()
+        way.sizes.clear()
         print("Every sink equals the source.", flush=True)
     print("Published sets that were read, all whole:", dict(reader.sets))
     print("Faults:", dict(injected.most_common()))
@@ -125,6 +135,7 @@ def main():
         rig = Rig(
             server, folder, None, ["postgres"], spark_conn_id=None if args.no_spark else "spark"
         )
+        rig.storage_options = stack.enter_context(services.s3(folder))
         declare(rig)
         soak(rig, args, stack)
         report(rig)

@@ -1,47 +1,86 @@
 """Compare the soak's sinks with its source. Nothing here uses the product."""
 
 import hashlib
+import tempfile
 from collections import defaultdict
 from itertools import pairwise
+from pathlib import Path
 
 import pyarrow.compute as pc
-from deltalake import DeltaTable
 
-from dev.lake import iceberg_table
-from tests.support import oracle
+from tests.soak import lakes
+from tests.support import leaks, modes, oracle, tenants
 
-# One of each shape: large values, partitions, a small one, and no key.
-IN_DELTA = ["documents", "events", "pgbench_tellers", "pgbench_history"]
-WITH_HISTORY = ["documents", "events"]
-
-
-def lakes(rig, *names):
-    """Those that the pipeline has. Without Spark, there is no SQL writer."""
-    return [sink.name for sink in rig.pipeline.sinks if sink.name in names]
+# One of each shape: large values, partitions, erasures, a small one, and no key.
+IN_DELTA = ["documents", "events", "people", "pgbench_tellers", "pgbench_history"]
+WITH_HISTORY = ["documents", "events", "people"]
 
 
 def assert_equal(rig, tables):
-    def iceberg(sink, table):
-        return iceberg_table(rig.folder / sink / "public" / table).scan().to_arrow()
-
     with rig.connect() as source, rig.server.connect(f"{rig.name}_target") as target:
         for table in tables:
             oracle.assert_postgres_equal(source, target, ("public", table))
-            for sink in lakes(rig, "arrow", "sql"):
-                oracle.assert_lake_equal(source, iceberg(sink, table), ("public", table))
-        for table in IN_DELTA:
-            rows = DeltaTable(rig.folder / "delta/public" / table).to_pyarrow_table(
-                engine="datafusion"
-            )
-            oracle.assert_lake_equal(source, rows, ("public", table))
+            for lake in lakes.among(rig, "arrow", "sql", *["delta"] * (table in IN_DELTA)):
+                for where in [None, *_filters(source, table)]:
+                    rows = lakes.rows(rig, lake, f"public/{table}", where=where)
+                    oracle.assert_lake_equal(source, rows, ("public", table), where=where or "true")
         for table in WITH_HISTORY:
-            current = iceberg("history", f"{table}_history").filter(
-                pc.field("_cdc_valid_to").is_null()
-            )
             names = [*oracle.columns(source, ("public", table)), "_cdc_rescued"]
-            oracle.assert_lake_equal(source, current.select(names), ("public", table))
-        _assert_every_state_is_a_version(source, iceberg("history", "documents_history"))
+            oracle.assert_lake_equal(
+                source, _current(rig, f"public/{table}").select(names), ("public", table)
+            )
+        history = lakes.rows(rig, "history", "public/documents_history")
+        _assert_every_state_is_a_version(source, history)
+        _assert_merged(rig, source, target)
         assert not target.execute("SELECT FROM pg_tables WHERE tablename ~ '^staging'").fetchall()
+
+
+def assert_erased(rig, addresses):
+    """No byte of them is in the bucket, in a lake's files of that table, or in the target's files."""
+    with tempfile.TemporaryDirectory() as copy, rig.server.connect(f"{rig.name}_target") as target:
+        for prefix in ("log", "delta/public/people") if addresses else ():
+            lakes.download(rig, prefix, Path(copy))
+        for address in addresses:
+            assert leaks.relations_with(target, address) == [], address
+            for folder in [Path(copy), *rig.folder.glob("*/public/people*")]:
+                assert leaks.files_with(folder, address) == [], (address, folder)
+
+
+def _filters(source, table):
+    """On the first and the last integer column, at the values of some row."""
+    found = source.execute(f"SELECT * FROM {table} ORDER BY random() LIMIT 1")
+    for row in found.fetchall():
+        cells = zip(found.description, row, strict=True)
+        numbers = [(column.name, value) for column, value in cells if isinstance(value, int)]
+        yield "{} = {}".format(*numbers[0])
+        yield "{} > {}".format(*numbers[-1])
+
+
+def _current(rig, table):
+    versions = lakes.rows(rig, "history", f"{table}_history")
+    return versions.filter(pc.field("_cdc_valid_to").is_null())
+
+
+def _assert_merged(rig, source, target):
+    def bag(rows):
+        texts = ({k: None if v is None else str(v) for k, v in row.items()} for row in rows)
+        return tenants.bag(texts)
+
+    own = {
+        name: bag(
+            {"_cdc_pipeline": rig.name, "_cdc_schema": name} | row
+            for row in modes.text_rows(source, name, "orders")
+        )
+        for (name,) in source.execute("SELECT name FROM tenants").fetchall()
+    }
+    union = sum(own.values(), bag([]))
+    assert bag(modes.text_rows(target, "saas", "orders")) == union
+    assert bag(_current(rig, "saas/orders").to_pylist()) == union
+    for lake in lakes.among(rig, "arrow", "sql", "delta"):
+        assert bag(lakes.rows(rig, lake, "saas/orders").to_pylist()) == union, lake
+        for name, wanted in own.items():
+            rows = lakes.rows(rig, lake, "saas/orders", where=f"_cdc_schema = '{name}'")
+            assert bag(rows.to_pylist()) == wanted, (lake, name)
 
 
 def _assert_every_state_is_a_version(source, history):

@@ -26,10 +26,12 @@ _NO_SPARK = """
 
 
 class Faults:
-    def __init__(self, rig, workload, env, chance):
-        self.rig, self.workload, self.env, self.chance = rig, workload, env, chance
+    def __init__(self, rig, workload, relay, env, chance):
+        self.rig, self.workload, self.relay = rig, workload, relay
+        self.env, self.chance = env, chance
         self.output = (rig.folder / "output").open("ab")
         self.runs, self.exits = [], Counter()
+        self.erasures = []  # the runs, each with the key and the address of its person
         self.continuous = False  # whether syncs are
         # Few runs get far, so each sink must have its turn to come first.
         self.files = []
@@ -50,6 +52,10 @@ class Faults:
             "partition created or attached": (2, workload.add_partition),
             "partition dropped, detached or truncated": (2, workload.remove_partition),
             "receipts deleted": (1, lambda: rig.log.store.delete_folder("receipts")),
+            "tenant created": (1, workload.add_tenant),
+            "tenant altered, truncated or dropped": (2, workload.change_tenant),
+            "store fails": (2, self.fail_store),
+            "store stalls": (1, self.stall_store),
         }
         self._starting = {
             "sync frozen for a while": (1, self.freeze),
@@ -59,6 +65,7 @@ class Faults:
                 lambda: self.resnapshot("documents", "events", "pgbench_tellers"),
             ),
             "snapshot killed": (2, self.kill_snapshot),
+            "erasure started": (2, lambda: self.erase(*workload.delete_person())),
         }
         self._of_continuous = {
             "handover": (4, self.hand_over),
@@ -89,9 +96,12 @@ class Faults:
     def settle(self):
         """One sync without faults must bring every sink up to date.
 
-        A continuous one that has lived through the faults must do so itself.
+        A continuous one that has lived through the faults must do so itself. An erasure that has
+        not succeeded is run again, and no other is.
         """
         wait_for(lambda: self.live() == self.syncs()[-1:] * self.continuous, "runs to end", 900)
+        if keys := [key for run, key, _ in self.erasures if run.returncode]:
+            self._succeeds(self.start(*_erasing(*keys)))
         if not self.runs:
             self.start()
         (run,) = self.runs
@@ -99,6 +109,9 @@ class Faults:
             now = datetime.now(UTC)
             wait_for(lambda: self.has_reached(now) or not self.live(), "the sinks", 600, pause=2)
             run.terminate()
+        self._succeeds(run)
+
+    def _succeeds(self, run):
         code = run.wait(900)
         self.live()
         assert code == 0, Path(self.output.name).read_text()[-3000:]
@@ -118,6 +131,7 @@ class Faults:
         self.runs.append(
             subprocess.Popen(arguments, env=self.env, start_new_session=True, **streams)
         )
+        return self.runs[-1]
 
     def live(self):
         for run in [run for run in self.runs if run.poll() is not None]:
@@ -164,6 +178,21 @@ class Faults:
         self.rig.server.start()
         self.workload.start()
 
+    def fail_store(self):
+        """All its requests, or some of them or of their answers."""
+        self.relay.loss = self.chance.choice([1, 0.1])
+        time.sleep(self.chance.choice([1, 3, 8]))
+        self.relay.loss = 0
+
+    def stall_store(self):
+        """At times for longer than a lease lasts, and than a request waits for its answer."""
+        self.relay.flowing.clear()
+        time.sleep(self.chance.choice([2, 2, 5, 35]))
+        self.relay.flowing.set()
+
+    def erase(self, key, address):
+        self.erasures.append((self.start(*_erasing(key)), key, address))
+
     def resnapshot(self, *tables):
         self.start("resnapshot", "--table", self.chance.choice(tables))
 
@@ -182,6 +211,10 @@ class Faults:
         running = run.poll() is None
         self.kill(run)
         return running
+
+
+def _erasing(*keys):
+    return "erase", "--table=people", "--column=id", *(f"--value={key}" for key in keys), "--yes"
 
 
 def _signal(run, number):

@@ -6,10 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.compute as pc
-from deltalake import DeltaTable
 
-from dev.lake import iceberg_table
-from tests.soak.comparison import lakes
+from tests.soak import lakes
 
 # Each of pgbench's transactions adds the same amount to all of these.
 _AMOUNTS = {
@@ -31,7 +29,7 @@ class Reader:
 
         def read():
             while not stop.is_set():
-                for lake in lakes(self.rig, "arrow", "sql", "delta"):
+                for lake in lakes.among(self.rig, "arrow", "sql", "delta"):
                     stop.wait(_PAUSE_SECONDS)
                     self._look(lake)
 
@@ -51,7 +49,7 @@ class Reader:
         at = {row["table_name"].removeprefix("public."): row["version"] for row in found}
 
         def column(table, name):
-            return self._rows(lake, "public", table, at[table], name)[name]
+            return lakes.rows(self.rig, lake, f"public/{table}", at[table], columns=[name])[name]
 
         sums = {t: pc.sum(column(t, c)).as_py() or 0 for t, c in _AMOUNTS.items() if t in at}
         assert len(sums) > 1, f"{lake} publishes only {found}"
@@ -62,11 +60,4 @@ class Reader:
         self.sets[lake] += 1
 
     def _published(self, lake):
-        return self._rows(lake, "_cdc", f"{self.rig.name}_versions").to_pylist()
-
-    def _rows(self, lake, schema, table, version=None, *columns):
-        folder = self.rig.folder / lake / schema / table
-        if lake == "delta":
-            return DeltaTable(folder, version).to_pyarrow_table(engine="datafusion")
-        scan = iceberg_table(folder).scan(selected_fields=columns or ("*",), snapshot_id=version)
-        return scan.to_arrow()
+        return lakes.rows(self.rig, lake, f"_cdc/{self.rig.name}_versions").to_pylist()

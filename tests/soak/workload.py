@@ -5,7 +5,8 @@ import itertools
 
 import psycopg
 
-TABLES = ["documents", "events", "pgbench_accounts", "pgbench_tellers", "pgbench_history"]
+TABLES = ["documents", "events", "people", "pgbench_accounts", "pgbench_tellers", "pgbench_history"]
+TENANTS = "tenant_*.orders"
 
 # `document_states` is not copied. It has every committed state of `documents`, in order.
 _SET_UP = """
@@ -18,6 +19,18 @@ _SET_UP = """
 
     CREATE TABLE events (part int, id bigserial, n int, PRIMARY KEY (part, id)) PARTITION BY LIST (part);
     CREATE TABLE parts (part int);
+
+    CREATE TABLE people (id serial PRIMARY KEY, email text, visits int DEFAULT 0);
+    INSERT INTO people (email) SELECT 'stays' FROM generate_series(1, 5);
+
+    CREATE TABLE tenants (name text);
+    CREATE FUNCTION order_something() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        EXECUTE format(
+            'INSERT INTO %1$I.orders (id, n) VALUES (random() * 40, 0)
+                 ON CONFLICT (id) DO UPDATE SET n = orders.n + 1;
+             DELETE FROM %1$I.orders WHERE id = (SELECT (random() * 80)::int)',
+            (SELECT name FROM tenants ORDER BY random() LIMIT 1));
+    END $$;
 """
 # A swap that is applied twice, or not at all, shows for good.
 _SWAP = r"""
@@ -40,22 +53,31 @@ UPDATE events SET n = n + 1, part = (SELECT part FROM parts ORDER BY random() LI
 WHERE id = (SELECT id FROM events ORDER BY random() LIMIT 1);
 COMMIT;
 """
+_VISIT = """
+BEGIN;
+LOCK tenants IN EXCLUSIVE MODE;
+SELECT order_something();
+UPDATE people SET visits = visits + 1 WHERE id = (SELECT id FROM people ORDER BY random() LIMIT 1);
+COMMIT;
+"""
 
 
 class Workload:
     def __init__(self, rig, chance):
         self.rig, self.chance = rig, chance
-        self._writers, self._parts = contextlib.ExitStack(), itertools.count(1)
+        self._writers, self._numbers = contextlib.ExitStack(), itertools.count(1)
         rig.server.run("pgbench", "-i", "-q", rig.uris["source"])
         rig.sql(_SET_UP)
         self.tables = [*TABLES]
         self.add_table()
         for _ in range(3):
             self.add_partition()
+            self.add_tenant()
+            self._sign_up()
 
     def start(self):
         scripts = ["-b", "tpcb-like@5"]
-        for name, text in {"swap": _SWAP, "event": _EVENT}.items():
+        for name, text in {"swap": _SWAP, "event": _EVENT, "visit": _VISIT}.items():
             (file := self.rig.folder / f"{name}.sql").write_text(text)
             scripts += ["-f", file]
         self._writers.enter_context(
@@ -89,7 +111,7 @@ class Workload:
         self._ddl(f"VACUUM FULL {self.chance.choice(['documents', 'events', 'pgbench_tellers'])}")
 
     def add_partition(self):
-        part = next(self._parts)
+        part = next(self._numbers)
         created = f"CREATE TABLE events_{part} PARTITION OF events FOR VALUES IN ({part})"
         attached = f"""
             CREATE TABLE events_{part} (LIKE events INCLUDING ALL);
@@ -111,6 +133,38 @@ class Workload:
                 f"ALTER TABLE events DETACH PARTITION events_{part}{gone}",
             ]
         self._ddl(f"LOCK parts; {self.chance.choice(ways)}")
+
+    def add_tenant(self):
+        """Each has its columns in an order and in types of its own."""
+        name, kind = f"tenant_{next(self._numbers)}", self.chance.choice(["int", "bigint"])
+        columns = self.chance.sample(["id int PRIMARY KEY", f"n {kind}", "note text"], 3)
+        self._ddl(f"""
+            LOCK tenants; CREATE SCHEMA {name}; CREATE TABLE {name}.orders ({", ".join(columns)});
+            INSERT INTO {name}.orders (id, n, note) SELECT g, 0, '{name}' FROM generate_series(1, 9) g;
+            INSERT INTO tenants VALUES ('{name}')""")
+
+    def change_tenant(self):
+        """The last one is never dropped."""
+        names = [name for (name,) in self.rig.query("SELECT name FROM tenants ORDER BY 1")]
+        name = self.chance.choice(names)
+        ways = [
+            f"TRUNCATE {name}.orders",
+            f"ALTER TABLE {name}.orders ADD IF NOT EXISTS extra int DEFAULT 7",
+            f"ALTER TABLE {name}.orders DROP IF EXISTS extra",
+            f"ALTER TABLE {name}.orders ALTER n TYPE bigint USING n + 1",
+        ]
+        if len(names) > 1:
+            ways += [f"DROP SCHEMA {name} CASCADE; DELETE FROM tenants WHERE name = '{name}'"] * 2
+        self._ddl(f"LOCK tenants; {self.chance.choice(ways)}")
+
+    def delete_person(self):
+        """Return the key and the address of one who has been there for a while."""
+        self._sign_up()
+        oldest = "SELECT min(id) FROM people WHERE email <> 'stays'"
+        return self.rig.query(f"DELETE FROM people WHERE id = ({oldest}) RETURNING id, email")[0]
+
+    def _sign_up(self):
+        self.rig.query("INSERT INTO people (email) VALUES (%s)", f"person-{next(self._numbers)}@")
 
     def _ddl(self, statements):
         """A snapshot takes its locks in an order of its own."""
