@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from airflow_provider_pglogical.kernel import matching, records, routing, survey
 from airflow_provider_pglogical.kernel.bucket import Bucket
 from airflow_provider_pglogical.kernel.decoder import Decoder
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import Lookup, StoredRows
 from airflow_provider_pglogical.kernel.events import KEY, OPERATION, ROW, Events, Operation
 from airflow_provider_pglogical.kernel.inputs import Inputs, Role, Stream
 from airflow_provider_pglogical.kernel.records import Columns
@@ -103,6 +103,20 @@ class Compare:
             dict(+found.rescued),
             dict(+found.out_of_range),
         )
+
+
+def hidden_rows(stored: StoredRows, names: Sequence[str], tasks: Tasks) -> dict[str, int]:
+    """`Comparison.hidden`. Each column is read by itself only if the table has any such row."""
+
+    def count(*columns: str) -> int:
+        readers = stored.scan(Lookup(columns, hidden=True)) if stored.addressed else []
+
+        def counts(tasks: Tasks, _: bool) -> list[int]:
+            return tasks.each(readers, lambda read: sum(map(len, read())))
+
+        return sum(run_alone(tasks, stored.size, counts)) if readers else 0
+
+    return {name: rows for name in names if (rows := count(name))} if count(*names) else {}
 
 
 def _compared(bucket: Bucket) -> _Found:

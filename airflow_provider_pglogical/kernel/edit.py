@@ -16,6 +16,9 @@ from airflow_provider_pglogical.protocol.arrays import Mask
 ADDRESS = "_cdc_address"  # a bigint by which a writer finds a stored row again
 BATCH_BYTES = 16 << 20
 
+# Some members of a merged table: their rows have one of these values in each of these columns.
+Within = Mapping[str, Sequence[str]]
+
 
 class DivergedError(PglogicalError):
     """The table is not as its watermark says, so only writing all its rows again will do."""
@@ -48,8 +51,8 @@ class Edit(NamedTuple):
 class Lookup:
     """Which stored rows the kernel needs, and which of their columns.
 
-    A scan may give other rows too. So every field but `columns` and `deleted` is a way to save
-    work, and a sink uses those that suit it.
+    A scan may give other rows too. So every field but `columns`, `deleted` and `hidden` is a way to
+    save work, and a sink uses those that suit it.
     """
 
     columns: Sequence[str]
@@ -59,10 +62,11 @@ class Lookup:
     null_column: str | None = None  # the wanted rows have NULL here; `matches` tests that too
     keys: pa.Table | None = None  # their values in these columns of the key, if they are few
     bounds: tuple[Any, Any] | None = None  # of their `Layout.first_key`, in the order of its type
-    # Of a merged table: the wanted rows have one of these values in each of these columns.
-    within: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    within: Within = field(default_factory=dict)
     # Of `addressed` rows: in place of the live ones, those that their files still hold in vain.
     deleted: bool = False
+    # Of `addressed` rows: only those with a value in `columns` that their file's statistics deny.
+    hidden: bool = False
 
 
 Reader = Callable[[], Iterable[pa.RecordBatch]]  # can be pickled; one task's share of a scan

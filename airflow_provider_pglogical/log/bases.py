@@ -73,6 +73,12 @@ def add(log: Log, base: Base, attempt: data_files.Attempt) -> None:
         attempt.discard(log)
 
 
+def amend(log: Log, base: Base) -> None:
+    """Replace the document of a base whose files have been rewritten."""
+    log.put(path_of(base), base)
+    note_change(log)
+
+
 def remove(log: Log, base: Base) -> None:
     log.store.delete([path_of(base)])
     note_change(log)

@@ -132,7 +132,7 @@ class VerifyOperator(JobOperator):
 
     It first applies pending changes, so it writes to the sinks. The source may take writes
     meanwhile. Returns, per sink and table, how many rows were compared, how many differ, and in
-    which columns. It shows no row's values. See ``docs/sinks.md``.
+    which columns. It shows no row's values. See ``docs/on-call.md``.
 
     :param pipeline: The pipeline whose sinks are checked.
     :param sink: The name of one sink. By default, every sink except changelogs.

@@ -104,7 +104,7 @@ class SnapshotOperator(JobOperator):
 
     A table needs one when it is new, or when DDL may have changed its rows. The task fails for the
     tables that cannot be followed, after the others are done. It adds ``resnapshot`` to its DAG's
-    trigger form. Returns the rows copied per table. See ``docs/tables.md``.
+    trigger form. Returns the rows copied per table. See ``docs/schema-changes.md``.
 
     :param pipeline: The pipeline whose tables are copied.
     :param resnapshot: Tables that are to be copied again in any case; ``"*"`` for all. (templated)

@@ -261,6 +261,8 @@ class Comparison:
     # that are not merely rounded, but too large for the column, or NaN.
     rescued: dict[str, int] = field(default_factory=dict)
     out_of_range: dict[str, int] = field(default_factory=dict)
+    # By column: the rows that a filter on it can miss, since their files' statistics deny them.
+    hidden: dict[str, int] = field(default_factory=dict)
 
     @property
     def kinds(self) -> dict[str, Keys]:
@@ -270,7 +272,7 @@ class Comparison:
 
     @property
     def equal(self) -> bool:
-        return not self.kinds
+        return not (self.kinds or self.hidden)
 
 
 @dataclass

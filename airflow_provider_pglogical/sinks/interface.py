@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, StoredRows
+from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, StoredRows, Within
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
@@ -211,8 +211,8 @@ class SinkWriter(abc.ABC):
         table of versions has `named` stays readable.
         """
 
-    def mend(self, target: str) -> None:  # noqa: B027
-        """Write again the faulty files of earlier releases. It is as safe as `compact`."""
+    def mend(self, target: str, within: Within) -> None:  # noqa: B027
+        """Write again the files that hide rows from filtered reads. It is as safe as `compact`."""
 
     def former_columns(self, target: str) -> set[str]:
         """The columns that a lake table has had in clear, as far as its earlier versions show."""

@@ -63,6 +63,8 @@ class Apply:
         self._level = logging.INFO  # of the line about an ordinary commit
 
     def run(self) -> ApplyReport:
+        if self._job.reload:
+            self._mend()
         while theirs := self._write_all():
             self._turns.wait_for(theirs)
         return self._report
@@ -97,6 +99,20 @@ class Apply:
             versioned=self._versions.settled,
         )
         return left
+
+    def _mend(self) -> None:
+        """A reconciliation goes by the files' statistics, and keeps the files of equal rows."""
+        states = self._expected(receipts.read(self._log, self._job.sink).watermarks)
+        kept = {
+            name: state.layout.target
+            for name, state in states.items()
+            if state.layout.mode != "mirror" or state.table_log.definition.append_only
+        }
+        outcomes = each_table(kept, lambda name: self._writer.mend(kept[name], {}))
+        for name, error in outcomes.items():
+            if error:  # which must not keep its rows from being repaired
+                logger.warning("%s keeps its files as they are: %s", name, failure(error).message)
+        self._versions.publish(compacted=kept)
 
     def _plan(self) -> list[Plan]:
         """The next batch. Receipts say which tables to open, and the sink says where they stand."""

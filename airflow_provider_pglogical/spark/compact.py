@@ -28,7 +28,7 @@ def run(log: Log, job: CompactJob, writer: SinkWriter) -> dict[str, Failure]:
 
     def maintain(name: str) -> None:
         if marks[name].has_old_files and name not in mended:
-            writer.mend(marks[name].layout.target)
+            writer.mend(marks[name].layout.target, {})
         if not job.only_mends:
             compact(name)
 

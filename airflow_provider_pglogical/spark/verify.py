@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from airflow_provider_pglogical.errors import TransientError
-from airflow_provider_pglogical.kernel.comparison import Compare
+from airflow_provider_pglogical.kernel.comparison import Compare, hidden_rows
 from airflow_provider_pglogical.kernel.decoder import Decoder
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.definition import Definition
@@ -70,14 +70,15 @@ def _verify(
         decoder = Decoder(log.store, definition, _source_part(mark.layout, definition), hash_key)
         source = Replay(snapshot, table_log.span(snapshot.position, position))
         compare = Compare(decoder, mark.layout, position, source)
+        hidden = hidden_rows(rows, [field.name for field in mark.layout.fields], tasks)
         found = compare.run(rows, tasks)
         if found.equal or not table_log.base or table_log.base.position > position:
-            return found
+            return replace(found, hidden=hidden)
         try:  # to tell whether a repair would write other rows than the source's
             found = compare.run(rows, tasks, whole_table(table_log, position))
         except Exception as error:  # which must not hide the difference that was found
             logger.warning("%s cannot be read from the log: %s", name, failure(error).message)
-        return replace(found, log_differs=None) if found.equal else found
+        return replace(found, log_differs=None if found.equal else found.log_differs, hidden=hidden)
 
 
 def _source_part(layout: Layout, definition: Definition) -> Layout:

@@ -118,7 +118,9 @@ def _chunks(log: Log, segment: Manifest, dialect: Dialect) -> Iterator[list[Fram
         by_file[chunk.extent.file].append(chunk.extent)
 
     def first_ordinal(file: str) -> int:
-        return int(data_files.read(log.store, by_file[file][0], columns=[4])["ordinal"][0].as_py())
+        """An erasure may have emptied any of its chunks."""
+        ordinals = (data_files.read(log.store, each, columns=[4])[0] for each in by_file[file])
+        return next((int(each[0].as_py()) for each in ordinals if len(each)), 0)
 
     for file in sorted(by_file, key=first_ordinal):
         chunks = []

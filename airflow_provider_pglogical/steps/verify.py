@@ -82,8 +82,8 @@ def findings(reports: dict[str, VerifyReport]) -> dict[str, Failure]:
         failures |= {f"{name} in {sink}": failure for name, failure in report.failures.items()}
         for name, each in report.tables.items():
             if not each.equal:
-                advice = _advice(each, name, sink)
-                failures[f"{name} in {sink}"] = Failure(f"{_difference(each)} {advice}")
+                texts = [*_faults(each), _advice(each, name, sink)]
+                failures[f"{name} in {sink}"] = Failure(" ".join(texts))
     return failures
 
 
@@ -98,18 +98,21 @@ def _inexact(comparison: Comparison) -> Iterator[str]:
         yield text
 
 
-def _difference(comparison: Comparison) -> str:
-    counts = ", ".join(f"{keys.count:,} {kind}" for kind, keys in comparison.kinds.items())
-    text = f"Its rows differ from the source's at {comparison.position.lsn}: {counts}."
+def _faults(comparison: Comparison) -> Iterator[str]:
+    if counts := ", ".join(f"{keys.count:,} {kind}" for kind, keys in comparison.kinds.items()):
+        yield f"Its rows differ from the source's at {comparison.position.lsn}: {counts}."
     if columns := [spell(name) for name in comparison.columns]:
-        text += f" Values differ in {some(columns, _COLUMNS_NAMED)}."
-    return text
+        yield f"Values differ in {some(columns, _COLUMNS_NAMED)}."
+    if hidden := [f"{counted(n, 'row')} by {spell(name)}" for name, n in comparison.hidden.items()]:
+        yield f"Wrong statistics hide rows from filtered reads: {some(hidden, _COLUMNS_NAMED)}."
 
 
 def _advice(comparison: Comparison, table: str, sink: str) -> str:
     arguments = f"FILE --table {shlex.quote(table)}"
     repair = f"`airflow pglogical repair {arguments} --sink {sink}`"
     resnapshot = f"`airflow pglogical resnapshot {arguments}` copies the table from the source."
+    if not comparison.kinds:
+        return f"Its rows are right, and {repair} writes those files again."
     if comparison.log_differs is None:
         return f"Run {repair}. If the difference stays, the log has it too, and {resnapshot}"
     if comparison.log_differs:

@@ -24,7 +24,7 @@ from airflow_provider_pglogical.sinks.iceberg.arrow.folder_catalog import Folder
 from airflow_provider_pglogical.sinks.iceberg.arrow.transaction import Transaction
 from airflow_provider_pglogical.sinks.iceberg.arrow.writer import ArrowWriter
 from airflow_provider_pglogical.sinks.interface import Commit
-from airflow_provider_pglogical.sinks.lake import history, leftovers
+from airflow_provider_pglogical.sinks.lake import history, leftovers, parquet
 from dev.lake import iceberg_table
 
 FIELDS = (Field(1, "id", "bigint"), Field(2, "text", "string"), Field(3, "ended", "int"))
@@ -227,15 +227,16 @@ def test_compaction_keeps_the_work_that_a_busy_writer_has_not_spoilt(tmp_path, m
     assert len(list((lake.folder / "data").iterdir())) == 4 + 1
 
 
-def test_mending_rewrites_only_the_old_files_that_may_hide_rows(tmp_path, monkeypatch):
+def test_mending_rewrites_only_the_files_that_hide_rows(tmp_path, monkeypatch):
     lake = Lake(tmp_path)
     layout = replace(LAYOUT, fields=(*FIELDS[:2], Field(3, "ended", "double")))
     lake.put([1], ended=1.5, layout=layout)
     (sound,) = (task.file for task in lake.files())
-    lake.put([2], ended=float("nan"), layout=layout)
+    with monkeypatch.context() as patch:
+        patch.setattr(parquet, "nan_count", lambda _: 0)  # as in release 2
+        lake.put([2], ended=float("nan"), layout=layout)
     before = {task.file for task in lake.files()}
-    monkeypatch.setattr(leftovers, "is_tagged", lambda _: False)  # as release 2's files are not
-    lake.writer.mend("public.t")
+    lake.writer.mend("public.t", {})
     assert before & {task.file for task in lake.files()} == {sound}
     assert lake.rows() == {1: "a", 2: "a"}
 

@@ -29,12 +29,12 @@ def test_an_apply_waits_for_the_load_that_another_is_at(make_rig, monkeypatch, c
     caplog.set_level("INFO", "airflow_provider_pglogical")
     hanging, release, write, steps = threading.Event(), threading.Event(), writing.write, []
 
-    def hang_once(tasks, writer, commits):
+    def hang_once(tasks, writer, commits, *more):
         steps.append("load" if commits["public.t"][0].replace else "merge")
         if not hanging.is_set():
             hanging.set()
             release.wait(120)
-        return write(tasks, writer, commits)
+        return write(tasks, writer, commits, *more)
 
     monkeypatch.setattr(writing, "write", hang_once)
     with ThreadPoolExecutor(1) as pool:

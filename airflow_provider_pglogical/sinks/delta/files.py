@@ -71,13 +71,15 @@ class DeltaFiles(TableFiles):
         if text and parquet.is_text(self.schema.field(name).type):
             return Statistics(text, text, 0)
         stats = json.loads(file.entry.get("stats", "{}"))
-        kinds = ("minValues", "maxValues", "nullCount")
-        low, high, nulls = ((stats.get(kind) or {}).get(name) for kind in kinds)
+        low, high, nulls = ((stats.get(kind) or {}).get(name) for kind in statistics.KINDS)
         # Spark has cut long text in ways that leave some values above the bound.
         is_cut = isinstance(high, str) and len(high) >= statistics.TEXT_LENGTH
         return Statistics(
             low, None if is_cut and not leftovers.is_tagged(file.path) else high, nulls
         )
+
+    def stated(self, file: DataFile, name: str) -> Statistics:
+        return statistics.stated(file.entry.get("stats"), self.schema.field(name))
 
     def deleted(self, file: DataFile) -> BitMap64:
         vector = file.entry.get("deletionVector")

@@ -13,8 +13,10 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.lake import parquet
+from airflow_provider_pglogical.sinks.lake.files import Statistics
 
 TEXT_LENGTH = 32  # as Delta's own default
+KINDS = ("minValues", "maxValues", "nullCount")
 
 
 def chosen(schema: pa.Schema, layout: Layout, properties: Mapping[str, str]) -> list[str]:
@@ -31,7 +33,7 @@ def chosen(schema: pa.Schema, layout: Layout, properties: Mapping[str, str]) -> 
 
 def of(rows: pa.Table, names: Collection[str]) -> str:
     """As JSON, which is put together here because `json` cannot write a decimal exactly."""
-    parts: dict[str, list[str]] = {"minValues": [], "maxValues": [], "nullCount": []}
+    parts: dict[str, list[str]] = {kind: [] for kind in KINDS}
     for field in rows.schema:
         if field.name in names and not pa.types.is_nested(field.type):
             low, high, nulls = parquet.statistics(rows[field.name], TEXT_LENGTH)
@@ -40,6 +42,17 @@ def of(rows: pa.Table, names: Collection[str]) -> str:
                 entries += [f"{json.dumps(field.name)}:{text}"] * (text is not None)
     objects = ",".join(f'"{key}":{{{",".join(entries)}}}' for key, entries in parts.items())
     return f'{{"numRecords":{len(rows)},{objects}}}'
+
+
+def stated(stats: str | None, field: pa.Field) -> Statistics:
+    """What a file's statistics say of a column, in the terms of `parquet.statistics`."""
+    parts = json.loads(stats or "{}", parse_float=str)
+    low, high, nulls = ((parts.get(kind) or {}).get(field.name) for kind in KINDS)
+    bounds = pa.array([None if each is None else str(each) for each in (low, high)], pa.string())
+    low, high = parquet.as_numbers(bounds.cast(field.type)).to_pylist()
+    if high is not None and pa.types.is_timestamp(field.type):
+        high += 999  # Spark cuts it to milliseconds, and the protocol has readers allow for that
+    return Statistics(low, high, nulls)
 
 
 def loosened(stats: str | None, rows: int) -> str:

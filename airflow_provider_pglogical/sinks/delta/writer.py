@@ -9,11 +9,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import pyarrow as pa
-
 from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.selection import Table
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import StoredRows, Within
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.store import Store
@@ -31,6 +29,7 @@ from airflow_provider_pglogical.sinks.delta.log import (
 from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter, lost_race
 from airflow_provider_pglogical.sinks.lake import compaction, folders, rollback, upkeep
 from airflow_provider_pglogical.sinks.lake.files import DataFile, FileChanges
+from airflow_provider_pglogical.sinks.lake.scan import Scan
 from airflow_provider_pglogical.sinks.lake.watermarks import clear_names
 
 logger = logging.getLogger(__name__)
@@ -107,9 +106,13 @@ class DeltaWriter(SinkWriter):
                 self._rewrite(target, compaction.groups)
             vacuum.expire(self._log(target), named)()
 
-    def mend(self, target: str) -> None:
-        """Spark made NaN a file's maximum, and readers that compare with it skip that file."""
-        self._rewrite(target, lambda own, live: [[f] for f in live if _has_nan_bound(own, f)])
+    def mend(self, target: str, within: Within) -> None:
+        def misleading(own: files.DeltaFiles, live: Iterable[DataFile]) -> list[list[DataFile]]:
+            assert mark
+            return [[file] for file in Scan(own, live, mark.layout).misleading(self._tasks, within)]
+
+        mark = self.watermark(target)
+        self._rewrite(target, misleading)
 
     def former_columns(self, target: str) -> set[str]:
         return clear_names(watermarks.notes(log := self._log(target), log.latest()))
@@ -215,8 +218,3 @@ def _info(operation: str, **parameters: str) -> Fields:
 
 def _transaction(application: str, version: int) -> Action:
     return "txn", {"appId": application, "version": version, "lastUpdated": int(time.time() * 1000)}
-
-
-def _has_nan_bound(own: files.DeltaFiles, file: DataFile) -> bool:
-    floats = (field.name for field in own.schema if pa.types.is_floating(field.type))
-    return any(str(own.statistics(file, name).high).lower() == "nan" for name in floats)

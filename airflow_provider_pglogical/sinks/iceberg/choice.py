@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from airflow_provider_pglogical.config.sinks import iceberg_properties
 from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
 from airflow_provider_pglogical.errors import ConfigurationError
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import StoredRows, Within
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.store import Store
@@ -123,8 +123,8 @@ class AutoWriter(SinkWriter):
     def compact(self, target: str, named: int | None = None) -> None:
         self._by_either(target, lambda writer: writer.compact(target, named))
 
-    def mend(self, target: str) -> None:
-        self._by_either(target, lambda writer: writer.mend(target))
+    def mend(self, target: str, within: Within) -> None:
+        self._by_either(target, lambda writer: writer.mend(target, within))
 
     def former_columns(self, target: str) -> set[str]:
         return self._by_either(target, lambda writer: writer.former_columns(target))

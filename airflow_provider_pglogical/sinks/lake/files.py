@@ -84,7 +84,11 @@ class TableFiles(abc.ABC):
 
     @abc.abstractmethod
     def statistics(self, file: DataFile, name: str) -> Statistics:
-        """What the metadata says of a column. Only bounds of integers and text are used."""
+        """What a lookup may rely on. It uses only the bounds of integers and text."""
+
+    @abc.abstractmethod
+    def stated(self, file: DataFile, name: str) -> Statistics:
+        """All that the metadata tells readers of a column, right or wrong. Times are integers."""
 
     @abc.abstractmethod
     def deleted(self, file: DataFile) -> BitMap64:

@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from airflow_provider_pglogical.protocol import arrays
+from airflow_provider_pglogical.protocol.arrays import Mask
 from airflow_provider_pglogical.sinks.lake.files import ROW_GROUP_BYTES, Statistics
 
 _LONG = 4096  # Parquet keeps no longer bound
@@ -59,6 +61,17 @@ def statistics(column: pa.ChunkedArray, length: int | None = None) -> Statistics
             low[:length], high if len(high) <= length else _above(high[:length]), nulls
         )
     return Statistics(low, high, nulls)
+
+
+def denied(column: pa.Array, stated: Statistics, rows: int) -> Mask:
+    """Which of these values a reader would not expect among so many rows."""
+    found = arrays.mask(column.is_null()) & (stated.nulls == 0)
+    found |= arrays.mask(column.is_valid()) & (stated.nulls == rows)
+    column = column.cast(pa.large_binary()) if is_text(column.type) else as_numbers(column)
+    for bound, is_within in ((stated.low, pc.greater_equal), (stated.high, pc.less_equal)):
+        if bound is not None:  # NaN is within none
+            found |= ~arrays.mask(is_within(column, pa.scalar(bound, column.type)).fill_null(True))
+    return found
 
 
 def as_numbers(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from airflow_provider_pglogical.kernel.edit import ADDRESS, BATCH_BYTES, Lookup, Reader
-from airflow_provider_pglogical.kernel.tasks import packed
+from airflow_provider_pglogical.kernel.edit import ADDRESS, BATCH_BYTES, Lookup, Reader, Within
+from airflow_provider_pglogical.kernel.tasks import Tasks, packed
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Layout
-from airflow_provider_pglogical.protocol.arrays import Ints
+from airflow_provider_pglogical.protocol.arrays import Ints, Mask
 from airflow_provider_pglogical.sinks.lake import leftovers, parquet
 from airflow_provider_pglogical.sinks.lake.files import TASK_BYTES, DataFile, Statistics, TableFiles
 
@@ -51,6 +51,16 @@ class Scan:
         wanted = (each for each in holding if not skip(partial(files.statistics, each[1])))
         tasks = packed(wanted, lambda each: each[1].size, TASK_BYTES)
         return [partial(_addressed, files, task, lookup, skip) for task in tasks]
+
+    def misleading(self, tasks: Tasks, within: Within) -> list[DataFile]:
+        """The files whose statistics hide some of their rows."""
+
+        def numbers(reader: Reader) -> set[int]:
+            return {rows[ADDRESS][0].as_py() >> POSITION_BITS for rows in reader()}
+
+        readers = self(Lookup(self.files.schema.names, within=within, hidden=True))
+        found = set[int]().union(*tasks.each(readers, numbers))
+        return [file for number, file in self._numbered if number in found]
 
     @cached_property
     def _numbered(self) -> list[tuple[int, DataFile]]:
@@ -128,8 +138,17 @@ def _read(files: TableFiles, file: DataFile, lookup: Lookup, skip: _Skip) -> _Ro
                 continue
             gone = deleted[slice(*deleted.searchsorted([start, stop]))] - start
             wanted = gone if lookup.deleted else np.delete(np.arange(stop - start), gone)
-            for at, columns in _matching(opened, group, wanted, lookup):
+            for at, columns in (_hidden if lookup.hidden else _matching)(
+                opened, group, wanted, lookup
+            ):
                 yield start + at, columns
+
+
+def _hidden(opened: "_OpenFile", group: int, wanted: Ints, lookup: Lookup) -> _Rows:
+    for at, columns in opened.rows(group, wanted, lookup.columns):
+        denied = [opened.denied(group, name, values) for name, values in columns.items()]
+        if len(hits := np.flatnonzero(np.any(denied, axis=0))):
+            yield at[hits], {name: _taken(values, hits) for name, values in columns.items()}
 
 
 def _matching(opened: "_OpenFile", group: int, wanted: Ints, lookup: Lookup) -> _Rows:
@@ -150,11 +169,8 @@ class _OpenFile:
     """A Parquet file, under the table's names and types. Positions count from a group's start."""
 
     def __init__(self, files: TableFiles, file: DataFile, stream: Any) -> None:
-        self._stream, self._schema, self._is_ours = (
-            stream,
-            files.schema,
-            leftovers.is_tagged(file.path),
-        )
+        self._files, self._file, self._stream = files, file, stream
+        self._schema, self._is_ours = files.schema, leftovers.is_tagged(file.path)
         self._parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
         self.footer = self._parquet.metadata
         self._sources = files.sources(file, self._parquet.schema_arrow)
@@ -162,16 +178,24 @@ class _OpenFile:
         self._leaves = self._parquet.reader.column_paths
 
     def statistics(self, group: int, name: str) -> Statistics:
+        """As the footer has them, with the bounds of numbers and text."""
         if (path := [self._stored.get(name)]) not in self._leaves:
             return Statistics()
-        if (
-            known := self.footer.row_group(group).column(self._leaves.index(path)).statistics
-        ) is None:
+        known = self.footer.row_group(group).column(self._leaves.index(path)).statistics
+        if known is None:
             return Statistics()
         kind = self._schema.field(name).type
-        ordered = known.has_min_max and (pa.types.is_integer(kind) or parquet.is_text(kind))
-        low, high = (known.min, known.max) if ordered else (None, None)
+        is_plain = pa.types.is_integer(kind) or pa.types.is_floating(kind) or parquet.is_text(kind)
+        low, high = (known.min, known.max) if known.has_min_max and is_plain else (None, None)
         return Statistics(low, high, known.null_count if known.has_null_count else None)
+
+    def denied(self, group: int, name: str, values: pa.Array) -> Mask:
+        """Which of a column's values the table's metadata, or the footer, hides from a reader."""
+        if pa.types.is_nested(values.type):
+            return np.zeros(len(values), bool)
+        in_group = self.statistics(group, name), self.footer.row_group(group).num_rows
+        in_file = self._files.stated(self._file, name), self._file.rows
+        return parquet.denied(values, *in_group) | parquet.denied(values, *in_file)
 
     def rows(self, group: int, wanted: Ints, names: Sequence[str]) -> _Rows:
         """These columns of the rows at these positions, which are sorted."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_pglogical.kernel import moves, records
-from airflow_provider_pglogical.kernel.edit import ADDRESS, Edit, Lookup, Reader, StoredRows
+from airflow_provider_pglogical.kernel.edit import ADDRESS, Edit, Lookup, Reader, StoredRows, Within
 from airflow_provider_pglogical.kernel.values import printing
 from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Field, Layout
@@ -113,8 +113,7 @@ def in_types(
     return pa.record_batch(typed | {n: values for n, values in columns.items() if n not in typed})
 
 
-def within(pipeline: str, schemas: Collection[str]) -> dict[str, Sequence[str]]:
-    """For `Lookup.within`."""
+def within(pipeline: str, schemas: Collection[str]) -> Within:
     return {PIPELINE: [pipeline], SCHEMA: sorted(schemas)}
 
 

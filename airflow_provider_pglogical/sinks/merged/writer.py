@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import StoredRows, Within
 from airflow_provider_pglogical.kernel.moves import Moves
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
@@ -25,9 +25,9 @@ from airflow_provider_pglogical.sinks.interface import (
     Version,
     never_written,
 )
+from airflow_provider_pglogical.sinks.merged import rows
 from airflow_provider_pglogical.sinks.merged.commit import MergedCommit
 from airflow_provider_pglogical.sinks.merged.roster import Roster
-from airflow_provider_pglogical.sinks.merged.rows import Membership
 from airflow_provider_pglogical.sinks.merged.table import MergedTable, again_after_lost_race
 from airflow_provider_pglogical.threads import side_by_side
 
@@ -88,11 +88,11 @@ class MergingWriter(SinkWriter):
     def _reading(self, table: str, member: str) -> Iterator[tuple[Watermark, StoredRows]]:
         with contextlib.ExitStack() as own:
             stack, reading = self._glance[0] if self._glance else own, self._table(table).reading()
-            roster, rows = self._once("reading", table, lambda: stack.enter_context(reading))
+            roster, stored = self._once("reading", table, lambda: stack.enter_context(reading))
             if not (roster.mark and (mark := roster.watermark(member))):
                 raise never_written(str(Place(table, member)))
-            place = Membership(roster.pipeline, mark.layout, roster.mark.layout)
-            yield mark, place.stored(rows, roster.members[member].rows)
+            place = rows.Membership(roster.pipeline, mark.layout, roster.mark.layout)
+            yield mark, place.stored(stored, roster.members[member].rows)
 
     def former_columns(self, target: str) -> set[str]:
         table = Place.parse(target).table
@@ -195,9 +195,11 @@ class MergingWriter(SinkWriter):
         table = Place.parse(target).table
         self._once("compact", table, lambda: self._writer.compact(table, named))
 
-    def mend(self, target: str) -> None:
-        if Place.parse(target).member is None:  # no earlier release has merged tables
-            self._writer.mend(target)
+    def mend(self, target: str, within: Within) -> None:
+        table, member = Place.parse(target)
+        own = within if member is None else rows.within(self._log.identity.pipeline, [member])
+        with self._lock(table):
+            self._writer.mend(table, own)
 
     def erase(self, watermark: Watermark) -> None:
         table, member = Place.parse(watermark.layout.target)

@@ -155,8 +155,7 @@ class Rewriting:
         parts = tuple(side_by_side(masked, base.parts, at_once=4))
         new = replace(base, definition=self._definition(base.definition), parts=parts)
         if new != base:
-            self._log.put(bases.path_of(base), new)
-            bases.note_change(self._log)
+            bases.amend(self._log, new)
         return new != base
 
     def _part(self, options: Mapping[int, str], rows: pa.RecordBatch) -> pa.RecordBatch:

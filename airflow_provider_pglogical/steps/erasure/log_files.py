@@ -163,7 +163,7 @@ class LogFiles:
 
         parts = tuple(side_by_side(rewritten, base.parts, _AT_ONCE))
         if parts != base.parts:
-            self._log.put(bases.path_of(base), replace(base, parts=parts))
+            bases.amend(self._log, replace(base, parts=parts))
 
 
 def delete_leftovers(log: Log, tables: Collection[str], end: Position, before: datetime) -> None:

@@ -106,7 +106,7 @@ def test_files_with_nan_for_a_bound_are_mended_and_notes_tell_of_former_columns(
     entry.write_text(entry.read_text().replace(r"maxValues\":{", r"maxValues\":{\"f\":\"NaN\","))
     writer = DeltaWriter(InProcess(), Store(str(rig.folder / "delta")))
     for _ in range(2):
-        writer.mend("public.t")
+        writer.mend("public.t", {})
     *_, faulty, mended = delta.entries(folder(rig))
     assert [each["path"] for each in mended["remove"]] == [faulty["add"][0]["path"]]
     assert "NaN" not in mended["add"][0]["stats"]

@@ -46,7 +46,7 @@ def test_a_batch_is_one_entry_and_has_metadata_only_if_that_changes(rig):
     ]
     assert entries[0]["protocol"] == [{"minReaderVersion": 1, "minWriterVersion": 2}]
     assert rig.delta("t").protocol().reader_features == ["timestampNtz"]
-    assert rig.delta("t").metadata().configuration == {"owner": "me"}
+    assert rig.delta("t").metadata().configuration["owner"] == "me"
 
 
 def test_columns_are_renamed_dropped_and_widened_without_a_load(rig):
@@ -187,16 +187,16 @@ def test_a_commit_that_another_program_overtakes(rig, monkeypatch, is_in_the_way
     rig.sync("INSERT INTO t VALUES (10)")
     publish, calls = DeltaWriter.publish, []
 
-    def overtaken(*arguments):
+    def overtaken(writer, commit, finished):
         if not calls:
             rig.delta("t").optimize.compact()
-        calls.append(arguments)
-        publish(*arguments)
+        calls.append(commit.layout.target)
+        publish(writer, commit, finished)
 
     monkeypatch.setattr(DeltaWriter, "publish", overtaken)
     script = SWAP if is_in_the_way else "INSERT INTO t VALUES (11)"
     assert not rig.check(script)["public.t"].loaded
-    assert len(calls) == 1 + is_in_the_way
+    assert calls.count("public.t") == 1 + is_in_the_way
     listed = {add["path"] for entry in delta.entries(folder(rig)) for add in entry["add"]}
     assert {file.name for file in folder(rig).glob("*.parquet")} == listed
 

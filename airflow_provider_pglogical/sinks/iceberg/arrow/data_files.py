@@ -122,6 +122,10 @@ class IcebergFiles(TableFiles):
         # Earlier releases' bounds of text could hide rows.
         return metrics.of_column(file.entry.data, field, text=leftovers.is_tagged(file.path))
 
+    def stated(self, file: DataFile, name: str) -> Statistics:
+        field = self.fields.get(name)
+        return metrics.stated(file.entry.data, field) if field else Statistics()
+
     def deleted(self, file: DataFile) -> BitMap64:
         return BitMap64().union(*(self._positions(each, file) for each in file.entry.deletes))
 

@@ -1,5 +1,6 @@
 """A data file's counts and bounds, by which readers skip it."""
 
+import math
 from typing import Any
 
 import pyarrow as pa
@@ -50,6 +51,18 @@ def of_footer(footer: pq.FileMetaData, shape: FileShape) -> dict[str, Any]:
         for chunk in map(group.column, range(footer.num_columns)):
             sizes[ids[chunk.path_in_schema]] += chunk.total_compressed_size
     return {"column_sizes": sizes, "split_offsets": offsets}
+
+
+def stated(file: DataFile, field: types.NestedField) -> Statistics:
+    """All that a manifest says of a column. Text stays bytes, as a bound may cut a letter."""
+    number, kind = field.field_id, field.field_type
+    bounds = [(each or {}).get(number) for each in (file.lower_bounds, file.upper_bounds)]
+    if not isinstance(kind, types.StringType):
+        bounds = [None if each is None else conversions.from_bytes(kind, each) for each in bounds]
+    low, high = bounds
+    if high is None and (file.nan_value_counts or {}).get(number) == 0:
+        high = math.inf
+    return Statistics(low, high, (file.null_value_counts or {}).get(number))
 
 
 def of_column(file: DataFile, field: types.NestedField, *, text: bool) -> Statistics:

@@ -12,7 +12,7 @@ import tenacity
 from pyiceberg.table.refs import MAIN_BRANCH
 
 from airflow_provider_pglogical.config.sinks.iceberg_properties import table_obstacle
-from airflow_provider_pglogical.kernel.edit import Lookup, StoredRows
+from airflow_provider_pglogical.kernel.edit import Lookup, StoredRows, Within
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.sinks import interface
@@ -150,10 +150,10 @@ class ArrowWriter(SinkWriter):
             self._expire(target, named, lambda delete: delete())
 
     @_again_after_lost_race
-    def mend(self, target: str) -> None:
+    def mend(self, target: str, within: Within) -> None:
         if (opened := self._open(target)) and opened.watermark:
             transaction = Transaction(opened.version, fenced=False)
-            faulty = mending.faulty_files(transaction, self._tasks)
+            faulty = mending.faulty_files(transaction, opened.watermark.layout, within, self._tasks)
             if not self._rewrite(opened.watermark, transaction, [[file] for file in faulty]):
                 raise lost_race(target)
 

@@ -11,7 +11,7 @@ from airflow_provider_pglogical.config.locations import local_path
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.iceberg import IcebergSink
 from airflow_provider_pglogical.kernel import records
-from airflow_provider_pglogical.kernel.edit import StoredRows
+from airflow_provider_pglogical.kernel.edit import StoredRows, Within
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.store import Store
 from airflow_provider_pglogical.sinks.iceberg import erasure, marks
@@ -193,7 +193,7 @@ class SqlWriter(SinkWriter):
                 )
                 files.delete_old_orphans(table, location, in_cloud=in_cloud)
 
-    def mend(self, target: str) -> None:
+    def mend(self, target: str, within: Within) -> None:
         """SQL cannot tell which files are at fault, so all are written again if any may be."""
         table = self._table(target)
         with self._changing(table):
