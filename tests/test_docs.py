@@ -89,8 +89,10 @@ def test_the_sample_for_a_managed_spark_hands_over_the_job(monkeypatch, tmp_path
     emr, context = mock.Mock(), {"run_id": "r"}
     monkeypatch.setitem(sys.modules, "airflow.providers.amazon.aws.operators.emr", emr)
     names = run_samples(PAGES["deployment.md"])
-    launcher = UsersLauncher(names["on_emr"], names["pipeline"], context)
-    launcher.launch("/log/job.json", Secrets(), names["pipeline"].sinks[0])
+    sink = public.IcebergSink(warehouse="s3://lake", catalog={"type": "glue"})
+    UsersLauncher(names["on_emr"], names["pipeline"], context).launch(
+        "/log/job.json", Secrets(), sink
+    )
     arguments = emr.EmrServerlessStartJobOperator.call_args.kwargs
     assert arguments["job_driver"]["sparkSubmit"]["entryPointArguments"] == ["/log/job.json"]
     assert "iceberg-spark-runtime-3.5" in str(arguments["configuration_overrides"])

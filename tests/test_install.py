@@ -50,9 +50,9 @@ def install(home, tool, origin, python, pins, *more):
     return {folder.name.removesuffix(".dist-info").partition("-")[2] for folder in folders}
 
 
-def as_the_readme_says():
+def as_the_manual_says():
     """The arguments of its command for Airflow's constraints, apart from the file's address."""
-    (command,) = (each for each in samples("README.md", "sh") if "--constraint" in each)
+    (command,) = (each for each in samples("docs/deployment.md", "sh") if "--constraint" in each)
     return command.partition("--constraint")[0].replace("\\", "").split()[3:]
 
 
@@ -61,7 +61,7 @@ AIRFLOW_3_2 = environments.OLDEST_AIRFLOW
 INSTALLS = {
     "pip": (("pip", "wheel", "3.11", None), None),
     "git": (("uv", "git", "3.13", None), None),
-    "airflow-3.3": (("uv", "wheel", "3.12", "3.3", *as_the_readme_says()), {"4.2.0"}),
+    "airflow-3.3": (("uv", "wheel", "3.12", "3.3", *as_the_manual_says()), {"4.2.0"}),
     "airflow-3.2": (("uv", "wheel", "3.13", "3.2", *AIRFLOW_3_2, "pyspark==4.1.1"), {"4.1.1"}),
     "two-pysparks": (("uv", "wheel", "3.11", "3.2", *AIRFLOW_3_2, "pyspark==4.2.0"), {"4.1.1", "4.2.0"}),
     "spark-4.0": (("uv", "wheel", "3.12", None, "pyspark==4.0.4", "pyspark-client==4.0.4"), {"4.0.4"}),
@@ -107,9 +107,7 @@ def test_from_the_install_to_a_dag_run(tmp_path, name):
                     rows = iceberg_table(Path(tmp_path, "data/lake", *table)).scan().to_arrow()
                     oracle.assert_lake_equal(source, rows, table)
 
-        output = shell(
-            "".join(each for each in samples("README.md", "sh")[1:] if "--constraint" not in each)
-        )
+        output = shell("".join(samples("README.md", "sh")[1:]))
         assert "is ready" in output
         assert output.count(" current") == 2
         assert_equal()

@@ -1,3 +1,4 @@
+import shutil
 import signal
 import sys
 import threading
@@ -17,7 +18,8 @@ from airflow_provider_pglogical.ui.link import FAILURE_KEY
 from airflow_provider_pglogical.wording import moment
 from dev import standalone
 from tests.support import releases
-from tests.support.airflow import asset_events, dag_run
+from tests.support.airflow import asset_events, dag_run, dags_of
+from tests.support.tenants import tenant
 
 TABLES = """
     CREATE TABLE t (id int PRIMARY KEY, n int); CREATE TABLE "{{ ds }}" (id int PRIMARY KEY);
@@ -183,7 +185,7 @@ def examples_from(files, dags, monkeypatch):
     monkeypatch.delitem(sys.modules, "shop", raising=False)
     for name, text in files.items():
         (dags.folder / name).write_text(text)
-    return {dag.dag_id: dag for name in files for dag in _dags_of(str(dags.folder / name))}
+    return {dag.dag_id: dag for name in files for dag in dags_of(str(dags.folder / name))}
 
 
 def run_each_way_to_replicate(examples, dags):
@@ -199,7 +201,7 @@ def run_each_way_to_replicate(examples, dags):
 
 
 def test_the_example_dags(rig, dags, monkeypatch):
-    files = {file.name: file.read_text() for file in standalone.DAGS.glob("*.py")}
+    files = {file.name: file.read_text() for file in standalone.DAGS.glob("shop*.py")}
     examples = examples_from(files, dags, monkeypatch)
 
     alert = examples.pop("shop_alert")
@@ -218,21 +220,26 @@ def test_the_example_dags(rig, dags, monkeypatch):
     assert (states["alert"], states["alert__1"], states["fresh"]) == ("failed", "skipped", "failed")
 
 
+def test_the_example_of_shards(make_rig, rig, dags, monkeypatch):
+    for region, shard in {"EU": rig, "US": make_rig()}.items():
+        shard.sql(tenant("a", rows=1) + tenant(region, rows=1))
+        monkeypatch.setenv(f"AIRFLOW_CONN_SAAS_{region}_DB", shard.uris["source"])
+    monkeypatch.setenv("SAAS_DATA", str(rig.folder))
+    file = shutil.copy(standalone.DAGS / "saas_cdc.py", dags.folder)
+    for dag in dags_of(file):
+        dags.run(dag=dag)
+    rows = rig.rows("orders", "saas").select(["_cdc_pipeline", "note"]).to_pylist()
+    found = sorted(" ".join(row.values()) for row in rows)
+    assert found == ["saas_eu EU1", "saas_eu a1", "saas_us US1", "saas_us a1"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("release", releases.COMMITS)
-def test_the_example_dags_of_earlier_releases(rig, dags, monkeypatch, release):
+def test_the_exampledags_of_earlier_releases(rig, dags, monkeypatch, release):
     examples = examples_from(releases.files(release, "dags"), dags, monkeypatch)
     date = run_each_way_to_replicate(examples, dags)
     for dag in examples.values():
         dags.run(date, dag=dag)
-
-
-def _dags_of(file):
-    from airflow.dag_processing.dagbag import DagBag
-
-    bag = DagBag(file)
-    assert not bag.import_errors
-    return bag.dags.values()
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 MANUAL = {
     (reader, kind): [query for _, query in re.findall(r"(`+)(.+?) ?\1", queries)]
     for reader, kind, queries in re.findall(
-        r"^\| (\w+)[ \d.]* \| (Iceberg|Delta) \|(.+)", PAGES["sinks.md"].read_text(), re.M
+        r"^\| (\w+)[ \d.]* \| (Iceberg|Delta) \|(.+)", PAGES["reading.md"].read_text(), re.M
     )
 }
 CREATE = """

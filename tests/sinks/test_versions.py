@@ -177,7 +177,7 @@ def test_sinks_that_share_a_warehouse_have_a_set_each(rig):
 
 
 def test_the_manuals_joins_see_whole_transactions(make_rig):
-    rig, page = make_rig(sinks=["iceberg", "delta"], name="shop"), PAGES["sinks.md"]
+    rig, page = make_rig(sinks=["iceberg", "delta"], name="shop"), PAGES["reading.md"]
     rig.sync(SHOP)
     rig.sync(SALE)
     rig.capture(SALE)

@@ -77,6 +77,14 @@ class Dags:
         return run
 
 
+def dags_of(file):
+    from airflow.dag_processing.dagbag import DagBag
+
+    bag = DagBag(str(file))
+    assert not bag.import_errors
+    return bag.dags.values()
+
+
 def asset_events(prefix):
     from airflow.models.asset import AssetEvent
     from airflow.utils.session import create_session

@@ -1,4 +1,4 @@
-"""The pipeline and the queries of the manual's page for analysts, through DuckDB."""
+"""The pipeline and the queries of the manual's page on history, through DuckDB."""
 
 import re
 from dataclasses import replace
@@ -6,21 +6,16 @@ from dataclasses import replace
 from tests.support.duck import duckdb_with_iceberg
 from tests.test_docs import PAGES, run_samples
 
-PAGE = PAGES["analysts.md"]
+PAGE = PAGES["history.md"]
 
 
 def test_its_queries_give_what_the_source_had(rig):
     declared = run_samples(PAGE)["pipeline"]
     changed_since, model, as_of = re.findall(r"```sql\n(.*?)```", PAGE.read_text(), re.S)
     sinks = [replace(sink, warehouse=str(rig.folder / "lake")) for sink in declared.sinks]
-    rig.configure(tables=declared.tables, hash_conn_id=declared.hash_conn_id, sinks=sinks)
-    rig.sql("""
-        CREATE EXTENSION pgcrypto;
-        CREATE TABLE customers (id int PRIMARY KEY, email text, city text, last_seen_at date);
-    """)
-    hashed = (
-        "SELECT id, encode(hmac(email, 'a key', 'sha256'), 'hex'), city FROM customers ORDER BY 1"
-    )
+    rig.configure(tables=declared.tables, sinks=sinks)
+    rig.sql("CREATE TABLE customers (id int PRIMARY KEY, email text, city text, last_seen_at date)")
+    present_rows = "SELECT id, email, city FROM customers ORDER BY 1"
     rounds = {
         "INSERT INTO customers VALUES (1, 'é@x', 'Graz'), (2, NULL, 'Oslo'), (3, 'c@x', 'Bern')": [1, 2, 3],
         "BEGIN; UPDATE customers SET city = 'Linz' WHERE id = 1; DELETE FROM customers WHERE id = 2; COMMIT": [1, 2],
@@ -29,7 +24,9 @@ def test_its_queries_give_what_the_source_had(rig):
     with duckdb_with_iceberg(rig.folder) as duck:
         for statement, changed in rounds.items():
             rig.sync(statement)
-            states[rig.value("SELECT (now() AT TIME ZONE 'UTC') || '+00'")] = rig.query(hashed)
+            states[rig.value("SELECT (now() AT TIME ZONE 'UTC') || '+00'")] = rig.query(
+                present_rows
+            )
             for schema, table in (("raw", "customers"), ("public", "customers_history")):
                 location = rig.iceberg(table, schema).metadata_location
                 duck.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
