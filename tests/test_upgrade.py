@@ -67,11 +67,11 @@ class Upgrade:
         for variable in ("PYTHONPATH", "PYSPARK_PYTHON"):
             self.old.pop(variable, None)
 
-    def run(self, env, name="sync", sinks=SINKS, more="", status=0):
+    def run(self, env, name="sync", sinks=SINKS, more="", after="", status=0):
         file, folder = self.rig.folder / "pipeline.py", self.rig.folder
         sinks = sinks.format(folder=folder)
         fields = {"folder": folder, "tables": self.tables, "sinks": sinks, "more": more}
-        file.write_text(DECLARATION.format(name=self.rig.name, **fields))
+        file.write_text(DECLARATION.format(name=self.rig.name, **fields) + after)
         return command("pglogical", name, file, env=env, status=status, timeout=900)
 
     def assert_equal(self, *operations):
@@ -214,7 +214,12 @@ def test_the_first_run_masks_what_was_stored_in_clear(make_rig, caplog, tmp_path
 
 
 @EVERY_RELEASE
-def test_the_surface_has_only_grown(release):
+def test_the_changelog_names_all_that_has_left_the_surface(release):
     (then,) = releases.files(release, "tests/surface.txt").values()
     now = Path(__file__).with_name("surface.txt").read_text()
-    assert set(then.splitlines()) <= set(now.splitlines())
+    gone = {
+        line.split()[0].rpartition(".")[2]
+        for line in set(then.splitlines()) - set(now.splitlines())
+    }
+    changelog = (releases.ROOT / "CHANGELOG.md").read_text()
+    assert all(f"`{name}()` is gone" in changelog for name in gone), gone

@@ -1,6 +1,7 @@
 """A data file's counts and bounds, by which readers skip it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -56,10 +57,14 @@ def of_footer(footer: pq.FileMetaData, shape: FileShape) -> dict[str, Any]:
 def stated(file: DataFile, field: types.NestedField) -> Statistics:
     """All that a manifest says of a column. Text stays bytes, as a bound may cut a letter."""
     number, kind = field.field_id, field.field_type
-    bounds = [(each or {}).get(number) for each in (file.lower_bounds, file.upper_bounds)]
-    if not isinstance(kind, types.StringType):
-        bounds = [None if each is None else conversions.from_bytes(kind, each) for each in bounds]
-    low, high = bounds
+
+    def value(bounds: Mapping[int, bytes] | None) -> Any:
+        data = (bounds or {}).get(number)
+        assert isinstance(kind, types.PrimitiveType)
+        is_raw = data is None or isinstance(kind, types.StringType)
+        return data if is_raw else conversions.from_bytes(kind, data or b"")
+
+    low, high = value(file.lower_bounds), value(file.upper_bounds)
     if high is None and (file.nan_value_counts or {}).get(number) == 0:
         high = math.inf
     return Statistics(low, high, (file.null_value_counts or {}).get(number))
