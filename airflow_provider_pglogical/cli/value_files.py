@@ -9,7 +9,7 @@ from airflow_provider_pglogical.errors import ConfigurationError
 
 
 def read(path: str, headers: Collection[str]) -> list[str]:
-    """CSV with one column, or standard input for `-`. Its first row may be one of `headers`."""
+    """CSV, or standard input for `-`. It has one column, or one of `headers` in its first row."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
         text = data.decode("utf-8-sig")
@@ -21,13 +21,21 @@ def read(path: str, headers: Collection[str]) -> list[str]:
         raise ConfigurationError(f"{path} is not in UTF-8. Save it so.") from None
     except csv.Error as error:
         raise ConfigurationError(f"Line {lines.line_num} of {path} is no CSV: {error}.") from None
+    filled, names = [each for each in rows if any(each[1])], {each.lower() for each in headers}
+    if filled and len(named := [n for n, e in enumerate(filled[0][1]) if e.lower() in names]) == 1:
+        width, column = len(filled[0][1]), named[0]
+        filled = [(line, row[column : column + 1] + row[width:]) for line, row in filled[1:]]
     values = []
-    for line, row in rows:
+    for line, row in filled:
         if len(cells := list(filter(None, row))) > 1 or any("\t" in cell for cell in cells):
             raise ConfigurationError(
                 f"Line {line} of {path} has several values. Give each a line, and put one that "
                 "has a comma in double quotes."
             )
+        if cells and cells[0].lower() in names:
+            raise ConfigurationError(
+                f"Line {line} of {path} has the column's name, so the lines above it may be a "
+                "title. Remove those, or give that name with --value."
+            )
         values += cells
-    has_header = values and values[0].lower() in {each.lower() for each in headers}
-    return values[1:] if has_header else values
+    return values

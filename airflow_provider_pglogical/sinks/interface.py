@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.errors import PglogicalError, TransientError
-from airflow_provider_pglogical.kernel.edit import DivergedError, Edit, StoredRows, Within
+from airflow_provider_pglogical.kernel.edit import Edit, StoredRows, Within
 from airflow_provider_pglogical.kernel.tasks import Tasks
 from airflow_provider_pglogical.log.formats import Watermark
 from airflow_provider_pglogical.log.layout import Field, Layout
@@ -30,17 +30,6 @@ from airflow_provider_pglogical.log.layout import Field, Layout
 
 class LostRaceError(TransientError):
     """The table has had another commit since its watermark was read. Nothing was changed."""
-
-
-class UnfitError(DivergedError):
-    """A sink that cannot rescue values has no room for some of `Commit.converted`."""
-
-    def __init__(self, attnums: frozenset[int]) -> None:
-        super().__init__(attnums)
-        self.attnums = attnums
-
-    def __str__(self) -> str:
-        return "A column's new type refuses one of its old values."
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from airflow_provider_pglogical.kernel.edit import DivergedError
+from airflow_provider_pglogical.kernel.edit import DivergedError, UnfitError
 from airflow_provider_pglogical.kernel.from_plan import decoder_of, work_of
 from airflow_provider_pglogical.kernel.moves import moves_of
 from airflow_provider_pglogical.kernel.tasks import Tasks
@@ -21,7 +21,7 @@ from airflow_provider_pglogical.plan.job_specs import ApplyJob, ApplyReport, Fai
 from airflow_provider_pglogical.plan.options import options_of
 from airflow_provider_pglogical.plan.plan import Action, Goal, Plan, TableState
 from airflow_provider_pglogical.protocol.lsn import Position
-from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter, UnfitError
+from airflow_provider_pglogical.sinks.interface import Commit, LostRaceError, SinkWriter
 from airflow_provider_pglogical.spark import writing
 from airflow_provider_pglogical.spark.audit import Audit
 from airflow_provider_pglogical.spark.each_table import each_table

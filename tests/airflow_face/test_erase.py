@@ -78,7 +78,10 @@ def test_the_operator_takes_no_template_and_no_single_value(pipeline, values):
 @pytest.mark.parametrize(
     ("data", "outcome"),
     [
-        (b'\xef\xbb\xbfID\r\n 7 \r\n\r\n"a, b",\r\nid', ["7", "a, b", "id"]),
+        (b'\xef\xbb\xbfID\r\n 7 \r\n\r\n"a, b",\r\n', ["7", "a, b"]),
+        (b"asked,id,by\nMonday,7,phone\nFriday,,mail\nFriday,8\n", ["7", "8"]),
+        (b"Requests\nid\n7\n", "Line 2 of - has the column's name"),
+        (b"id\n7,8\n", "Line 2 of - has several values"),
         (b"7\n8,9\n", "Line 2 of - has several values"),
         (b'7\n"8\n9\n', "Line 3 of - is no CSV"),
         ("7\n".encode("utf-16"), "is not in UTF-8"),

@@ -111,7 +111,7 @@ def test_no_old_value_is_lost_to_a_type_that_refuses_it(make_rig, kind, caplog):
         assert "Column 'c1' of public.t_history is text now" in caplog.text
 
 
-@kinds("iceberg", "postgres")
+@kinds("postgres", "iceberg")
 def test_an_old_value_that_the_rows_do_not_explain_keeps_its_text(make_rig, kind):
     sinks = Reconciled(make_rig, kind, "history")
     rig = sinks.rig

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import psycopg
 
 from airflow_provider_pglogical.kernel import records
+from airflow_provider_pglogical.kernel.edit import UnfitError
 from airflow_provider_pglogical.log.layout import Field
-from airflow_provider_pglogical.sinks.interface import UnfitError
 from airflow_provider_pglogical.sinks.postgres.rows import Rows
 from airflow_provider_pglogical.sinks.postgres.staging import new_name
 from airflow_provider_pglogical.sinks.postgres.target import Target
