@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import mmh3
 import numpy as np
 import pyarrow as pa
+from pyspark import cloudpickle
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_provider_pglogical.errors import PglogicalError
@@ -41,9 +42,11 @@ class SparkTasks:
     session: SparkSession
 
     def each(self, items: Sequence[T], work: Callable[[T], R]) -> list[R]:
+        pickled = _pickled(items)
+
         def results(numbers: _Batches) -> Iterator[pa.RecordBatch]:
-            for number in _numbers(numbers):
-                yield _result(work, items[number])
+            for item in _own(pickled, numbers):
+                yield _result(work, item)
 
         return _collected(self._range(len(items)), results) if items else []
 
@@ -54,12 +57,12 @@ class SparkTasks:
         consume: Callable[[Iterable[M]], R],
         buckets: int,
     ) -> list[R]:
-        labels = _partition_labels(buckets)
+        labels, pickled = _partition_labels(buckets), _pickled(items)
 
         def send(numbers: _Batches) -> Iterator[pa.RecordBatch]:
             try:
-                for number in _numbers(numbers):
-                    for bucket, message in produce(items[number]):
+                for item in _own(pickled, numbers):
+                    for bucket, message in produce(item):
                         yield from _sliced(labels[bucket], message)
             except PglogicalError as error:  # no bucket may go on without this item's messages
                 yield from (batch for label in labels for batch in _sliced(label, error))
@@ -74,8 +77,13 @@ class SparkTasks:
         return self.session.range(0, count, 1, count)
 
 
-def _numbers(batches: _Batches) -> Iterator[int]:
-    return (number for batch in batches for number in batch["id"].to_pylist())
+def _pickled(items: Iterable[object]) -> list[bytes]:
+    """Each by itself. Every task is sent them all, and unpickles only its own."""
+    return list(map(cloudpickle.dumps, items))
+
+
+def _own(pickled: Sequence[bytes], numbers: _Batches) -> Iterator[Any]:
+    return (pickle.loads(pickled[n]) for batch in numbers for n in batch["id"].to_pylist())
 
 
 def _partition_labels(count: int) -> list[int]:
@@ -89,7 +97,11 @@ def _partition_labels(count: int) -> list[int]:
 
 
 def _sliced(label: int, message: object) -> Iterator[pa.RecordBatch]:
-    data, name = pickle.dumps(message, 5), uuid.uuid4().hex
+    """Compressed, since Java copies each byte many times over."""
+    stream, name = pa.BufferOutputStream(), uuid.uuid4().hex
+    with pa.CompressedOutputStream(stream, "lz4") as compressing:
+        pickle.dump(message, compressing, 5)
+    data = stream.getvalue()
     slices = arrays.from_offsets(data, [*range(0, len(data), _SLICE_BYTES), len(data)])
     for start in range(0, len(slices), SLICES_PER_BATCH):
         own = slices[start : start + SLICES_PER_BATCH]
@@ -109,7 +121,8 @@ def _messages(batches: _Batches) -> Iterator[Any]:
         for _, name, place, places, data in zip(*batch.to_pydict().values(), strict=True):
             parts[name][place] = data
             if len(parts[name]) == places:
-                yield _opened(b"".join(data for _, data in sorted(parts.pop(name).items())))
+                whole = b"".join(data for _, data in sorted(parts.pop(name).items()))
+                yield _opened(pa.input_stream(pa.py_buffer(whole), "lz4").read())
 
 
 def _result(work: Callable[[T], Any], item: T) -> pa.RecordBatch:

@@ -46,6 +46,12 @@ class _Table:
     def size(self) -> int:
         return _TABLE_BYTES + self.work.size
 
+    @property
+    def merged_into(self) -> str:
+        """Members are best in one task, which then lists their table's files once."""
+        layout = self.watermark.layout
+        return "" if layout.member is None else layout.table
+
     def write(self, tasks: Tasks, *, spread: bool) -> Written | None:
         """None if it is too large for one task."""
         stored = self.draft.stored_rows() if self.work.reads_stored else None
@@ -109,7 +115,7 @@ def _is_small(table: _Table) -> bool:
 
 
 def _in_shared_tasks(tasks: Tasks, tables: list[_Table]) -> dict[str, Written | Exception | None]:
-    tables.sort(key=lambda table: -table.size)
+    tables.sort(key=lambda table: (table.merged_into, -table.size))
     share = sum(table.size for table in tables) // _SHARED_TASKS
     limit = min(max(share, _LEAST_TASK_BYTES), kernel.ONE_TASK_BYTES)
     groups = packed(tables, lambda table: table.size, limit)

@@ -61,7 +61,7 @@ class Director:
     """The task's side of one continuous job.
 
     Once `stop` is set, the job applies what the log has by then, and ends. Once `is_ours` is
-    false, it ends at once.
+    false, it ends at once. One that `waits` only gets ready, and applies nothing before `stop`.
     """
 
     def __init__(
@@ -71,8 +71,10 @@ class Director:
         interval: timedelta,
         stop: threading.Event,
         is_ours: Callable[[], bool] = lambda: True,
+        *,
+        waits: bool = False,
     ) -> None:
-        self._bound, self._stop, self._is_ours = bound, stop, is_ours
+        self._bound, self._stop, self._is_ours, self._waits = bound, stop, is_ours, waits
         self._interval = interval.total_seconds()
         self._job = apply.describe(bound, apply.as_declared(bound, sink), ranges.Request())
         self._start = self._job.start
@@ -86,7 +88,8 @@ class Director:
 
     def run(self) -> Applied:
         bound, sink = self._bound, self._job.sink
-        logger.info("Sink %s: applying each window as it arrives", sink.name)
+        if not self._waits:
+            logger.info("Sink %s: applying each window as it arrives", sink.name)
         with apply.noting_failure(bound.log, sink, unless=self._stop):
             apply.audit(bound, self._job)
             report = bound.run(ContinuousJob(self._interval), ApplyReport, sink, self._directing)
@@ -120,7 +123,8 @@ class Director:
             if told.age > instructions.RENEWAL:
                 self._tell(folder, replace(told, at=datetime.now(UTC)))
             return
-        if told and now - self._looked_at < self._interval and not self._stop.is_set():
+        is_early = self._waits or (told and now - self._looked_at < self._interval)
+        if is_early and not self._stop.is_set():
             return
         self._looked_at = now
         if not (told or folder.is_ready()):

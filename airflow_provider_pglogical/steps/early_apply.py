@@ -1,4 +1,4 @@
-"""Let one `sync` start Spark, and write to its first sink, while it is still capturing."""
+"""Let one `sync` start Spark, and write to a lake, while it is still capturing."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from airflow_provider_pglogical.bound_pipeline import BoundPipeline
+from airflow_provider_pglogical.config.sinks.lake import LakeSink
 from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.steps.apply import Applied
 from airflow_provider_pglogical.steps.continuous import Director
@@ -37,7 +38,9 @@ def applying_meanwhile(bound: BoundPipeline) -> Iterator[dict[str, Applied]]:
             if own.log.head().next_ordinal - first_ordinal < LEAST_CHANGES:
                 return False
             for sink in own.pipeline.sinks[:1]:
-                running[sink.name] = in_background(Director(own, sink, _POLL, stop).run)
+                # A database takes longer to replace an early batch's rows than the overlap saves.
+                director = Director(own, sink, _POLL, stop, waits=not isinstance(sink, LakeSink))
+                running[sink.name] = in_background(director.run)
         return True
 
     try:

@@ -34,6 +34,7 @@ _LOCAL = {
     "spark.ui.enabled": "false",
     _PYTHON: sys.executable,
 }
+_QUICK_COMPILER = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=128m"
 # A job's description and logins last only until spark-submit returns.
 _WAITING = {
     "spark.kubernetes.submission.waitAppCompletion": "true",
@@ -176,7 +177,9 @@ class SubmitLauncher:
             ours["spark.python.daemon.module"] = "airflow_provider_pglogical.spark.local"
             # A batch job minds no pauses. But a JVM that is told two collectors does not start.
             if not settings.names_a_collector(self._users_conf, os.environ):
-                ours["spark.driver.defaultJavaOptions"] = "-XX:+UseParallelGC"
+                # Without JARs, Java only passes bytes on, which never repays its slow compiler.
+                quick = "" if needs.get(settings.PACKAGES) else f" {_QUICK_COMPILER}"
+                ours["spark.driver.defaultJavaOptions"] = f"-XX:+UseParallelGC{quick}"
         users = settings.of_user(self._pipeline)
         if namespace := self._connection.extra_dejson.get("namespace"):
             users["spark.kubernetes.namespace"] = namespace  # as the hook has it
