@@ -1,4 +1,4 @@
-"""What programs may rely on. A release may add to `surface.txt`, and must keep what is there."""
+"""What programs may rely on, as the user docs show it, and the paths that Airflow has stored."""
 
 import inspect
 from pathlib import Path
@@ -11,6 +11,12 @@ from airflow_provider_pglogical.operators import trigger_form
 from airflow_provider_pglogical.provider_info import get_provider_info
 from airflow_provider_pglogical.spark import job
 from airflow_provider_pglogical.triggers.polling import ConditionTrigger
+
+SURFACE = Path(__file__).with_name("surface.txt")
+STORED_PATHS = SURFACE.parent / "formats/airflow.txt"
+PIPELINE = public.Pipeline(
+    name="p", conn_id="c", tables=["t"], log_uri="/log", sinks=[public.PostgresSink(conn_id="t")]
+)
 
 
 def signature(name, function):
@@ -42,31 +48,31 @@ def surface():
             action = argument.kwargs.get("action", "store")
             yield f"airflow pglogical {command.name} {' '.join(argument.flags)} ({action})"
     yield from (f"trigger form {name}" for name in trigger_form._FIELDS)
-    sinks = [public.PostgresSink(conn_id="target")]
-    pipeline = public.Pipeline(name="p", conn_id="c", tables=["t"], log_uri="/log", sinks=sinks)
-    with DAG("surface") as dag:
-        public.ReplicationTaskGroup(pipeline=pipeline)
-    yield from (f"task {name}" for name in dag.task_ids)
-    yield f"asset {public.table_asset(pipeline, 't').uri}"
-    yield from stored_by_airflow(pipeline)
+    for continuous in (False, True):
+        with DAG("surface") as dag:
+            public.ReplicationTaskGroup(pipeline=PIPELINE, continuous=continuous)
+        yield from (f"task {name}" for name in dag.task_ids)
+    yield f"asset {public.table_asset(PIPELINE, 't').uri}"
+    yield from signature("script jobs/main.py", job.main)
 
 
-def stored_by_airflow(pipeline):
-    """Serialized DAGs and deferred tasks hold these paths, and launchers call the last."""
+def stored_by_airflow():
+    """Serialized DAGs and deferred tasks hold these paths."""
     for item in (getattr(public, name) for name in public.__all__):
         if inspect.isclass(item) and issubclass(item, BaseOperator):
             for each in (item, *map(type, item.operator_extra_links)):
                 yield f"class {each.__module__}.{each.__name__}"
-    for trigger in (public.BacklogTrigger(pipeline=pipeline), ConditionTrigger({}, 1)):
+    for trigger in (public.BacklogTrigger(pipeline=PIPELINE), ConditionTrigger({}, 1)):
         path, arguments = trigger.serialize()
         yield f"trigger {path} {' '.join(arguments)}"
     yield from (
         f"provider {path}" for key in ("cli", "extra-links") for path in get_provider_info()[key]
     )
-    yield from signature("script jobs/main.py", job.main)
 
 
 def test_the_public_surface_is_as_pinned():
-    assert (
-        sorted(set(surface())) == Path(__file__).with_name("surface.txt").read_text().splitlines()
-    )
+    assert sorted(set(surface())) == SURFACE.read_text().splitlines()
+
+
+def test_the_paths_that_airflow_stores_are_as_pinned():
+    assert sorted(set(stored_by_airflow())) == STORED_PATHS.read_text().splitlines()

@@ -18,6 +18,7 @@ from tests.source.test_recovery import ATTACH, PARTED
 from tests.support import oracle, releases
 from tests.support.airflow import command, environment
 from tests.support.leaks import files_with
+from tests.test_surface import STORED_PATHS, SURFACE
 
 pytestmark = pytest.mark.slow
 EVERY_RELEASE = pytest.mark.parametrize("release", releases.COMMITS)
@@ -216,7 +217,7 @@ def test_the_first_run_masks_what_was_stored_in_clear(make_rig, caplog, tmp_path
 @EVERY_RELEASE
 def test_the_changelog_names_all_that_has_left_the_surface(release):
     (then,) = releases.files(release, "tests/surface.txt").values()
-    now = Path(__file__).with_name("surface.txt").read_text()
+    now = SURFACE.read_text() + STORED_PATHS.read_text()
     gone = {
         line.split()[0].rpartition(".")[2]
         for line in set(then.splitlines()) - set(now.splitlines())
