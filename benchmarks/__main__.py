@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks import (
     age,
@@ -45,7 +46,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "log": log_costs.run,
     "week": week.run,
     "scattered": scattered.run,
-    "aging": aging.run,
+    "day": partial(aging.run, aging.each_five_minutes),
+    "aging": partial(aging.run, aging.each_second),
     "upgrade": upgrade.run,
     "erasure": erasure.run,
     "idle": idle.run,

@@ -34,11 +34,10 @@ KINDS: dict[str, tuple[str, dict[str, str], int]] = {
 _UPDATES, _DAY_UPDATES = 100, 1000
 
 
-def run(bench: Bench) -> None:
+def run(measure: Callable[[Sizes, str, Path], None], bench: Bench) -> None:
     for title in KINDS:
-        for measure in (each_second, each_five_minutes):
-            with tempfile.TemporaryDirectory(prefix="pglogical-bench-") as folder:
-                measure(bench.sizes, title, Path(folder))
+        with tempfile.TemporaryDirectory(prefix="pglogical-bench-") as folder:
+            measure(bench.sizes, title, Path(folder))
 
 
 def each_second(sizes: Sizes, title: str, folder: Path) -> None:
