@@ -65,7 +65,8 @@ class Deployment:
     def assert_equal(self):
         rig = self.rig
         access = {f"s3.{key.replace('_', '-')}": value for key, value in self.s3.items()}
-        query = "SELECT table_name, metadata_location FROM iceberg_tables WHERE catalog_name = %s"
+        query = """SELECT table_name, metadata_location FROM iceberg_tables
+                   WHERE catalog_name = %s AND table_namespace = 'public'"""
         tables = rig.server.query(query, rig.name)
         assert len(tables) == 2
         with rig.connect() as source, rig.server.connect(f"{rig.name}_target") as target:

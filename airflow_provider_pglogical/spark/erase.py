@@ -34,7 +34,7 @@ from airflow_provider_pglogical.spark.each_table import each_table
 from airflow_provider_pglogical.spark.versions import Versions
 
 T = TypeVar("T")
-_MAX_SETBACKS = 20
+_MAX_SETBACKS, _TRIES_AFTER_ERRORS = 20, 5
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ def run(
         setbacks.update(errors.keys())
         for target, error in errors.items():
             passes = isinstance(error, LostRaceError) or writer.recovers_from(target, error)
-            if not passes or setbacks[target] > _MAX_SETBACKS:
+            # A continuous job may be at the same steps, and delete the files that these read.
+            tries = _MAX_SETBACKS if passes else _TRIES_AFTER_ERRORS * failure(error).transient
+            if setbacks[target] > tries:
                 failures[target] = failure(error)
         left = {target for target in left if begun[target] and target not in failures}
     Versions(log, job.sink, writer).publish()

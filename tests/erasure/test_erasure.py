@@ -393,6 +393,23 @@ def test_a_compaction_from_before_an_erasure_is_not_committed(make_rig, monkeypa
     rig.assert_equal()
 
 
+def test_a_job_whose_files_another_one_deletes_tries_again(make_rig, monkeypatch):
+    rig = make_rig()
+    rig.sync(PEOPLE)
+    rig.sync("DELETE FROM people WHERE id = 2")
+    shared, overtaken = writing._in_shared_tasks, []
+
+    def after_an_apply(*arguments):
+        if not overtaken:
+            overtaken.append(True)
+            rig.apply()
+        return shared(*arguments)
+
+    monkeypatch.setattr(writing, "_in_shared_tasks", after_an_apply)
+    erase(rig, {"people": "id"}, 2)
+    assert overtaken and found(rig, "secret") == []
+
+
 class Killed(BaseException):
     """Nothing is written after it."""
 

@@ -20,6 +20,7 @@ from airflow_provider_pglogical.sinks.merged.writer import MergingWriter
 from airflow_provider_pglogical.steps import check, drop, maintain, status, verify
 from tests.support import leaks
 from tests.support.modes import kinds
+from tests.support.spark import WithoutSpark
 from tests.support.tenants import MERGED, Shards, tenant
 
 pytestmark = pytest.mark.no_spark
@@ -41,6 +42,7 @@ def reads(rig):
 def test_one_member_is_copied_truncated_repaired_and_verified_alone(make_rig, kind, monkeypatch):
     shards, opened, read = Shards(make_rig, kind), set(), scan._read
     rig = shards.rig
+    rig.launcher = WithoutSpark(None)  # so that the spy sees the tasks
     shards.check(ABC.replace("tenant_", "tenant_with_a_long_name_"))
     others = {
         path for path in rig.folder.rglob("saas/orders/**/*.parquet") if b"b2" not in _notes(path)

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from airflow_provider_pglogical.kernel import records
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.sql import frames
-from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
+from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable, State
 from airflow_provider_pglogical.sinks.lake import disk, leftovers
 
 logger = logging.getLogger(__name__)
 
+_MANIFEST_BYTES = "commit.manifest.target-size-bytes"
 _LISTINGS = {"all_files": "file_path", "all_manifests": "path", "snapshots": "manifest_list"}
 
 
@@ -24,6 +25,29 @@ def may_be_faulty(table: IcebergTable, layout: Layout) -> bool:
         "OR array_max(map_values(nan_value_counts)) > 0"
     )
     return not table.spark.table(f"{table.name}.data_files").where(condition).isEmpty()
+
+
+def forget_removed(table: IcebergTable, state: State) -> None:
+    """Write the manifests again, if one has the bounds of a removed file beside live ones."""
+    if _mixed_manifests(table):
+        table.call("rewrite_manifests")
+    if sizes := _mixed_manifests(table):  # Java leaves an only manifest, unless it is too large
+        table.set_properties({_MANIFEST_BYTES: str(min(sizes) - 1)})
+        try:
+            table.call("rewrite_manifests")
+        finally:
+            if usual := state.properties.get(_MANIFEST_BYTES):
+                table.set_properties({_MANIFEST_BYTES: usual})
+            else:
+                table.alter(f"UNSET TBLPROPERTIES ('{_MANIFEST_BYTES}')")
+
+
+def _mixed_manifests(table: IcebergTable) -> list[int]:
+    """The sizes of those that list both removed and live files."""
+    counts = (f"{kind}_files_count" for kind in ("data", "delete"))
+    mixed = " OR ".join(f"deleted_{n} > 0 AND added_{n} + existing_{n} > 0" for n in counts)
+    manifests = table.spark.table(f"{table.name}.manifests").where(mixed)
+    return [row[0] for row in manifests.select("length").collect()]
 
 
 def delete_old_orphans(table: IcebergTable, location: str, *, in_cloud: bool) -> None:

@@ -1,7 +1,7 @@
 """An Iceberg table's partitioning, and what its earlier ones leave behind."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from pyspark.sql import Column
@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from airflow_provider_pglogical.config.selection import Table
 from airflow_provider_pglogical.config.sinks.lake import lake_name
 from airflow_provider_pglogical.errors import PglogicalError
+from airflow_provider_pglogical.log import cdc_columns
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.sinks.iceberg.sql.table import ALL_EARLIER, IcebergTable
 from airflow_provider_pglogical.sinks.iceberg.sql.text import quoted
@@ -24,10 +25,10 @@ _OLD_SPEC_IN_THE_WAY = re.compile(
 _ALREADY_DONE = re.compile("Cannot find partition field to remove|Cannot add duplicate partition")
 
 
-def transforms(options: Table) -> list[Column]:
+def transforms(layout: Layout) -> list[Column]:
     fields = []
-    for transform, number, name in options.partitioning():
-        column = _reference(lake_name(name))
+    for transform, number, name in _partitioning(layout):
+        column = _reference(name)
         if transform is None:
             fields.append(column)
         elif number is None:
@@ -35,6 +36,13 @@ def transforms(options: Table) -> list[Column]:
         else:
             fields.append(_TRANSFORMS.bucket(number, column))
     return fields
+
+
+def _partitioning(layout: Layout) -> Iterator[tuple[str | None, int | None, str]]:
+    """With the names that its columns have in the lake."""
+    own = cdc_columns.MEMBER.values() if layout.is_merged else ()
+    for transform, number, name in Table("t", partition_by=layout.partition_by).partitioning():
+        yield transform, number, name if name in own else lake_name(name)
 
 
 def _reference(name: str) -> Column:
@@ -59,8 +67,8 @@ def evolve(table: IcebergTable, old: Layout | None, new: Layout) -> None:
 
 def _fields(layout: Layout, renamed: Mapping[str, str]) -> list[str]:
     fields = []
-    for transform, number, name in Table("t", partition_by=layout.partition_by).partitioning():
-        column = quoted(renamed.get(lake_name(name), lake_name(name)))
+    for transform, number, name in _partitioning(layout):
+        column = quoted(renamed.get(name, name))
         if transform is None:
             fields.append(column)
         else:

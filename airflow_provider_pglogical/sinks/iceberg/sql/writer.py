@@ -154,7 +154,7 @@ class SqlWriter(SinkWriter):
         for key, value in properties.items():
             writer = writer.tableProperty(key, value)
         if commit.layout.partition_by:
-            writer = writer.partitionedBy(*partitions.transforms(commit.options))
+            writer = writer.partitionedBy(*partitions.transforms(commit.layout))
         writer.replace() if replace else writer.create()
 
     @contextlib.contextmanager
@@ -229,8 +229,9 @@ class SqlWriter(SinkWriter):
             table.call("expire_snapshots", ALL_EARLIER)
             # SQL cannot tell which files hold which deleted rows.
             partitions.despite_old_specs(table, lambda: table.call("rewrite_data_files", WORN))
+            files.forget_removed(table, state)
             table.completed_state()
-        # Manifests keep the bounds of the files that their snapshot removed, until the next one.
+        # A manifest of removed files alone stays until the next snapshot, with their bounds.
         nothing = Spooled(SharedSpool(self._store))
         self.publish(Commit(watermark, watermark, Table(watermark.table)), nothing)
         with self._changing(table):
