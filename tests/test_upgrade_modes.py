@@ -30,18 +30,19 @@ LARGE = f"""
     CREATE TABLE large (id int PRIMARY KEY, email text);
     INSERT INTO large SELECT n, 'secret' || n FROM generate_series(1, {LARGE_ROWS}) n; ANALYZE large;
 """
-# In the pipeline's file. Release 1 records no block ranges, so it dies at its first data file.
+# In the pipeline's file. Release 1 records no block ranges, so it dies at the data file that
+# follows its capture's.
 DYING = """
 import itertools, os, sys
-from airflow_provider_pglogical.postgres import copy
-copy.RANGE_BYTES, files = 64 << 10, itertools.count(1)
+files = itertools.count(1)
 
 def die(event, arguments):
     if event in ("os.rename", "os.link") and "/log/{}/" in str(arguments[1]) and next(files) > {}:
         os._exit(9)
 sys.addaudithook(die)
 """
-DEATHS = {"0.1.0": DYING.format("data", 0), "0.2.0": DYING.format("snapshots", 8)}
+SMALL_RANGES = "from airflow_provider_pglogical.postgres import copy; copy.RANGE_BYTES = 64 << 10"
+DEATHS = {"0.1.0": DYING.format("data", 1), "0.2.0": DYING.format("snapshots", 8) + SMALL_RANGES}
 
 
 def declared(sink):

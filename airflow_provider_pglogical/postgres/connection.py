@@ -174,6 +174,8 @@ def _drop_temporary_slots(connection: Connection) -> None:
 
 
 def is_transient(error: psycopg.Error) -> bool:
+    if error.diag.source_function == "ImportSnapshot":  # its exporter's connection was lost
+        return True
     return (error.sqlstate or "08006").startswith(_TRANSIENT_STATES)
 
 

@@ -64,6 +64,18 @@ def test_the_ranges_of_a_scan_share_a_snapshot(make_rig, monkeypatch, partitione
             rows_of(stored, lookup)
 
 
+def test_a_scan_whose_snapshot_has_lost_its_connection_can_be_retried(make_rig):
+    writing = Writing(make_rig(sinks=["postgres"]))
+    with writing.open() as writer:
+        writing.write(writer, [(1, 1, "v")])
+        stored = writer.begin(writing.next_commit(writer)).stored_rows()
+        holders = f"{OTHERS} AND state = 'idle in transaction'"
+        writing.rig.target(holders.replace("SELECT", "SELECT pg_terminate_backend(pid, 9000)"))
+        with pytest.raises(TransientError, match="snapshot"):
+            rows_of(stored, Lookup(["id", "n", "v"]))
+        writer.end_batch([])
+
+
 def test_staged_rows_that_a_crash_has_taken_are_missed(make_rig, monkeypatch):
     monkeypatch.setattr(staging, "RESULT_BYTES", 0)
     writing = Writing(make_rig(sinks=["postgres"]))
