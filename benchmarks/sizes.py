@@ -1,4 +1,4 @@
-"""How much work each benchmark is given. The defaults share about 60 minutes on two cores."""
+"""How much work each benchmark is given. The defaults share about two hours on two cores."""
 
 from dataclasses import dataclass
 
