@@ -1,7 +1,7 @@
 """Past versions and deleted rows, when a column gets another type or is hashed later."""
 
 import hmac
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pyarrow.compute as pc
 import pytest
@@ -135,7 +135,7 @@ def test_an_old_value_that_the_rows_do_not_explain_keeps_its_text(make_rig, kind
         assert row["at"] is None
         assert dict(row["_cdc_rescued"]) == {"at": summer["at"], "span": "1 h"}
     else:
-        assert rig.target("SELECT span::text FROM t_history WHERE id = 2") == [("1:00:00",)]
+        assert rig.target("SELECT span FROM t_history WHERE id = 2") == [(timedelta(hours=1),)]
     times = sorted(datetime.fromisoformat(row["at"]) for row in sinks.rows("history", "gone"))
     assert times == [datetime(2024, 1, day, 15, tzinfo=UTC) for day in (4, 5)]
 
