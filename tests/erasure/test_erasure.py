@@ -32,6 +32,7 @@ from dev.postgres import Server
 from dev.process import wait_for
 from tests.source.test_moves import restore
 from tests.support import leaks
+from tests.support.dying import dying_at
 from tests.support.modes import Reconciled, kinds
 
 pytestmark = pytest.mark.no_spark
@@ -410,36 +411,18 @@ def test_a_job_whose_files_another_one_deletes_tries_again(make_rig, monkeypatch
     assert overtaken and found(rig, "secret") == []
 
 
-class Killed(BaseException):
-    """Nothing is written after it."""
-
-
 @pytest.mark.parametrize("step", [9, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_kill_at_any_write_is_finished_by_the_next_run(make_rig, monkeypatch, step):
+def test_a_kill_at_any_write_is_finished_by_the_next_run(make_rig, step):
     rig = make_rig()
     rig.sync(PEOPLE)
     for point in itertools.count(step // 2, step):
         email = f"hidden{point}@x"
         rig.sync(f"INSERT INTO people VALUES (9, '{email}', repeat('n', 5000))")
         rig.sql("UPDATE people SET email = email WHERE id = 9; DELETE FROM people WHERE id = 9")
-        writes, before = itertools.count(), erasures.index(rig.log).count
-
-        def mortal(write, writes=writes, point=point):
-            def run(*arguments, **options):
-                if next(writes) >= point:
-                    raise Killed
-                return write(*arguments, **options)
-
-            return run
-
-        with monkeypatch.context() as patch:
-            for owner, name in ((Store, "_write"), (Store, "delete"), (FolderTable, "publish")):
-                patch.setattr(owner, name, mortal(getattr(owner, name)))
-            try:
-                erase(rig, {"people": "email"}, email)
-                break
-            except Killed:
-                pass
+        before = erasures.index(rig.log).count
+        with dying_at(point, (Store, "_write"), (Store, "delete"), (FolderTable, "publish")):
+            erase(rig, {"people": "email"}, email)
+            break
         assert not [path for path in found(rig, email) if path.startswith("log/jobs")]
         rig.check("INSERT INTO people VALUES (9, 'dee@x'); DELETE FROM people WHERE id = 9")
         if erasures.index(rig.log).count == before:

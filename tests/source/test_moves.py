@@ -16,6 +16,7 @@ from airflow_provider_pglogical.steps.check import check
 from dev import moves, tools
 from dev.postgres import Server
 from tests.sinks.test_types import BINARY_TOO, TEXT_ONLY, USER_TYPES, fill
+from tests.support.dying import dying_at
 from tests.support.leaks import files_with
 from tests.support.logs import assert_base_equal
 from tests.support.modes import Reconciled, kinds
@@ -363,12 +364,8 @@ def test_of_a_mirror_only_the_rows_that_differ_in_some_partitions_are_written(ma
         assert (report.loaded, report.rewritten) == (False, written)
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.slow
-def test_a_kill_at_any_point(make_rig, monkeypatch):
+def test_a_kill_at_any_point(make_rig):
     """From the point on, nothing more is written to the log, as if the process were gone."""
     sinks = Sinks(make_rig, "postgres")
     rig = sinks.rig
@@ -378,19 +375,8 @@ def test_a_kill_at_any_point(make_rig, monkeypatch):
         rig.capture(f"UPDATE same SET a = {point} WHERE id = 1")
         lose_slot(rig)
         rig.sql(f"UPDATE updated SET v = {point}")
-        kept, steps = rig.target("SELECT xmin, ctid FROM same WHERE id = 2"), itertools.count()
-
-        def mortal(step, steps=steps, point=point):
-            def run(*arguments, **options):
-                if next(steps) >= point:
-                    raise Killed
-                return step(*arguments, **options)
-
-            return run
-
-        with monkeypatch.context() as patch, contextlib.suppress(Killed):
-            for name in ("_write", "delete"):
-                patch.setattr(Store, name, mortal(getattr(Store, name)))
+        kept = rig.target("SELECT xmin, ctid FROM same WHERE id = 2")
+        with dying_at(point, (Store, "_write"), (Store, "delete")):
             sync.resnapshot(rig.bound)
             break
         sync.resnapshot(rig.bound)
