@@ -14,11 +14,8 @@ from airflow_provider_pglogical.sinks.iceberg.sql.table import IcebergTable
 from airflow_provider_pglogical.sinks.lake import compaction, upkeep
 from tests.sinks.test_contract import SWAP, TOASTED, forget_receipts
 from tests.support import oracle
+from tests.support.dying import Killed
 from tests.support.leaks import files_with
-
-
-class Killed(BaseException):
-    """Like a kill, it is not caught, so nothing is cleaned up."""
 
 
 def jdbc_sink(rig, **options):

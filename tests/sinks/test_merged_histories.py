@@ -9,6 +9,7 @@ import pytest
 
 from airflow_provider_pglogical.log.store import Store
 from tests.support import killing
+from tests.support.dying import Killed
 from tests.support.tenants import Shards
 from tests.test_kills import was_killed
 
@@ -92,23 +93,19 @@ class History:
                     source.execute(self.statement())
 
 
-class Dead(BaseException):
-    """No handler of errors catches it."""
-
-
 def interrupted(rig, point):
     """Apply, until some moment around a write. As after a kill, no later write takes place."""
     points, write = itertools.count(), Store._write
 
     def mortal(*arguments, **options):
         if next(points) >= point:
-            raise Dead
+            raise Killed
         result = write(*arguments, **options)
         if next(points) >= point:
-            raise Dead
+            raise Killed
         return result
 
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Dead):
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
         patch.setattr(Store, "_write", mortal)
         rig.apply()
 

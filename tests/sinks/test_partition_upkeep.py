@@ -19,6 +19,7 @@ from airflow_provider_pglogical.source.snapshot.copying import Copying
 from airflow_provider_pglogical.source.snapshot.snapshotter import Snapshotter
 from airflow_provider_pglogical.steps import setup
 from dev import tools
+from tests.support.dying import Killed
 
 pytestmark = pytest.mark.no_spark
 
@@ -112,10 +113,6 @@ def test_pg_partman_makes_and_drops_partitions_under_live_writes(both):
     assert min(len(came), len(went)) >= 4
     assert bases.newest(rig.log) == base
     assert sum(each.rows for each in bases.current(rig.log) if each.partial) == 0
-
-
-class Killed(BaseException):
-    pass
 
 
 class Churn:

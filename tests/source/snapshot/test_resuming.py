@@ -21,6 +21,7 @@ from airflow_provider_pglogical.steps import setup, status
 from airflow_provider_pglogical.steps.maintain import maintain
 from airflow_provider_pglogical.ui import page
 from tests.support import killing, status_page
+from tests.support.dying import Killed
 from tests.support.logs import assert_base_equal
 
 ROWS, RANGE_BYTES = 20_000, 256 << 10
@@ -33,10 +34,6 @@ CHURN = f"""
     UPDATE t SET v = 'moved' WHERE id IN (1, 2, {ROWS - 4999}); DELETE FROM t WHERE id IN (3, {ROWS});
     VACUUM t; UPDATE t SET id = -id WHERE id IN (5001, {ROWS - 1}); INSERT INTO t VALUES (3, 'again');
 """
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture(autouse=True)
