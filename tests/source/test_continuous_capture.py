@@ -50,8 +50,9 @@ def capturing(rig, run_at=None):
 
 def arrives(rig, script=INSERT):
     rig.sql(script)
-    lsn = rig.lsn()
-    wait_for(lambda: rig.log.head().end.lsn >= lsn, "a window")
+    lsn, now = rig.lsn(), datetime.now(UTC)
+    # The WAL may have grown since the window was stored, by nothing that calls for another.
+    wait_for(lambda: rig.log.head().end.lsn >= lsn or times.position_at(rig.log, now), "a window")
 
 
 def counting(monkeypatch, owner, name):
