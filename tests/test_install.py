@@ -62,7 +62,7 @@ INSTALLS = {
     "pip": (("pip", "wheel", "3.11", None), None),
     "git": (("uv", "git", "3.13", None), None),
     "airflow-3.3": (("uv", "wheel", "3.12", "3.3", *as_the_manual_says()), {"4.2.0"}),
-    "airflow-3.2": (("uv", "wheel", "3.13", "3.2", *AIRFLOW_3_2, "pyspark==4.1.1"), {"4.1.1"}),
+    "airflow-3.2": (("uv", "git", "3.13", "3.2", *AIRFLOW_3_2, "pyspark==4.1.1"), {"4.1.1"}),
     "two-pysparks": (("uv", "wheel", "3.11", "3.2", *AIRFLOW_3_2, "pyspark==4.2.0"), {"4.1.1", "4.2.0"}),
     "spark-4.0": (("uv", "wheel", "3.12", None, "pyspark==4.0.4", "pyspark-client==4.0.4"), {"4.0.4"}),
 }  # fmt: skip
