@@ -2,28 +2,23 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import pyarrow as pa
 
-from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.pipeline import Pipeline
 from airflow_provider_pglogical.errors import GapError, TransientError
 from airflow_provider_pglogical.log import bases, data_files, protections, times
-from airflow_provider_pglogical.log.definition import Definition
 from airflow_provider_pglogical.log.documents import DamagedError
 from airflow_provider_pglogical.log.formats import Chunk, Extent, Manifest, Prepared
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.segment_writer import SegmentWriter
 from airflow_provider_pglogical.log.store import Store
-from airflow_provider_pglogical.log.table_log import TableLog, table_logs
 from airflow_provider_pglogical.postgres.connection import Connection, Database
-from airflow_provider_pglogical.protocol.framer import FramedChunk
-from airflow_provider_pglogical.protocol.lsn import LSN, Position
+from airflow_provider_pglogical.protocol.lsn import LSN
 from airflow_provider_pglogical.protocol.messages import to_datetime
 from airflow_provider_pglogical.protocol.startup import Agreement
 from airflow_provider_pglogical.protocol.window import Window
@@ -33,22 +28,19 @@ from airflow_provider_pglogical.source import (
     negotiation,
     quiet,
     slot,
-    standbys,
     stream,
-    table_reader,
 )
-from airflow_provider_pglogical.source.catalog_watch import CatalogWatch
-from airflow_provider_pglogical.source.entry_builder import CatalogReading
+from airflow_provider_pglogical.source.capture_catalog import CaptureCatalog, Following
 from airflow_provider_pglogical.source.manifest_builder import ManifestBuilder
 from airflow_provider_pglogical.source.pacing import Pacing
 from airflow_provider_pglogical.source.protection import memory
 from airflow_provider_pglogical.source.protection.windows import WindowMasking
+from airflow_provider_pglogical.source.slot_cursor import SlotCursor
 from airflow_provider_pglogical.source.window_reader import NoBinaryError, SpillError, WindowReader
 from airflow_provider_pglogical.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_CATALOG_READS = 3
 QUIET_NOTES = timedelta(seconds=4)  # the least time between two notes that nothing has changed
 
 
@@ -59,13 +51,6 @@ class Bounds:
     end_lsn: LSN | None = None
     max_changes: int | None = None  # these two bound each window, as far as `Pacing` allows
     max_bytes: int | None = None
-
-
-class Following(NamedTuple):
-    """What a continuous capture keeps from one turn at the slot to the next."""
-
-    watch: CatalogWatch
-    publish: Callable[[], bool]  # brings the publication up to date, and says if it was not
 
 
 @dataclass(frozen=True)
@@ -110,7 +95,8 @@ class Capture:
             for base in bases.newest(log).values():
                 if base.position > self._head.end:
                     bases.remove(log, base)
-        self._stream: stream.Stream | None = None
+        self._cursor = SlotCursor(database, connection, pipeline.slot)
+        self._catalog = CaptureCatalog(pipeline, connection, self._source, log, hash_key, following)
         self._is_first_run = True
         if following:
             following.watch.check_protections()
@@ -120,15 +106,20 @@ class Capture:
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if error is None:
-            self._release_slot()
-        elif self._stream:
-            self._stream.close()
+            self._cursor.release(self._head)
+        else:
+            self._cursor.close()
+
+    @property
+    def now(self) -> LSN:
+        """Where the WAL ended when the last run read the catalog."""
+        return self._catalog.end
 
     def run(self, bounds: Bounds) -> Iterator[Manifest]:
         """Capture up to the present. Each segment is yielded once the slot may pass it."""
         self._clocks = slot.read_clocks(self._connection)
         self._check_dates()
-        if self._read_catalog() or self._is_first_run:
+        if self._catalog.read(self._head, self._clocks.now) or self._is_first_run:
             self._agree()
         self._new_publications = self._agreement.publications_new_since(self._head.agreement)
         self._is_first_run, may_confirm = False, stream.may_confirm(self._connection)
@@ -153,20 +144,20 @@ class Capture:
                 steady = quiet.is_steady(manifest, self._log.segment(self._head.number))
                 keeps_stream = may_confirm and steady and bool(goes_on or self._following)
                 if self._following and steady and not goes_on and self._skip(manifest):
-                    self._pass_head(keeps_stream, moved=False)
+                    if not keeps_stream:
+                        self._cursor.release(self._head)
                 elif self._append(manifest, writer):
-                    self._pass_head(keeps_stream, moved=True)
+                    self._cursor.advance(self._head, keeps_stream=keeps_stream)
                     self._tell(window, pacing, end)
                     yield manifest
-                    if goes_on and not self._stream:
+                    if goes_on and not self._cursor.has_stream:
                         pacing.advanced(manifest.end.lsn)
                 else:
                     break
 
     def receive(self) -> None:
         """Call this now and then between two runs."""
-        if self._stream:
-            self._stream.receive()
+        self._cursor.receive()
 
     def _tell(self, window: Window, pacing: Pacing, end: LSN) -> None:
         head, level = self._head, logging.DEBUG if self._following else logging.INFO
@@ -187,50 +178,11 @@ class Capture:
             self._log.note_quiet(self._head, manifest)
         return True
 
-    def _pass_head(self, keeps_stream: bool, *, moved: bool) -> None:
-        """Let the slot go up to the head."""
-        if self._stream and keeps_stream:
-            if moved:
-                self._stream.confirm(self._head.end.lsn)
-        elif self._stream:
-            self._release_slot()
-        elif moved:
-            continuity.advance(self._database, self._connection, self._pipeline.slot, self._head)
-
-    def _release_slot(self) -> None:
-        """End the stream, and leave the slot at the head, whatever came of its last feedback."""
-        if self._stream:
-            self._stream.close()
-            self._stream = None
-            continuity.advance(self._database, self._connection, self._pipeline.slot, self._head)
-
-    def _read(self, reader: WindowReader, pacing: Pacing) -> Iterator[FramedChunk]:
-        connection, name = self._connection, self._pipeline.slot
-        if self._stream and (pacing.transport, self._stream.agreement) != (
-            "stream",
-            reader.agreement,
-        ):
-            self._release_slot()
-        if not self._stream:
-            slot.released(connection, name)
-        if pacing.transport == "sql":
-            return pacing.peek(reader)
-        if reader.window.start >= reader.window.end:
-            return iter(())
-
-        def wait_for_standbys() -> None:
-            """A WAL sender reads ahead as far as it can, and waits for them to have that."""
-            standbys.wait_for(connection, name, slot.flushed_lsn(connection))
-
-        if not self._stream:
-            self._stream = stream.Stream(self._database, name, reader.agreement, wait_for_standbys)
-        return self._stream.read(reader)
-
     def _write_next_window(self, pacing: Pacing) -> tuple[Window, Manifest, SegmentWriter]:
         """Write a window's data files. It is read again for as long as that shows a better way."""
         while True:
-            window = pacing.window(self._head.end.lsn, self._tables.visibility)
-            selection, dialect = self._tables.selection, self._agreement.dialect
+            window = pacing.window(self._head.end.lsn, self._catalog.tables.visibility)
+            selection, dialect = self._catalog.tables.selection, self._agreement.dialect
             masking = WindowMasking(
                 selection, dialect, self._hash_key, has_prepared=bool(self._head.prepared)
             )
@@ -246,20 +198,20 @@ class Capture:
                 if not masking.unrecorded:
                     return window, manifest, writer
                 writer.discard()  # it may have those columns in clear, under other names
-                record = memory.with_columns(self._tables.protections, masking.unrecorded)
+                record = memory.with_columns(self._catalog.tables.protections, masking.unrecorded)
                 protections.record(self._log, record, manifest.number)
-                self._release_slot()
-                self._read_catalog(afresh=True)
+                self._cursor.release(self._head)
+                self._catalog.read(self._head, self._clocks.now, afresh=True)
 
     def _write(
         self, window: Window, pacing: Pacing, masking: WindowMasking, writer: SegmentWriter
     ) -> Manifest:
-        head, builder = self._head, self._builder(masking)
+        head, builder = self._head, self._catalog.builder(self._head, masking)
         stored = {e.xid: _StoredTransaction(self._log.store, e.extents) for e in head.prepared}
         reader = WindowReader(
             self._agreement, window, head.next_ordinal, dict(stored), self._new_publications
         )
-        for chunk in filter(None, map(builder.admit, self._read(reader, pacing))):
+        for chunk in filter(None, map(builder.admit, self._cursor.read(reader, pacing, head))):
             writer.add(chunk)
         messages = tuple(
             chunk
@@ -281,7 +233,7 @@ class Capture:
         """False for an empty window with partitions' DDL, which a later window has a place for."""
         if manifest.start == manifest.end and any(e.leaf_events for e in manifest.tables.values()):
             writer.discard()
-            self._release_slot()
+            self._cursor.release(self._head)
             return False
         if not self._log.append(manifest):
             writer.discard()
@@ -308,90 +260,13 @@ class Capture:
                 head, reached=misdated.reached, misdated=(misdated, *head.misdated)
             )
 
-    def _read_catalog(self, *, afresh: bool = False) -> bool:
-        """Fix the end, and then read the catalog, which must be later than every window.
-
-        If partitions have changed, the end is fixed again, so that this capture passes that DDL.
-        Return false if a probe has shown the catalog to be as it was.
-        """
-        connection, seen = self._connection, _partitions(self._head.definitions)
-        self.now, known, passed = slot.readable_lsn(connection), None, True
-        if self._following and not afresh:
-            known = self._following.watch.unchanged(self._pipeline, self._hash_key, self._head)
-        if known:
-            self._tables = known
-        else:
-            replayed = bool(seen) and continuity.may_have_replayed(
-                connection, self._source, self._head
-            )
-            for reads in range(_CATALOG_READS):
-                self.now = slot.readable_lsn(connection) if reads else self.now
-                self._tables = self._read_tables(replayed)
-                partitions = _partitions(self._tables.definitions)
-                if passed := all(seen.get(name, each) == each for name, each in partitions.items()):
-                    break
-                seen = partitions
-            protections.record(self._log, self._tables.protections, self._head.number + 1)
-            vars(self).pop("_pruned_to", None)
-        vars(self).pop("_table_logs", None)
-        read_at = slot.inserted_lsn(connection)
-        removed_by = self.now if passed else read_at
-        self._reading = CatalogReading(read_at, removed_by, self._clocks.now, self._knows_leaves)
-        return known is None
-
-    def _read_tables(self, replayed: bool) -> table_reader.Tables:
-        pipeline, key, following = self._pipeline, self._hash_key, self._following
-        if not following:
-            return table_reader.published(
-                self._connection, pipeline, self._log, key, replayed=replayed
-            )
-        tables = following.watch.read(pipeline, key, replayed=replayed)
-        # No slot step will come soon, to publish a new table or to take out one that is unfit.
-        if any(e.problem or e.misfit for e in tables.definitions.values()) and following.publish():
-            return following.watch.read(pipeline, key, replayed=replayed)
-        return tables
-
     def _agree(self) -> None:
         connection, pipeline = self._connection, self._pipeline
         proposal = negotiation.propose(
-            connection, pipeline.name, pipeline.plugin, self._tables.definitions.values()
+            connection, pipeline.name, pipeline.plugin, self._catalog.tables.definitions.values()
         )
         # DDL since the negotiate step may call for other parameters, whose answer the read checks.
         self._agreement = negotiation.settled(connection, self._log, proposal) or proposal
-
-    @cached_property
-    def _pruned_to(self) -> Position:
-        return self._log.segment(self._log.floor()).end
-
-    @cached_property
-    def _table_logs(self) -> dict[str, TableLog]:
-        return table_logs(self._log)
-
-    def _knows_leaves(self, name: str) -> bool:
-        table_log = self._table_logs.get(name)
-        base = None if table_log is None or table_log.needs_snapshot else table_log.newest_base
-        return base is None or base.leaves is not None
-
-    def _builder(self, masking: WindowMasking) -> ManifestBuilder:
-        """A dropped table stays in the manifest until its last changes have been pruned."""
-        head, tables = self._head, self._tables
-        definitions = tables.definitions | tables.still_followed
-        ignored = tables.taken_out.keys() - definitions.keys()
-        pruned_to = self._pruned_to if head.departed else head.end
-        kept = (name for name, e in head.departed.items() if e.last_break.latest > pruned_to)
-        departed = {*head.tables, *head.taken_out, *kept}.intersection(self._dropped()) | ignored
-        return ManifestBuilder(head, definitions, self._reading, masking, sorted(departed), ignored)
-
-    def _dropped(self) -> tuple[str, ...]:
-        """The tables that the log has had and the pipeline still selects, but the source lacks."""
-
-        def is_selected(name: str) -> bool:
-            entry = self._head.entry(name)
-            ancestors = entry.definition.ancestors if entry else ()
-            return self._pipeline.selection.options(TableName.parse(name), ancestors) is not None
-
-        known = {*self._head.tables, *self._head.dropped, *self._head.taken_out}
-        return tuple(sorted(filter(is_selected, known - self._tables.definitions.keys())))
 
     def _note_unsent(self, reader: WindowReader, builder: ManifestBuilder) -> None:
         """Note the changes that the server may have kept from this window."""
@@ -400,7 +275,7 @@ class Capture:
                 builder.break_all("a transaction was prepared before capture began", commit.lsn)
         builder.finish(reader, self._connection, self._pipeline.slot)
         if self._head.tables and checks.misses_new_tables(self._connection, self._pipeline):
-            for name in self._tables.definitions.keys() - self._head.tables.keys():
+            for name in self._catalog.tables.definitions.keys() - self._head.tables.keys():
                 reason = "this minor version of PostgreSQL may not have sent its first changes"
                 builder.tables[name].note_loss(reason, reader.window.start)
 
@@ -423,10 +298,10 @@ class Capture:
         prepared: tuple[Prepared, ...],
         attempt: str | None,
     ) -> Manifest:
-        head, tables, agreement = self._head, self._tables, self._agreement
+        head, tables, agreement = self._head, self._catalog.tables, self._agreement
         if head.agreement and head.agreement.parameters == agreement.parameters:
             agreement = replace(agreement, answer=head.agreement.answer)
-        reached, dropped = self._clocks.now, self._dropped()
+        reached, dropped = self._clocks.now, self._catalog.dropped(head)
         if reader.window.end < self.now:
             reached = min(reached, to_datetime(reader.framer.latest_time))
         departed = builder.departed | {name: builder.tables[name] for name in tables.still_followed}
@@ -451,11 +326,3 @@ class Capture:
             masked=True,
             taken_out=tables.taken_out,
         )
-
-
-def _partitions(definitions: Mapping[str, Definition]) -> dict[str, list[tuple[int, str, int]]]:
-    return {
-        name: [(leaf.oid, leaf.attachment, leaf.filenode) for leaf in table.leaves]
-        for name, table in definitions.items()
-        if table.partitioned
-    }

@@ -12,7 +12,8 @@ from airflow_provider_pglogical.errors import TransientError
 from airflow_provider_pglogical.log.formats import Manifest
 from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.postgres.connection import Connection, Database
-from airflow_provider_pglogical.source.capture import Bounds, Capture, Following
+from airflow_provider_pglogical.source.capture import Bounds, Capture
+from airflow_provider_pglogical.source.capture_catalog import Following
 from airflow_provider_pglogical.source.catalog_watch import CatalogWatch
 from airflow_provider_pglogical.source.slot import SlotLock
 from airflow_provider_pglogical.steps import setup
