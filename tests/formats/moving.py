@@ -40,7 +40,8 @@ def move_receipt(log, old_sink, new_sink):
     envelope = json.loads(log.store.get(path))
     assert envelope["body"]["destination"] == receipts.read(log, old_sink).destination
     envelope["body"]["destination"] = receipts.read(log, new_sink).destination
-    envelope["crc32"] = zlib.crc32(json.dumps(envelope["body"]).encode())
+    start = envelope["format"] if envelope["format"] >= 3 else 0
+    envelope["crc32"] = zlib.crc32(json.dumps(envelope["body"]).encode(), start)
     log.store.put(path, json.dumps(envelope, separators=(",", ":")).encode())
 
 

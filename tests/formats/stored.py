@@ -49,9 +49,9 @@ def restore(rig, stored):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
     rig.server.script((rig.folder / "target.sql").read_text(), f"{rig.name}_target")
-    table = Path("lake/public/t")
-    written_in = Path(moving.iceberg_location(rig.folder / table).removesuffix(str(table)))
-    moving.move_iceberg_table(rig.folder / table, str(written_in), str(rig.folder))
+    written_in = Path(moving.iceberg_location(rig.folder / "lake/public/t")).parents[2]
+    for table in rig.folder.glob("lake/*/*"):
+        moving.move_iceberg_table(table, str(written_in), str(rig.folder))
     for old, new in zip(mirrors(written_in), mirrors(rig.folder), strict=True):
         moving.move_receipt(rig.log, old, new)
 
@@ -63,10 +63,10 @@ def store(rig, stored):
     rig.capture(HISTORY[2])
     dump = rig.server.run("pg_dump", "--inserts", "--no-owner", rig.uris["target"])
     (rig.folder / "target.sql").write_text(re.sub(r"(?m)^((--|\\|SET |SELECT ).*)?\n", "", dump))
-    metadata = rig.folder / "lake/public/t/metadata"
-    newest = f"v{(metadata / 'version-hint.text').read_text()}.metadata.json"
+    hints = rig.folder.glob("lake/*/*/metadata/version-hint.text")
+    newest = [hint.with_name(f"v{hint.read_text()}.metadata.json") for hint in hints]
     for file in filter(Path.is_file, rig.folder.rglob("*")):
-        old = file.name.endswith(".metadata.json") and file.name != newest
+        old = file.name.endswith(".metadata.json") and file not in newest
         if not (old or file.suffix in (".crc", ".lock")):
             path, data = stored / file.relative_to(rig.folder), file.read_bytes()
             if file.suffix in (".arrows", ".avro", ".parquet"):

@@ -21,7 +21,7 @@ def holds(read, written):
     return read == written
 
 
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_carrying_on_from_a_stored_log_and_sinks(make_rig, version):
     rig = make_rig(sinks=["postgres"])
     rig.sql("".join(stored.HISTORY))
@@ -49,6 +49,9 @@ def test_carrying_on_from_a_stored_log_and_sinks(make_rig, version):
         report = rig.apply().tables["public.t"]
         assert (report.updates, report.inserts, report.loaded) == (1, 1, False)
     assert_equal()
+    newest = rig.iceberg("t").current_snapshot().snapshot_id, rig.delta("t").version()
+    for lake, number in zip(mirrors[1:], newest, strict=True):
+        assert rig.rows("stored_versions", "_cdc", lake)["version"].to_pylist() == [number]
 
     # From the stored base.
     rig.target("DELETE FROM t")
