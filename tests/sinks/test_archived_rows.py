@@ -51,6 +51,13 @@ def test_a_new_base_neither_drops_nor_doubles_rows(make_rig, kind, variant):
     assert current(sinks, variant, "k", "id", "n") == ["1 -", "1 1", "1 2", "2 3"]
 
 
+def test_rewritten_rows_are_recognised_by_the_columns_after_the_rewritten_one(make_rig):
+    sinks = Reconciled(make_rig, "iceberg", "mirror", tables=ALL)
+    sinks.rig.sync(KEYLESS)
+    sinks.rig.sync("DELETE FROM k WHERE v = 'b'; ALTER TABLE k ALTER id TYPE int USING id * 100")
+    assert current(sinks, "mirror", "k") == ["100 a"] * 3 + ["2 b"]
+
+
 @slow
 @pytest.mark.parametrize(("kind", "variant"), [("iceberg", "mirror"), ("postgres", "history")])
 def test_they_outlast_a_gap_pruning_and_a_repair_and_verify_allows_them(make_rig, kind, variant):

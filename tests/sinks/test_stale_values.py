@@ -10,7 +10,7 @@ pytestmark = pytest.mark.no_spark
 
 def table(name, letter="a"):
     return f"""
-        CREATE TABLE {name} (id int PRIMARY KEY, n int, big text);
+        CREATE TABLE {name} (id int PRIMARY KEY, n int, big text, last int);
         ALTER TABLE {name} ALTER big SET STORAGE EXTERNAL;
         INSERT INTO {name} SELECT g, 0, repeat('{letter}', 9000) FROM generate_series(1, 2) g;
     """
@@ -44,7 +44,7 @@ def test_ddl_between_a_value_and_an_update(make_rig, kind):
         DROP TABLE t_swapped; ALTER TABLE new RENAME TO t_swapped;
         ALTER TABLE t_rewritten ALTER big TYPE text USING translate(big, 'a', 'B'), ALTER big SET STORAGE EXTERNAL;
         ALTER TABLE t_twice ALTER big TYPE text USING translate(big, 'a', 'B'), ALTER big SET STORAGE EXTERNAL;
-        ALTER TABLE t_spared ALTER n TYPE bigint;
+        ALTER TABLE t_spared ALTER last TYPE bigint;
         DROP TABLE early; ALTER TABLE t_parts ATTACH PARTITION late FOR VALUES FROM (1) TO (3);
     """)
     setup.create(rig.bound)

@@ -50,12 +50,18 @@ def pairing(state: TableState) -> tuple[tuple[int, ...], ...]:
     if key and usable:
         return tuple(dict.fromkeys((whole, key)))
     if then and same_table:
-        unaltered = tuple(n for n in whole if then.get(str(n)) == now[str(n)])
+        altered = [n for n in whole if then.get(str(n)) != now[str(n)]]
+        # Retyping a column gives all later ones a new version too, as on PostgreSQL 15.20.
+        before = {(f.attnum, f.type) for f in mark.layout.fields}
+        retyped = {f.attnum for f in layout.fields if (f.attnum, f.type) not in before}
+        left_out = [retyped.intersection(altered).union(altered[:1]), set(altered)]
     else:  # no DDL has rewritten a table that is new, whatever its types
-        before = {(f.name, same_table and f.type) for f in mark.layout.fields}
-        alike = {f.attnum for f in layout.fields if (f.name, same_table and f.type) in before}
-        unaltered = tuple(n for n in whole if n in alike)
-    return tuple(dict.fromkeys(filter(None, (whole, unaltered))))
+        named = {(f.name, same_table and f.type) for f in mark.layout.fields}
+        left_out = [
+            {f.attnum for f in layout.fields if (f.name, same_table and f.type) not in named}
+        ]
+    fewer = (tuple(n for n in whole if n not in attnums) for attnums in left_out)
+    return tuple(dict.fromkeys(filter(None, (whole, *fewer))))
 
 
 def copied_rows(table_log: TableLog, span: Span) -> str | None:
