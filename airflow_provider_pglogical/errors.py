@@ -28,7 +28,8 @@ class GapError(PglogicalError):
     def __str__(self) -> str:
         return (
             f"{self.problem} The log needs an unbroken history, so capture has stopped. "
-            "Run `airflow pglogical resnapshot FILE` to start a new epoch from fresh snapshots."
+            "Run `airflow pglogical resnapshot FILE`, which makes a new slot and copies the tables "
+            "that differ from the log."
         )
 
 

@@ -71,8 +71,9 @@ def test_one_job_a_sink_applies_windows_ddl_and_new_tables_and_hands_over(make_r
     assert not rig.log.list("jobs")
 
 
-def test_a_failed_table_holds_up_no_other_and_is_tried_again(make_rig, monkeypatch):
+def test_a_failed_table_holds_up_no_other_and_is_tried_again(make_rig, monkeypatch, caplog):
     monkeypatch.setattr(job, "RETRY_SECONDS", 0.5)
+    monkeypatch.setattr(continuous, "_LINE_SECONDS", 0.1)
     rig = make_rig(sinks=["postgres"], commit_interval=INTERVAL)
     rig.sync(TABLES)
     rig.target("ALTER TABLE u ADD CONSTRAINT small CHECK (id < 5)")
@@ -80,6 +81,7 @@ def test_a_failed_table_holds_up_no_other_and_is_tried_again(make_rig, monkeypat
         arrives(rig, "INSERT INTO u VALUES (9); INSERT INTO t VALUES (9)")
         errors = lambda: receipts.read(rig.log, rig.pipeline.sinks[0]).errors  # noqa: E731
         wait_for(lambda: "public.u" in errors(), "the error to show")
+        wait_for(lambda: "cannot apply public.u: " in caplog.text, "the task to say so")
         arrives(rig, "INSERT INTO t VALUES (10)")
         rig.target("ALTER TABLE u DROP CONSTRAINT small")
         wait_for(lambda: not errors(), "the table to be written")

@@ -45,7 +45,7 @@ _FIELDS: dict[str, tuple[Any, Any, str]] = {
         None,
         _LIST,
         "**Costly:** copy these tables from the source again, one on each line. An asterisk "
-        "copies all, which is the way on after a lost slot.",
+        "stands for all. It is the way on after a lost slot, and then copies those that differ.",
     ),
 }
 

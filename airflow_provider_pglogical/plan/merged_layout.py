@@ -41,7 +41,7 @@ def union(
         except _Conflict as conflict:
             own, tables, column = conflict.args
             other = witness(column) or bringers.get(column)
-            source = f", as {other} does" if other else ""
+            source = f", for the rows of {other}" if other else ""
             problems[name] = f"It has {own}, but {layout.target} has {tables}{source}. {_WAY_OUT}"
         else:
             bringers = dict.fromkeys((f.name for f in members[name].fields), name) | bringers

@@ -28,7 +28,7 @@ def next_step(job: ApplyJob, state: TableState, goal: Goal) -> Plan | None:
     held += (ClearColumn(name, 0, 0, UNKNOWN) for name in sorted(former))
     exposed = [column for column in held if protection(column, definition, options)]
     names = ", ".join(sorted({repr(column.name) for column in exposed}))
-    reason = f"it has clear values of {names}, which is hashed or excluded now"
+    reason = f"it has clear values of what is now hashed or excluded: {names}"
     if not (mark and exposed):
         plan = mode.next_step(state, goal)
     elif mode.has_source_columns:

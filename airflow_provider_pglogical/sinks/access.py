@@ -39,8 +39,8 @@ class SinkAccess(abc.ABC, Generic[S]):
         super().__init_subclass__()
         _BY_KIND[kind] = cls
 
-    def problems(self) -> Iterable[str]:
-        """What `check` should report, each with its fix. This must change nothing."""
+    def problems(self, tables: Collection[str]) -> Iterable[str]:
+        """What keeps it from writing these tables, each with its fix. This must change nothing."""
         return ()
 
     def check_catalog(self) -> None:

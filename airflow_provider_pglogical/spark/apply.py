@@ -300,9 +300,8 @@ class Apply:
             )
         if plan.action is Action.DROP_VERSIONS and layout.typed:
             logger.warning(
-                "%s has lost rows that were erased, or the clear values of a column that is hashed "
-                "or excluded now. Its earlier versions had them too, so time travel to before now "
-                "is gone.",
+                "The earlier versions of %s had values that are now hashed, excluded or erased, so "
+                "time travel to before now is gone.",
                 plan.watermark.layout.target,
             )
         same_layout = plan.previous and plan.previous.layout == plan.watermark.layout

@@ -187,7 +187,7 @@ def _show(name: str, table: TableReport) -> None:
         rows = counted(table.rewritten, "row")
         parts.append(f"{rows} rewritten, to repair {counted(changes, 'change')}")
     parts += [counted(count, what.removesuffix("s")) for what, count in counts.items() if count]
-    parts += [] if any(table.counts.values()) else ["no rows"]
+    parts += [] if any(table.counts.values()) else ["no rows" if table.loaded else "no changes"]
     logger.info("%s: %s; watermark %s", name, ", ".join(parts), table.watermark.lsn)
     if table.reason and not table.loaded:
         logger.warning(

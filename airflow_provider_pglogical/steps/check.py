@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import psycopg
@@ -43,13 +43,14 @@ _LOCKS = """
 
 def check(bound: BoundPipeline) -> list[str]:
     pipeline, problems = bound.pipeline, list[str]()
+    tables = cache(partial(_source_tables, bound))
     parts: list[Callable[[], Iterable[str] | None]] = [
         partial(source_problems, bound),
         partial(_type_map_problems, bound),
         partial(_hash_key_problems, bound),
         partial(_settings_problems, bound),
         partial(_folder_problems, "log_uri", pipeline.log_uri),
-        *(partial(_sink_problems, bound, sink) for sink in pipeline.sinks),
+        *(partial(_sink_problems, bound, sink, tables) for sink in pipeline.sinks),
         bound.check_spark,
     ]
     for part in parts:
@@ -210,11 +211,23 @@ def _settings_problems(bound: BoundPipeline) -> Iterator[str]:
             )
 
 
-def _sink_problems(bound: BoundPipeline, sink: Sink) -> Iterator[str]:
+def _source_tables(bound: BoundPipeline) -> list[Definition]:
+    """Empty if the source cannot be read, so that the sinks are still checked."""
+    try:
+        with bound.source.connect() as connection:
+            return list(setup.inspect_source(bound, connection).tables.definitions.values())
+    except PglogicalError:
+        return []
+
+
+def _sink_problems(
+    bound: BoundPipeline, sink: Sink, tables: Callable[[], list[Definition]]
+) -> Iterator[str]:
     if sink.location and not bound.launcher.remote:
         yield from _folder_problems(f"The warehouse of sink {sink.name}", sink.location)
     access = access_to(sink, bound.pipeline.log_uri, bound.sink_secrets(sink))
-    yield from access.problems()
+    layouts = planner.layouts(sink, bound.pipeline.selection, tables()).usable
+    yield from access.problems({each.table for each in layouts.values()})
     access.check_catalog()
 
 

@@ -17,6 +17,7 @@ from airflow_provider_pglogical.log.leases import RunLease
 from airflow_provider_pglogical.plan import instructions, ranges
 from airflow_provider_pglogical.plan.instructions import Instructions, JobFolder
 from airflow_provider_pglogical.plan.job_specs import ApplyReport, ContinuousJob, Secrets
+from airflow_provider_pglogical.source.problems import Problem, summarised
 from airflow_provider_pglogical.steps import apply
 from airflow_provider_pglogical.steps.apply import Applied
 from airflow_provider_pglogical.threads import meanwhile
@@ -81,6 +82,7 @@ class Director:
         self._told: Instructions | None = None
         self._secrets_at = datetime.min.replace(tzinfo=UTC)
         self._looked_at, self._said_at, self._said = 0.0, time.monotonic(), self._changes()
+        self._said_errors: set[tuple[str, str]] = set()
 
     @property
     def has_begun(self) -> bool:
@@ -170,3 +172,9 @@ class Director:
             "Sink %s: %s to %s in the last minute",
             *(self._job.sink.name, counted(new.total(), "change"), counted(len(new), "table")),
         )
+        errors = receipts.read(self._bound.log, self._job.sink).errors.items()
+        for line in summarised(
+            (n, Problem(text)) for n, text in sorted(errors - self._said_errors)
+        ):
+            logger.warning("Sink %s cannot apply %s", self._job.sink.name, line)
+        self._said_errors = set(errors)

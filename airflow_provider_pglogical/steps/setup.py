@@ -251,7 +251,7 @@ def _open_epoch(bound: BoundPipeline) -> None:
                     "or, if the database has really moved, drop that slot first."
                 )
             logger.warning(
-                "Slot %s stays on the old server, if that still runs. Drop it there.", pipeline.slot
+                "If the old server still runs and has slot %s, drop it there.", pipeline.slot
             )
         slot.drop(connection, pipeline.slot)
         _publish(inspection, running=True)

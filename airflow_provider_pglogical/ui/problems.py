@@ -17,7 +17,8 @@ _OLD_TRANSACTION = timedelta(minutes=10)
 _MUCH_PINNED_WAL = 1 << 30
 _NEW_EPOCH = (
     "trigger the DAG with `resnapshot` set to `*`, or run `airflow pglogical resnapshot FILE`. "
-    "That copies every table again. Until then, the sinks stay as they are."
+    "That reads every table, and copies those that differ from the log. Until then, the sinks "
+    "stay as they are."
 )
 _SLOT_TROUBLE = {
     "unreachable": (

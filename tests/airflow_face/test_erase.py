@@ -28,7 +28,7 @@ def test_the_command_shows_and_then_erases_several_values_from_several_tables(ri
     assert "one --column for all" in run("erase", *flags, "--table=more", status=1).err
     rig.sql(LEAVING)
     shown = run("erase", *flags, status=1)
-    assert "- public.letters in sink iceberg: 2 stored rows. It loses time travel" in shown.out
+    assert "- public.letters in sink iceberg: 2 stored rows. Cost: time travel to" in shown.out
     assert "No row has the value with the number 3," in shown.out
     assert leaks.files_with(rig.folder / "lake", "nemo")
 

@@ -195,7 +195,7 @@ def test_rows_that_the_source_has_are_refused_and_a_dry_run_changes_nothing(make
     before = files(rig)
     text = receipt.text(erase(rig, {"People": "EMAIL"}, "secret@x", dry_run=True))
     assert "- public.people in the log: 3 stored rows." in text
-    assert "It loses time travel: 3 versions since" in text
+    assert "Cost: time travel to 3 versions since" in text
     assert {p.name for p in before if files(rig).get(p) != before[p]} <= {"head.json"}
     erase(rig, {"people": "email"}, "secret@x")
     assert found(rig, "secret") == []

@@ -11,7 +11,7 @@ PAGE = PAGES["history.md"]
 
 def test_its_queries_give_what_the_source_had(rig):
     declared = run_samples(PAGE)["pipeline"]
-    changed_since, model, as_of = re.findall(r"```sql\n(.*?)```", PAGE.read_text(), re.S)
+    changed_since, as_of = re.findall(r"```sql\n(.*?)```", PAGE.read_text(), re.S)
     sinks = [replace(sink, warehouse=str(rig.folder / "lake")) for sink in declared.sinks]
     rig.configure(tables=declared.tables, sinks=sinks)
     rig.sql("CREATE TABLE customers (id int PRIMARY KEY, email text, city text, last_seen_at date)")
@@ -37,10 +37,10 @@ def test_its_queries_give_what_the_source_had(rig):
                 f"SELECT id FROM ({changed_since}) ORDER BY 1", {"last_seen": last_seen}
             )
             assert [id for (id,) in rows.fetchall()] == changed
-            duck.execute(model)
-            present = duck.sql("SELECT id, city FROM cities WHERE NOT gone ORDER BY 1").fetchall()
-            assert present == rig.query("SELECT id, upper(city) FROM customers ORDER BY 1")
-            ((last_seen,),) = duck.sql("SELECT max(synced_at)::text FROM cities").fetchall()
+            present = "SELECT id, email, city FROM raw.customers WHERE NOT _cdc_deleted ORDER BY 1"
+            assert duck.sql(present).fetchall() == rig.query(present_rows)
+            greatest = "SELECT max(_cdc_synced_at)::text FROM raw.customers"
+            ((last_seen,),) = duck.sql(greatest).fetchall()
         for time, rows in states.items():
             query = f"SELECT id, email, city FROM ({as_of}) ORDER BY 1"
             assert duck.execute(query, {"time": time}).fetchall() == rows

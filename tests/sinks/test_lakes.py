@@ -227,4 +227,4 @@ def test_of_200_tables_only_those_that_changed_are_looked_at(rig, monkeypatch):
     looked, watermark = set(), ArrowWriter.watermark
     monkeypatch.setattr(ArrowWriter, "watermark", lambda *a: (looked.add(a[1]), watermark(*a))[1])
     rig.check("".join(f"DELETE FROM {name};" for name in names[:5]))
-    assert looked == {f"public.{name}" for name in names[:5]}
+    assert looked == {f"_cdc.{rig.name}_versions", *(f"public.{name}" for name in names[:5])}

@@ -124,7 +124,7 @@ def test_a_migration_to_another_type_ends_when_it_has_reached_every_member(make_
     shards = Shards(make_rig, kind, ["history"])
     shards.check(tenant("a") + tenant("b"))
     migration = "ALTER TABLE tenant_{}.orders ALTER id TYPE text;"
-    with pytest.raises(PglogicalError, match=r"as tenant_b.orders does"):
+    with pytest.raises(PglogicalError, match=r"for the rows of tenant_b.orders"):
         shards.rig.sync("UPDATE tenant_a.orders SET note = 'new';" + migration.format("a"))
     shards.check(migration.format("b") + "INSERT INTO tenant_b.orders VALUES ('x', 'y')")
     assert len(shards.rows("orders", "history")) == 10

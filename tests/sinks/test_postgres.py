@@ -7,6 +7,7 @@ import pytest
 
 from airflow_provider_pglogical import PglogicalError
 from airflow_provider_pglogical.sinks.postgres.writer import PostgresWriter
+from airflow_provider_pglogical.steps import check
 from tests.sinks.test_contract import TOASTED
 
 pytestmark = pytest.mark.no_spark
@@ -70,6 +71,28 @@ def test_a_column_that_would_round_and_a_foreign_key_that_would_fire_are_refused
         rig.sync(SHOP + ROWS + "CREATE TABLE prices (amount numeric(9, 2) PRIMARY KEY)")
     assert "numeric(9,1), which cannot hold every numeric(9,2)" in str(caught.value)
     assert "GRANT SET ON PARAMETER session_replication_role" in str(caught.value)
+
+
+def test_check_gives_every_grant_that_the_role_lacks(rig):
+    rig.configure(tables=["*.*"])
+    rig.sql("""
+        CREATE SCHEMA "New"; CREATE SCHEMA shut; CREATE TABLE t (id int PRIMARY KEY);
+        CREATE TABLE "New"."100%" (LIKE t INCLUDING ALL); CREATE TABLE shut.t (LIKE t INCLUDING ALL);
+        INSERT INTO t VALUES (1); INSERT INTO shut.t VALUES (2);
+    """)
+    rig.target(f"""
+        CREATE ROLE {rig.name} LOGIN; CREATE SCHEMA _cdc AUTHORIZATION {rig.name};
+        REVOKE CREATE ON SCHEMA public FROM PUBLIC; CREATE SCHEMA shut; CREATE TABLE shut.t (id int);
+    """)
+    owner, rig.uris["target"] = rig.uris["target"], rig.server.uri(f"{rig.name}_target", rig.name)
+    (problem,) = check.check(rig.bound)
+    assert problem.count("GRANT") == 4
+    rig.server.script(problem.partition("run: ")[2], f"{rig.name}_target")
+    assert check.check(rig.bound) == []
+    rig.sync("UPDATE shut.t SET id = 3")
+    rig.sync("UPDATE shut.t SET id = 4")
+    rig.uris["target"] = owner
+    rig.assert_equal()
 
 
 def test_the_source_is_never_its_own_sink(rig):

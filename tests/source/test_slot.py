@@ -118,9 +118,9 @@ def test_check_looks_at_the_log_and_the_sinks_too(make_rig):
     rig.sql(f"{TABLE} CREATE ROLE {rig.name} LOGIN")
     rig.uris["target"] = rig.server.uri(f"{rig.name}_target", rig.name)
     (rig.folder / "lake").touch()
-    target, lake = check(rig.bound)
+    *target, lake = check(rig.bound)
     assert "lake is not a folder that this user may write" in lake
-    rig.target(target.partition("run: ")[2])
+    rig.target("".join(each.partition("run: ")[2] for each in target))
     assert check(rig.bound) == [lake]
 
     rig.target("CREATE SCHEMA _cdc")  # another role's

@@ -23,9 +23,9 @@ class PostgresAccess(SinkAccess[PostgresSink], kind="postgres"):
     def database(self) -> Database:
         return self.secrets.database(self.sink.conn_id)
 
-    def problems(self) -> Iterable[str]:
+    def problems(self, tables: Collection[str]) -> Iterable[str]:
         with self.database.connect() as connection:
-            return list(role_problems(connection, self.sink.name))
+            return list(role_problems(connection, self.sink.name, tables))
 
     def read_watermarks(self, targets: Collection[str]) -> dict[str, Watermark | None]:
         with self.database.connect() as connection:

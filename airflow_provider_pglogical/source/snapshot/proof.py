@@ -144,8 +144,7 @@ def _publish(snapshotter: Snapshotter, base: Base, table_log: TableLog) -> None:
     if before and before.base and _outline(before.definition) == _outline(table):
         verdict = _verdict(before, table_log, base)
         base = replace(base, continues=before.base.snapshot_position, verdict=verdict)
-    snapshotter.publish(base)
-    snapshotter.rows[table.name] = 0  # none was copied
+    snapshotter.publish(base, is_copied=False)
     if base.lacks:
         differ = counted(len(base.lacks), "partition")
         logger.warning("%s: it equals the log's rows, but for %s to copy", table.name, differ)

@@ -241,11 +241,14 @@ class Snapshotter:
         agreement = self.log.head().agreement
         return not (agreement and agreement.dialect.local_only)
 
-    def publish(self, base: Base) -> None:
+    def publish(self, base: Base, *, is_copied: bool = True) -> None:
         name, leaves = base.definition.name, counted(len(base.leaves or ()), "partition")
         self._require_claims()
         bases.add(self.log, base, Attempt(base.attempt))
         self.failures.pop(name, None)
+        if not is_copied:
+            self.rows[name] = 0
+            return
         self.rows[name] = base.rows + (self.rows[name] if base.partial else 0)
         what, rows = f"a copy of {leaves}" if base.partial else "a base", counted(base.rows, "row")
         logger.info("%s: %s, with %s at %s", name, what, rows, base.position.lsn)

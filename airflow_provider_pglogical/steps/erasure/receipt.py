@@ -73,13 +73,12 @@ def _found(bound: BoundPipeline, finding: Finding) -> Iterator[Found]:
 def _cost(table: TableFindings, *, is_lake: bool) -> str:
     times, refs, are_shared = table.earlier
     if not is_lake:
-        return "VACUUM FULL locks it while it writes it again."
+        return "Cost: a lock for VACUUM FULL."
     if are_shared or not times:
         return ""
     also = f", with the tags and branches {some(list(refs), 20)}" if refs else ""
-    return (
-        f"It loses time travel: {counted(len(times), 'version')} since {moment(min(times))}{also}."
-    )
+    versions = counted(len(times), "version")
+    return f"Cost: time travel to {versions} since {moment(min(times))}{also}."
 
 
 def _beyond_reach(bound: BoundPipeline, finding: Finding) -> Iterator[str]:
