@@ -1,5 +1,6 @@
 """Which versions of a lake's tables are the source at one commit, and where they are published."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -9,12 +10,15 @@ from airflow_provider_pglogical.config import serialization
 from airflow_provider_pglogical.config.names import TableName
 from airflow_provider_pglogical.config.sinks.lake import LakeSink
 from airflow_provider_pglogical.config.sinks.sink import Sink
+from airflow_provider_pglogical.errors import PglogicalError
 from airflow_provider_pglogical.log import declarations
 from airflow_provider_pglogical.log.formats import UNRECONCILED, Watermark
+from airflow_provider_pglogical.log.layout import Place
 from airflow_provider_pglogical.log.log import Log
 from airflow_provider_pglogical.log.receipts import Receipt
 from airflow_provider_pglogical.log.table_log import TableLog
 from airflow_provider_pglogical.plan.modes import departure, mode_of
+from airflow_provider_pglogical.plan.options import layout_of
 from airflow_provider_pglogical.protocol.lsn import Position
 
 
@@ -46,6 +50,17 @@ def candidates(receipt: Receipt, tables: Mapping[str, TableLog]) -> dict[str, Wa
     return counted_together(
         {name: m for name, m in marks.items() if m.layout.member or not tables[name].departed}
     )
+
+
+def targets(log: Log, sink: Sink, tables: Collection[TableLog]) -> dict[str, Place]:
+    """Where the newest declaration puts these tables, also those that are stopped."""
+    found = {}
+    if tables and (declared := next(declarations.newest_first(log), None)):
+        for table in tables:
+            with contextlib.suppress(PglogicalError):
+                layout = layout_of(sink, declared.selection, table.definition)
+                found[table.name] = Place.parse(layout.target)
+    return found
 
 
 def counted_together(marks: Mapping[str, Watermark]) -> dict[str, Watermark]:

@@ -106,6 +106,11 @@ class Versions:
         if (digest := versions.digest(marks)) == self.settled and not (is_suspect or compacted):
             return
         old = self._read()
+        if forgotten := self._forgotten(
+            old, [tables[n] for n in tables.keys() - receipt.watermarks]
+        ):
+            whole = replace(receipt, watermarks=receipt.watermarks | forgotten)
+            marks = versions.candidates(whole, tables)
         changed = (m for n, m in marks.items() if is_suspect or n in compacted or not old.has(m))
         doubted = versions.with_all_members(marks, changed)
         found = {
@@ -141,6 +146,15 @@ class Versions:
         if errors := [each for each in read.values() if isinstance(each, Exception)]:
             raise errors[0]
         self.settled = digest
+
+    def _forgotten(self, old: _Set, unlisted: Collection[TableLog]) -> dict[str, Watermark]:
+        """The watermarks of the set's tables that the receipt lacks, as after it was deleted."""
+        places = versions.targets(self._log, self._sink, unlisted if old.rows else ())
+        with self._writer.at_a_glance():
+            marks = {
+                n: self._writer.watermark(str(e)) for n, e in places.items() if e.table in old.rows
+            }
+        return {name: mark for name, mark in marks.items() if mark and mark.table == name}
 
     def _read(self) -> _Set:
         if not self.target or (mark := self._writer.watermark(self.target)) is None:

@@ -15,6 +15,7 @@ from airflow_provider_pglogical.spark.versions import Versions
 from airflow_provider_pglogical.steps import maintain
 from tests.support import delta
 from tests.support.duck import duckdb_with
+from tests.support.tenants import tenant
 from tests.test_docs import PAGES, run_samples
 
 SHOP = """
@@ -136,6 +137,24 @@ def test_no_failure_kill_or_dropped_sink_table_breaks_a_transaction(shop, monkey
     shop.configure(sinks=[replace(shop.pipeline.sinks[0], tables=["orders"])])
     shop.sync()
     assert in_the_set(shop) == {"orders": in_the_source(shop)["orders"]}
+
+
+@pytest.mark.no_spark
+@pytest.mark.parametrize("kind", ["iceberg", "delta"])
+def test_no_table_or_member_leaves_the_set_with_a_lost_receipt(make_rig, kind):
+    merged = Table("tenant_*.orders", merge_into="saas.orders")
+    rig = make_rig(sinks=[kind], tables=["public.*", merged])
+    rig.sync(SHOP + tenant("a") + tenant("b"))
+    before = published(rig)
+    rig.capture(f"{SALE}; DELETE FROM tenant_a.orders; DELETE FROM tenant_b.orders")
+    for some in (["orders"], ["orders", "lines", "quiet", "tenant_a.orders"]):
+        rig.log.store.delete_folder("receipts")
+        rig.apply(tables=some)
+        assert published(rig) == before
+    rig.sync()
+    after = published(rig)
+    moved = {name for name, row in before.items() if after[name]["version"] != row["version"]}
+    assert moved == {"public.orders", "public.lines", "saas.orders"}
 
 
 @pytest.mark.no_spark
