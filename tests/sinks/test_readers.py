@@ -102,7 +102,8 @@ def jdbc_sink(rig):
 
 
 def jdbc_table(rig):
-    ((location,),) = rig.target("SELECT metadata_location FROM iceberg_tables")
+    query = "SELECT metadata_location FROM iceberg_tables WHERE table_namespace = 'public'"
+    ((location,),) = rig.target(query)
     return StaticTable.from_metadata(location)
 
 
