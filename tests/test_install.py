@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,8 @@ def install(home, tool, origin, python, pins, *more):
         run(home / "bin/python", "-m", "pip", "install", *arguments)
     else:
         environments.pip_install("--python", home / "bin/python", *arguments)
-    folders = home.glob("lib/*/site-packages/pyspark*.dist-info")
-    return {folder.name.removesuffix(".dist-info").partition("-")[2] for folder in folders}
+    folders = home.glob("lib/*/site-packages/pyspark*-info")
+    return {PathDistribution(folder).version for folder in folders}
 
 
 def as_the_manual_says():

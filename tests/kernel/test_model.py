@@ -168,7 +168,10 @@ def drawn(monkeypatch, tmp_path):
     return draw
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 400), marks=pytest.mark.slow)])
+MORE_SEEDS = [pytest.param(range(n, n + 97), marks=pytest.mark.slow) for n in range(12, 400, 97)]
+
+
+@pytest.mark.parametrize("seeds", [range(12), *MORE_SEEDS])
 @pytest.mark.parametrize("keyed", [True, False], ids=["keyed", "keyless"])
 def test_every_mode_has_what_the_model_has(drawn, seeds, keyed):
     for seed in seeds:

@@ -155,8 +155,8 @@ def test_so_is_a_mirror_if_it_ever_had_the_column_in_clear(make_rig, monkeypatch
     assert files_with(rig.folder, "SECRET")
     rig.sync("INSERT INTO t VALUES (3); INSERT INTO u VALUES (1)")
     assert files_with(rig.folder, "SECRET") == []
-    assert "public.t has been written again" in caplog.text
-    assert "public.u has been written again" not in caplog.text
+    assert "earlier versions of public.t had" in caplog.text
+    assert "earlier versions of public.u had" not in caplog.text
 
 
 @pytest.mark.slow

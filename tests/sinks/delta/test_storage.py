@@ -70,6 +70,8 @@ def test_two_jobs_that_race_for_each_entry_lose_nothing(rig, monkeypatch):
     barrier = threading.Barrier(2, timeout=60)
 
     def at_once(log, base, actions):
+        if not log.table.uri.endswith("public/t"):
+            return append(log, base, actions)
         if base.version in contested:
             barrier.wait()
         if (made := append(log, base, actions)) is None:
