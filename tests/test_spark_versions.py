@@ -94,7 +94,9 @@ def test_a_local_job_gets_icebergs_jar_only_once_it_needs_it(rig, caplog):
     assert "uses the Arrow writer" in caplog.text
     assert "iceberg-spark-runtime" not in caplog.text
     rig.lake_sql("ALTER TABLE t SET TBLPROPERTIES ('write.format.default' = 'avro')")
-    assert rig.check(SWAP)["public.t"].updates == 3
+    assert rig.sync(SWAP)["public.t"].updates == 3
+    rows = "SELECT id, n, big FROM t ORDER BY id"  # by Spark, since PyIceberg reads no Avro
+    assert list(map(tuple, rig.lake_sql(rows))) == rig.query(rows)
     assert "since it has write.format.default=avro" in caplog.text
     assert jars.STARTING_AGAIN in caplog.text
 
