@@ -18,6 +18,7 @@ POOLED = "leads to a connection pooler, such as PgBouncer"
 LEFT_BEHIND = """
     SELECT name FROM pg_settings
     WHERE source = 'session' AND name NOT IN ('application_name', 'client_encoding')
+      AND name !~ '^transaction_(isolation|read_only|deferrable)$'  -- each BEGIN sets these anew
     UNION ALL SELECT 'a lock' FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
     UNION ALL SELECT statement FROM pg_prepared_statements
     UNION ALL SELECT slot_name FROM pg_replication_slots WHERE active_pid = pg_backend_pid()
@@ -58,13 +59,8 @@ def test_a_source_in_transaction_mode_is_refused_before_anything_is_set(
         ):
             with pytest.raises(PglogicalError, match=POOLED):
                 step()
-        with pytest.raises(Exception, match=POOLED):
-            SlotLagSensor(**sensor, age=timedelta(0)).poke({})
-        try:
-            said = SlotHealthSensor(**sensor).poke({}).xcom_value
-        except Exception as error:
-            said = error
-        assert POOLED in str(said)
+        for alert in (SlotLagSensor(**sensor, age=timedelta(0)), SlotHealthSensor(**sensor)):
+            assert POOLED in alert.poke({}).xcom_value["message"]
         assert left_behind(uri) == []
     rig.uris["source"] = direct
     rig.capture("INSERT INTO t VALUES (2)")
