@@ -198,7 +198,7 @@ def test_verify_finds_a_partition_that_was_missed_and_a_resnapshot_copies_it(mak
 def test_the_first_run_masks_what_was_stored_in_clear(make_rig, caplog, tmp_path):
     rig = make_rig(sinks=["postgres"], hash_conn_id="key")
     rig.configure(log_uri=f"file://{rig.folder}/log", tables=[masking.PROTECTED])
-    upgrade = Upgrade(rig, "0.2.0", repr(masking.PROTECTED))
+    upgrade = Upgrade(rig, "0.2.0", repr(masking.PROTECTED).replace(", merge_into=None", ""))
     upgrade.old["AIRFLOW_HOME"] = str(tmp_path / "airflow")  # apart from what is searched
     upgrade.old["AIRFLOW_CONN_KEY"] = '{"conn_type": "generic", "password": "a key"}'
     with contextlib.chdir(rig.folder):
