@@ -105,7 +105,8 @@ def test_columns_meet_by_name_and_a_member_that_has_no_room_stops_alone(make_rig
         assert re.search(
             r"tenant_d.orders( in mirror)?: It has column 'total' as \w+, but", message
         )
-        assert "It has the key (note), but saas.orders has the key (id), for the rows of" in message
+        keys = "It has the key (note), but saas.orders has the key (id)"
+        assert f"{keys}, for the rows of tenant_" in message
     shards.assert_equal(without=["tenant_d", "tenant_e"])
     listed = [(e.table, e.state, e.members) for e in status.status(rig.bound).tables]
     assert listed == [
