@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -128,6 +129,7 @@ def main():
         "--keep", type=Path, help="a new folder for the log, the lakes and the output"
     )
     args, began = parser.parse_args(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or a continuous run outlives us
     with Server() as server, contextlib.ExitStack() as stack:
         if args.keep:
             args.keep.mkdir()
