@@ -82,7 +82,8 @@ class Cluster(contextlib.ExitStack):
         master = self._daemon(
             "master.Master", "master", "--port", self.port, "--webui-port", self._ui
         )
-        master.wait_for(lambda: listening(self._ui), "Spark's master")
+        # It listens before it has its pages.
+        master.wait_for(lambda: listening(self._ui) and self._page().is_success, "Spark's master")
         for name in ("worker1", "worker2"):
             options = [
                 "--cores",
@@ -101,7 +102,10 @@ class Cluster(contextlib.ExitStack):
         return self
 
     def state(self) -> Any:
-        return httpx.get(f"http://127.0.0.1:{self._ui}/json/", trust_env=False).json()
+        return self._page().json()
+
+    def _page(self) -> httpx.Response:
+        return httpx.get(f"http://127.0.0.1:{self._ui}/json/", trust_env=False, timeout=60)
 
     def _daemon(self, main: str, name: str, *options: object) -> Guarded:
         command = [
