@@ -64,14 +64,16 @@ class Shift:
             self.stop.set()
         elif self._longest and now - self.began >= self._longest:
             self.interrupt("its execution_timeout is near")
-        elif self._is_paused():
-            self.interrupt("the DAG is paused")
+        else:
+            self._ask_airflow()
         return self.stop.is_set()
 
-    def _is_paused(self) -> bool:
+    def _ask_airflow(self) -> None:
         """Airflow only starts no more tasks of a paused DAG, and tells the running ones nothing."""
         try:
-            return self._instance.get_dag(self._instance.dag_id).is_paused
-        except Exception as error:  # if Airflow stays away, it ends the task for lack of heartbeats
+            if self._instance.get_dag(self._instance.dag_id).is_paused:
+                self.interrupt("the DAG is paused")
+        except (ConnectionError, EOFError):  # of the socket to the only process that could stop us
+            self.interrupt("the task's supervisor has ended")
+        except Exception as error:  # if the API stays away, the supervisor ends the task
             logger.warning("Airflow did not say whether the DAG is paused: %s", error)
-            return False

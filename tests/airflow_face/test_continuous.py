@@ -92,14 +92,19 @@ def test_a_run_that_is_not_continuous_goes_step_by_step(rig, dags):
 
 
 @pytest.mark.parametrize(
-    "left, timeout, paused, goes_on",
-    [(0.1, None, False, False), (60, 0.15, False, True), (60, None, True, True)],
-    ids=["its run's end", "execution_timeout", "paused"],
+    "left, timeout, answer, goes_on",
+    [
+        (0.1, None, SimpleNamespace(is_paused=False), False),
+        (60, 0.15, SimpleNamespace(is_paused=False), True),
+        (60, None, SimpleNamespace(is_paused=True), True),
+        (60, None, BrokenPipeError(), True),
+    ],
+    ids=["its run's end", "execution_timeout", "paused", "no supervisor"],
 )
-def test_what_ends_a_shift(monkeypatch, left, timeout, paused, goes_on):
+def test_what_ends_a_shift(monkeypatch, left, timeout, answer, goes_on):
     monkeypatch.setattr(shift, "_LOOK_SECONDS", 0.01)
     instance = mock.Mock()
-    instance.get_dag.side_effect = [OSError("away"), *[SimpleNamespace(is_paused=paused)] * 99]
+    instance.get_dag.side_effect = [OSError("away"), *[answer] * 99]
     task = SimpleNamespace(execution_timeout=timeout and timedelta(seconds=timeout))
     ours = shift.Shift({"ti": instance, "task": task}, datetime.now(UTC) + timedelta(seconds=left))
     with ours.watched():

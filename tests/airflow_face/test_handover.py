@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import psutil
 import pytest
 
 from dev import standalone
@@ -104,10 +105,11 @@ def test_handovers_clearing_and_pausing(make_rig):
         path = f"/dags/cdc/dagRuns/{second}/taskInstances/g.apply_postgres"
         site.api("PATCH", path, new_state="success")
         wait_for(lambda: not rig.log.store.list("jobs"), "the job to end", 100, 1)
-        site.trigger()
+        third = site.trigger()
         site.wait(second, "failed", "snapshot")
         site.flows()
         rig.assert_equal("t", "later")
+        _kill_the_supervisors(site, third)
 
 
 def _hand_over_with_another_declaration(site, first):
@@ -138,3 +140,12 @@ def _run_others_beside(site, old, present):
     site.rig.assert_equal()
     site.wait(present, "running")
     assert set(site.tries(present).values()) == {1}
+
+
+def _kill_the_supervisors(site, run):
+    site.wait(run, "running")
+    tasks = [psutil.Process(site.tasks(run)[name]["pid"]) for name in STEPS]
+    for task in tasks:
+        task.parent().kill()
+    _, alive = psutil.wait_procs(tasks, timeout=120)
+    assert not alive
