@@ -42,7 +42,7 @@ def moves_of(plan: Plan, decoder: Decoder) -> Moves | None:
     span = table_log.span(start, after.position)
     if before.unbroken_since != after.unbroken_since:
         known = replace(after.layout, relation=table_log.definition.relation)
-        span, _ = pending.fitted(table_log, span, known, before.layout)
+        span, *_ = pending.fitted(table_log, span, known, before.layout)
     relation = table_log.definition.relation
     chunks = tuple(e for e in span.chunks if e.chunk.attnums and e.definition.relation == relation)
     if not any(each.chunk.updates for each in chunks):

@@ -61,6 +61,41 @@ def test_ddl_between_a_value_and_an_update(make_rig, kind):
     assert not report["public.t_spared"].gaps
 
 
+@kinds("postgres", "iceberg", "delta")
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_a_column_that_comes_and_goes_casts_no_doubt_on_the_others(make_rig, kind, ends_early):
+    """A window that ends early leaves the changes in doubt to one whose catalog shows no DDL."""
+    sinks = Reconciled(make_rig, kind, "history", "soft")
+    rig, add, drop = sinks.rig, "ADD extra int DEFAULT 7", "DROP extra"
+    steps = {"t_again": [drop, add], "t_gone": [add, drop, add, drop], "t_back": [add, drop, add]}
+    rig.sync(f"{''.join(map(table, steps))} ALTER TABLE t_again {add}")
+    before = rig.lsn()
+    for name, own in steps.items():
+        for n, ddl in enumerate(own, 1):
+            rig.sql(f"UPDATE {name} SET n = {n}; ALTER TABLE {name} {ddl};")
+        rig.sql(f"UPDATE {name} SET n = 8; DELETE FROM {name} WHERE id = 2")
+    if ends_early:
+        rig.capture(end_lsn=before)
+    report = rig.sync()
+    for name, own in steps.items():
+        values = [*range(1, len(own) + 1), 8]
+        assert changed(sinks, name) == {(id, str(n), "a") for id in "12" for n in values}
+        assert not any("large value" in gap for gap in report[f"public.{name}"].gaps)
+
+
+def test_a_large_value_whose_column_is_unknown_is_not_taken_from_before(make_rig):
+    sinks = Reconciled(make_rig, "iceberg", "history", "soft")
+    rig = sinks.rig
+    rig.sync(f"{table('t')} ALTER TABLE t DROP last")
+    rig.sql("ALTER TABLE t DROP big, ADD big text, ALTER big SET STORAGE EXTERNAL")
+    rig.sql("UPDATE t SET big = repeat('B', 9000)")
+    rig.sql(updates("t"))
+    rig.sync()
+    rows = [row for row in sinks.rows("history", "t") if row["n"] != "0"]
+    assert {row["big"] and row["big"][0] for row in rows} <= {None, "B"}
+    assert not verify.findings(verify.verify(rig.bound))
+
+
 @pytest.mark.parametrize("cause", ["gap", "damage"])
 def test_a_lost_change_between_a_value_and_an_update(make_rig, cause):
     sinks = Reconciled(make_rig, "iceberg", "history", "soft")

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections import defaultdict
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -96,9 +96,8 @@ def _assert_every_state_is_a_version(source, history):
             *(new for old, new in pairwise(own) if not _only_extra_differs(old, new)),
         ]
         found = [[each["n"], hashlib.md5(each["body"].encode()).hexdigest()] for each in changed]
-        assert found == states[key], (
-            f"Document {key} has the versions {found}, and had the states {states[key]}"
-        )
+        for number, (version, state) in enumerate(zip_longest(found, states[key]), 1):
+            assert version == state, f"Version {number} of document {key} is {version}, not {state}"
         assert all(
             one["_cdc_valid_to"] == next_one["_cdc_valid_from"] for one, next_one in pairwise(own)
         ), key

@@ -99,13 +99,13 @@ def past_changes(
     """
     assert state.watermark
     stored = reshaping.renumbered(state.watermark.layout, state.layout)
-    readable, gaps = pending.fitted(state.table_log, span, state.layout, stored, leaves)
+    readable, gaps, of_gaps = pending.fitted(state.table_log, span, state.layout, stored, leaves)
     plan = state.plan(Action.MERGE, readable, since)
     ended = tuple(removals.within(state.table_log, span))
     unsure = (
         *doubts.of_breaks(state.table_log, state.start, span),
         *doubts.of_leaves(span),
-        *doubts.of_gaps(gaps),
+        *of_gaps,
         *[doubts.of_stored_rows(span)] * _may_be_stale(state, state.watermark, span),
     )
     watermark = plan.watermark.lacking(gaps)

@@ -12,6 +12,7 @@ from airflow_provider_pglogical.config.sinks.lake import lake_name
 from airflow_provider_pglogical.log.formats import Break, Chunk
 from airflow_provider_pglogical.log.layout import Layout
 from airflow_provider_pglogical.log.table_log import LoggedChunk, Span, TableLog
+from airflow_provider_pglogical.plan.doubts import Doubt
 from airflow_provider_pglogical.protocol import oids
 from airflow_provider_pglogical.protocol.startup import PGLOGICAL
 
@@ -28,8 +29,8 @@ def fitted(
     layout: Layout,
     stored: Layout,
     leaves: Container[int | None] | None = None,
-) -> tuple[Span, list[Break]]:
-    """The span with chunks that can be read in this layout, and the gaps that this leaves.
+) -> tuple[Span, list[Break], list[Doubt]]:
+    """The span with chunks that can be read in this layout, and the gaps and doubts this leaves.
 
     `stored` is the layout at the span's start, under the same attnums. With `leaves`, only those
     partitions had a break.
@@ -57,7 +58,8 @@ def fitted(
             if UNKNOWN_COLUMN in attnums:
                 lacking[_UNKNOWN_VALUES].append(own.chunk)
     gaps = [_gap(reason, span, those) for reason, those in lacking.items()]
-    return replace(span, chunks=tuple(chunks)), gaps
+    doubts = [_doubt(gap, layout, lacking[gap.reason]) for gap in gaps]
+    return replace(span, chunks=tuple(chunks)), gaps, doubts
 
 
 def has_key(logged: LoggedChunk, layout: Layout) -> bool:
@@ -105,3 +107,12 @@ def _gap(reason: str, span: Span, chunks: list[Chunk]) -> Break:
     first, last = min(c.first_lsn for c in chunks), max(c.last_lsn for c in chunks)
     earliest, latest = max(span.start, span.end.at(first)), min(span.end, span.end.at(last + 1))
     return Break(reason, earliest, latest)
+
+
+def _doubt(gap: Break, layout: Layout, chunks: list[Chunk]) -> Doubt:
+    """Chunks that are read in part hide nothing that happened to their known columns."""
+    doubt = Doubt(gap.earliest.lsn, gap.latest.lsn)
+    if gap.reason != _UNKNOWN_VALUES:
+        return doubt
+    known = set.intersection(*(set(chunk.attnums or ()) for chunk in chunks))
+    return doubt._replace(attnums=frozenset(layout.attnums) - known)
