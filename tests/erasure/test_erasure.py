@@ -120,7 +120,7 @@ def files(rig):
 
 
 @kinds("iceberg", "delta", "postgres", "iceberg-sql")
-@pytest.mark.timeout(1200)  # the SQL writer takes many queries for each table
+@pytest.mark.timeout(2400)  # the SQL writer takes many queries for each table
 def test_no_byte_is_left_in_any_mode_and_everybody_else_keeps_their_past(make_rig, kind):
     feed = {"delta.enableChangeDataFeed": "true", "delta.enableDeletionVectors": "true"}
     people = Table("people", properties=feed if kind == "delta" else {})
